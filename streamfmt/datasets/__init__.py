@@ -1,0 +1,1 @@
+"""Datasets, their views and mixtures, and the reading behind them."""

@@ -1,0 +1,1 @@
+"""Values, segments, blocks and the index: bytes in, bytes out."""

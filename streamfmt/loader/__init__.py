@@ -1,0 +1,1 @@
+"""The data loader, its state and its workers."""

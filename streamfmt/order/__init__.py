@@ -1,0 +1,1 @@
+"""Permutations, lanes, mixtures and steps: integers in, integers out."""

@@ -1,0 +1,1 @@
+"""Access to files and object stores, retries, and the block cache."""
