@@ -1,0 +1,123 @@
+"""The `streamfmt` command: finds each subcommand, and turns failures into one message."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from typing import Any, TextIO
+
+import click
+
+from streamfmt import __version__
+from streamfmt.errors import StreamfmtError
+from streamfmt.options import suggest
+
+# The summaries live here so that `streamfmt --help` imports no command.
+_COMMANDS = {
+    "convert": "Turn files, folders or URLs into a dataset.",
+    "info": "Show a dataset's columns, counts, sizes and versions.",
+    "head": "Print the first samples.",
+    "verify": "Check every stored byte, and name each damaged file.",
+    "merge": "Join datasets without recompressing them.",
+    "export": "Write a dataset as JSON Lines or Parquet.",
+    "prune": "Delete what dead writers left behind.",
+    "cache": "Show or clear the download cache.",
+    "plan": "Show what a training job would read.",
+}
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+class _Commands(click.Group):
+    """A group that imports a command only to run it."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            command: click.Command = importlib.import_module(f".{cmd_name}", __package__).command
+            return command
+        if not ctx.resilient_parsing and not cmd_name.startswith("-"):
+            ctx.fail(f"No such command {cmd_name!r}.{suggest(cmd_name, _COMMANDS)}")
+        return None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        _, command, rest = super().resolve_command(ctx, args)
+        return args[0], command, rest
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                result = super().invoke(ctx)
+            # Left to the interpreter's exit, a failed flush would print a traceback.
+            sys.stdout.flush()
+            return result
+        except (StreamfmtError, OSError, KeyboardInterrupt) as error:
+            if ctx.params["traceback"]:
+                raise
+            if isinstance(error, KeyboardInterrupt):
+                click.echo("\n".join(["\nInterrupted.", *getattr(error, "__notes__", ())]), err=True)
+                ctx.exit(_INTERRUPTED)
+            _drop_unwritable_output()
+            if isinstance(error, BrokenPipeError):
+                ctx.exit(_PIPE_CLOSED)
+            raise click.ClickException(_describe(error)) from error
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and not isinstance(error, StreamfmtError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)
+
+
+def _drop_unwritable_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _show_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
+) -> None:
+    click.echo(f"Warning: {message}", err=True)
+
+
+@click.group(
+    "streamfmt",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="""\b
+Examples:
+  streamfmt convert reviews.jsonl.gz data/reviews
+  streamfmt convert photos/ s3://bucket/photos
+  streamfmt info s3://bucket/photos
+  streamfmt head data/reviews
+
+"streamfmt COMMAND --help" shows a command's options and examples.""",
+)
+@click.version_option(__version__, prog_name="streamfmt", message="%(prog)s %(version)s")
+@click.option("--traceback", is_flag=True, help="Show an error's traceback, for a bug report.")
+def main(traceback: bool) -> None:
+    """Make, inspect and maintain streamfmt datasets."""
+
+
+if __name__ == "__main__":
+    main()
