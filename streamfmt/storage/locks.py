@@ -1,0 +1,62 @@
+"""Descriptors that carry file locks, and that a forked child does not keep."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import threading
+import time
+from typing import Self
+
+# An flock lasts until every copy of its descriptor is closed, so a child closes the copies it inherits.
+# A fork waits for `_opening`, so that the child's `_handles` names exactly those.
+_opening = threading.RLock()
+_handles: set[Handle] = set()
+
+
+class Handle:
+    """An open file or folder. It is closed in a forked child, and never follows a symbolic link."""
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY, inside: Handle | None = None) -> None:
+        folder = None if inside is None else inside.fd
+        with _opening:
+            self.fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+            _handles.add(self)
+
+    def lock(self, mode: int, patience: float = 0, longest_pause: float = 0.002) -> bool:
+        """Take an flock, unless that needs more than `patience` seconds: its holder may be stopped."""
+        deadline = time.monotonic() + patience
+        pause = 0.0001
+        while True:
+            try:
+                fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
+                return True
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    return False
+            time.sleep(pause)
+            pause = min(2 * pause, longest_pause)
+
+    def close(self) -> None:
+        with _opening:
+            fd, self.fd = self.fd, -1
+            _handles.discard(self)
+            if fd >= 0:
+                os.close(fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _close_inherited() -> None:
+    _opening.release()
+    for handle in list(_handles):
+        handle.close()
+
+
+os.register_at_fork(
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_close_inherited
+)
