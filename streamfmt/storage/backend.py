@@ -1,0 +1,70 @@
+"""What a store asks of the code that serves one kind of URL."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from streamfmt.storage import failures
+from streamfmt.storage.location import Location
+from streamfmt.storage.retry import Attempt, Policy
+
+T = TypeVar("T")
+
+
+class Entry(NamedTuple):
+    """A file in a listing. `name` is relative to the store's root, and `mtime` is Unix time."""
+
+    name: str
+    size: int
+    mtime: float
+
+
+class Backend(abc.ABC):
+    """One store's way to its files, in one process. Names have been checked."""
+
+    def __init__(self, location: Location, retry_seconds: float) -> None:
+        self.location = location
+        self.policy = Policy(retry_seconds, self.judge)
+
+    def judge(self, error: Exception, attempt: Attempt) -> Exception:
+        """Return a Transient, or one of our errors that gives the cause."""
+        return failures.judge(error, self.location.scrub, remote=self.location.local_root is None)
+
+    def run(self, verb: str, name: str, request: Callable[[Attempt], T]) -> T:
+        """Run one request about one file under the retry policy."""
+        return self.policy.run(f"{verb} {self.location.show(name)}", request)
+
+    @abc.abstractmethod
+    def filesystem(self) -> Any:
+        """Return this process's fsspec filesystem."""
+
+    @abc.abstractmethod
+    def path(self, name: str) -> str:
+        """Return what that filesystem calls a file, or the root for an empty name."""
+
+    @abc.abstractmethod
+    def read(self, name: str, start: int, end: int | None, limit: int | None) -> bytes | None:
+        """Return the bytes of the range that the file has, or None if an open range exceeds `limit`."""
+
+    @abc.abstractmethod
+    def put(self, name: str, data: memoryview, replace: bool) -> bool:
+        """Store a file atomically. Return False if it exists and is not to be replaced."""
+
+    @abc.abstractmethod
+    def list(self, folder: str) -> list[Entry]:
+        """Return the files directly in a folder, in any order."""
+
+    @abc.abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file. It may raise NotFoundError."""
+
+    def copy_directly(self, source: Backend, name: str) -> bool:
+        """Copy a file without bringing it into this process. Return False if there is no such way."""
+        return False
+
+    def holds(self, name: str, data: memoryview) -> bool:
+        """Tell whether a file is exactly `data`: the way to know that a try without an answer did land."""
+        # More than one look, so that a bit flipped in transit does not make us disown our file.
+        return any(self.read(name, 0, None, len(data)) == data for _ in range(3))

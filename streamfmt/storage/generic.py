@@ -1,0 +1,173 @@
+"""Files behind any other fsspec URL: GCS, Azure, SFTP, memory, and chains such as zip::s3."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import datetime
+import posixpath
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import fsspec
+
+from streamfmt.errors import MissingExtraError, NotFoundError, OptionError
+from streamfmt.options import suggest
+from streamfmt.storage import connections
+from streamfmt.storage.backend import Backend, Entry
+from streamfmt.storage.location import Location
+from streamfmt.storage.retry import Attempt
+
+T = TypeVar("T")
+
+# These libraries do not report progress, so a request is given time by its size.
+_SLOWEST_BYTES_A_SECOND = 256 << 10
+_UNKNOWN_SIZE = 64 << 20
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
+_PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs"}
+
+
+def check_protocols(location: Location) -> None:
+    """Refuse a URL that no installed fsspec back end serves."""
+    for link in location.url.split("::") if location.chained else [location.url]:
+        protocol, separator, _ = link.partition("://")
+        if not separator and not protocol.isalpha():
+            continue  # the local path that ends a chain
+        try:
+            fsspec.get_filesystem_class(protocol)
+        except ValueError:
+            raise OptionError(
+                f"{location.url} has the unknown protocol {protocol!r}."
+                f"{suggest(protocol, fsspec.available_protocols())} "
+                "Give a path, or a URL that fsspec knows, such as s3://, gs://, az:// or https://."
+            ) from None
+        except ImportError as error:
+            advice = f"Run: pip install {_PACKAGES[protocol]}" if protocol in _PACKAGES else str(error)
+            raise MissingExtraError(
+                f"{location.url} needs a package that is not installed. {advice}"
+            ) from None
+
+
+class GenericBackend(Backend):
+    _opened: tuple[Any, str, threading.Lock] | None = None
+
+    def _open(self) -> tuple[Any, str, threading.Lock]:
+        """Return the filesystem, the root's path in it, and the lock of those who create files there."""
+
+        def connect() -> tuple[Any, str, threading.Lock]:
+            # fsspec's own cache shares one filesystem among URLs with the same options.
+            options = {"use_listings_cache": False, **self.location.options}
+            filesystem, root = fsspec.core.url_to_fs(self.location.root, **options)
+            return filesystem, root, threading.Lock()
+
+        if self._opened is None:
+            self._opened = connections.shared((self.location.root, self.location.options), connect)
+        return self._opened
+
+    def filesystem(self) -> Any:
+        return self._open()[0]
+
+    def path(self, name: str) -> str:
+        root = (self._opened or self.run("open", "", lambda _: self._open()))[1]
+        return posixpath.join(root, name) if name else root
+
+    def _request(self, verb: str, name: str, size: int, operation: Callable[[Any, str], T]) -> T:
+        """Run `operation(filesystem, path)` on a thread that can be left behind if it hangs."""
+        path = self.path(name)
+
+        def work(future: concurrent.futures.Future[T]) -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(operation(self.filesystem(), path))
+                except Exception as error:  # noqa: BLE001 - judged by the thread that waits
+                    future.set_exception(error)
+
+        def request(attempt: Attempt) -> T:
+            future: concurrent.futures.Future[T] = concurrent.futures.Future()
+            threading.Thread(target=work, args=(future,), name="streamfmt-request", daemon=True).start()
+            return attempt.wait(future, extra=size / _SLOWEST_BYTES_A_SECOND)
+
+        return self.run(verb, name, request)
+
+    def read(self, name: str, start: int, end: int | None, limit: int | None) -> bytes | None:
+        if end is None:
+            end = self._request("read", name, 0, lambda filesystem, path: filesystem.size(path))
+            if end is not None and limit is not None and end - start > limit:
+                return None
+            if end is not None and end <= start:
+                return b""
+
+        def get(filesystem: Any, path: str) -> bytes:
+            data = bytes(filesystem.cat_file(path, start=start, end=end))
+            return data[start:end] if end is not None and len(data) > end - start else data  # range ignored
+
+        data = self._request("read", name, _UNKNOWN_SIZE if end is None else end - start, get)
+        return None if limit is not None and len(data) > limit else data
+
+    def put(self, name: str, data: memoryview, replace: bool) -> bool:
+        content, tries = bytes(data), 0
+
+        def upload(filesystem: Any, path: str) -> None:
+            mode = "overwrite" if replace else "create"
+            if filesystem.async_impl or "memory" in filesystem.protocol:  # an object appears whole
+                filesystem.pipe_file(path, content, mode=mode)
+                return
+            temporary = f"{path}.{secrets.token_hex(8)}.tmp"
+            filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+            filesystem.pipe_file(temporary, content)
+            filesystem.mv(temporary, path)
+
+        def request(filesystem: Any, path: str) -> bool:
+            nonlocal tries
+            tries += 1
+            if replace:
+                upload(filesystem, path)
+                return True
+            with self._open()[2]:
+                if filesystem.exists(path):  # for the back ends that have no conditional write
+                    return False
+                try:
+                    upload(filesystem, path)
+                except FileExistsError:
+                    return False
+                return True
+
+        return self._request("write", name, len(content), request) or (tries > 1 and self.holds(name, data))
+
+    def list(self, folder: str) -> list[Entry]:
+        def request(filesystem: Any, path: str) -> list[Entry]:
+            filesystem.invalidate_cache(path)
+            return [
+                Entry(posixpath.join(folder, posixpath.basename(info["name"])), info["size"], _mtime(info))
+                for info in filesystem.ls(path, detail=True)
+                if info["type"] == "file" and info["name"].strip("/") != path.strip("/")
+            ]
+
+        try:
+            return self._request("list", folder, _UNKNOWN_SIZE, request)
+        except NotFoundError:
+            return []
+
+    def delete(self, name: str) -> None:
+        self._request("delete", name, 0, lambda filesystem, path: filesystem.rm_file(path))
+
+    def copy_directly(self, source: Backend, name: str) -> bool:
+        if not isinstance(source, GenericBackend):
+            return False
+        origin, _ = source.path(name), self.path(name)
+        if source.filesystem() is not self.filesystem() or not self.filesystem().async_impl:
+            return False
+        verb = f"copy {source.location.show(name)} to"
+        self._request(verb, name, _UNKNOWN_SIZE, lambda filesystem, path: filesystem.cp_file(origin, path))
+        return True
+
+
+def _mtime(info: dict[str, Any]) -> float:
+    for value in (info.get(key) for key in _TIME_KEYS):
+        if isinstance(value, datetime.datetime):
+            return value.timestamp()
+        if isinstance(value, int | float):
+            return float(value)
+    return time.time()  # a file of unknown age counts as new, so nothing prunes it

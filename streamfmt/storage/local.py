@@ -1,0 +1,163 @@
+"""Files on a local or mounted disk, written so that a power cut leaves each one old or new, and whole."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from streamfmt.storage.backend import Backend, Entry
+from streamfmt.storage.retry import Attempt
+
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EXDEV)
+_COPY_BYTES = 4 << 20
+
+
+class LocalBackend(Backend):
+    def filesystem(self) -> Any:
+        import fsspec
+
+        return fsspec.filesystem("file")
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.location.root, name) if name else self.location.root
+
+    def read(self, name: str, start: int, end: int | None, limit: int | None) -> bytes | None:
+        def request(_: Attempt) -> bytes | None:
+            with open(self.path(name), "rb", opener=_open_at_once) as file:
+                size = os.fstat(file.fileno()).st_size
+                count = (size if end is None else min(end, size)) - start
+                if limit is not None and count > limit:
+                    return None
+                if count <= 0:
+                    return b""
+                file.seek(start)
+                return file.read(count)
+
+        return self.run("read", name, request)
+
+    def put(self, name: str, data: memoryview, replace: bool) -> bool:
+        return self.run(
+            "write", name, lambda _: _put(self.path(name), lambda file: file.write(data), replace)
+        )
+
+    def list(self, folder: str) -> list[Entry]:
+        def request(_: Attempt) -> list[Entry]:
+            entries = []
+            with contextlib.suppress(FileNotFoundError), os.scandir(self.path(folder)) as children:
+                for child in children:
+                    with contextlib.suppress(FileNotFoundError):  # a temporary file has just been renamed
+                        if child.is_file():
+                            stat = child.stat()
+                            entries.append(
+                                Entry(os.path.join(folder, child.name), stat.st_size, stat.st_mtime)
+                            )
+            return entries
+
+        return self.run("list", folder, request)
+
+    def delete(self, name: str) -> None:
+        self.run("delete", name, lambda _: os.unlink(self.path(name)))
+
+    def copy_directly(self, source: Backend, name: str) -> bool:
+        # Not a hard link: that would share damage, and give a new file an old file's age.
+        def request(_: Attempt) -> bool:
+            with open(source.path(name), "rb") as original:
+                return _put(
+                    self.path(name), lambda file: shutil.copyfileobj(original, file, _COPY_BYTES), True
+                )
+
+        if not isinstance(source, LocalBackend):
+            return False
+        return self.run(f"copy {source.location.show(name)} to", name, request)
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # a named pipe in a dataset must not hang its reader
+
+
+def _put(path: str, fill: Callable[[BinaryIO], object], replace: bool) -> bool:
+    folder = os.path.dirname(path)
+    _make_folder(folder)
+    temporary = f"{path}.{secrets.token_hex(8)}.tmp"
+    try:
+        with open(temporary, "xb") as file:
+            fill(file)
+            file.flush()
+            _sync(file.fileno())
+        if replace:
+            os.replace(temporary, path)
+        elif not _publish_if_absent(temporary, path):
+            return False
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+    # The name is durable before the caller goes on to write an index that points to it.
+    _sync_folder(folder)
+    return True
+
+
+def _publish_if_absent(temporary: str, path: str) -> bool:
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        return os.path.samefile(temporary, path)  # NFS may repeat a call that had worked
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EACCES):
+            raise
+        # No hard links here (exFAT, SMB, many FUSE mounts): writers take turns to look and rename.
+        with _open_folder(os.path.dirname(path)) as folder:
+            with contextlib.suppress(OSError):  # without locks too, looking first is all that is left
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            try:
+                if os.path.lexists(path):
+                    return False
+                os.rename(temporary, path)
+            finally:
+                with contextlib.suppress(OSError):  # closing would not release it while a forked child lives
+                    fcntl.flock(folder, fcntl.LOCK_UN)
+    return True
+
+
+def _make_folder(folder: str) -> None:
+    if os.path.isdir(folder):
+        return
+    parent = os.path.dirname(folder)
+    _make_folder(parent)
+    try:
+        os.mkdir(folder)
+    except FileExistsError:
+        if not os.path.isdir(folder):
+            raise NotADirectoryError(folder) from None
+    _sync_folder(parent)
+
+
+@contextlib.contextmanager
+def _open_folder(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(folder: str) -> None:
+    with contextlib.suppress(PermissionError), _open_folder(folder) as descriptor:
+        _sync(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops at the drive's cache
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise

@@ -1,0 +1,156 @@
+"""The one retry policy: back-off with jitter, a time limit for each request, and an overall deadline."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import logging
+import numbers
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from streamfmt.errors import OptionError, StorageError, StreamfmtError
+
+T = TypeVar("T")
+
+DEFAULT_RETRY_SECONDS = 180.0
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_SHORTEST_STALL, _LONGEST_STALL = 1.0, 20.0
+_TICK = 0.1  # how often a waiting thread looks for progress and for cancellation
+_NOTICE_AFTER, _NOTICE_EVERY = 10.0, 30.0
+
+_log = logging.getLogger("streamfmt")
+_thread = threading.local()
+_jitter = random.SystemRandom()  # has no state to share with a forked child, or with the training process
+
+
+class Transient(Exception):
+    """A failure that may pass. Its message is the cause, in words that hold no secret."""
+
+    def __init__(self, cause: str, silent_for: float = 0.0) -> None:
+        super().__init__(cause)
+        self.silent_for = silent_for
+
+
+class _Cancelled(Exception):
+    """The event of `cancel_on` was set."""
+
+
+@contextlib.contextmanager
+def cancel_on(event: threading.Event) -> Iterator[None]:
+    """Within this block, this thread's requests give up with a StorageError once `event` is set."""
+    outer = getattr(_thread, "events", ())
+    _thread.events = (*outer, event)
+    try:
+        yield
+    finally:
+        _thread.events = outer
+
+
+def check_retry_seconds(value: object) -> float:
+    """Return `value` as a deadline in seconds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise OptionError(f"retry_seconds={value!r} is not allowed. Give a number of seconds, 0 or more.")
+    return float(value)
+
+
+def stall_seconds(retry_seconds: float) -> float:
+    """Return how long a request may make no progress. An only try gets the longest time."""
+    return min(max(retry_seconds / 4, _SHORTEST_STALL), _LONGEST_STALL) if retry_seconds else _LONGEST_STALL
+
+
+def pause(seconds: float) -> None:
+    """Sleep for half to all of `seconds`, or until this thread is cancelled."""
+    until = time.monotonic() + seconds * _jitter.uniform(0.5, 1)
+    while (left := until - time.monotonic()) > 0 and not _is_cancelled():
+        time.sleep(min(left, _TICK))
+
+
+class Attempt:
+    """One try of a request, which is given up when it stops making progress."""
+
+    def __init__(self, number: int, limit: float) -> None:
+        self.number = number
+        self.limit = limit
+        self.began = time.monotonic()
+        self._idle = 0.0
+
+    def progress(self) -> None:
+        """Note that bytes have moved."""
+        self._idle = 0.0
+
+    def wait(self, future: concurrent.futures.Future[T], extra: float = 0.0) -> T:
+        """Return the result of a request that runs on another thread, and may be silent `extra` longer."""
+        try:
+            # Counting ticks, not the clock, keeps a suspended or starved process from blaming the store.
+            while not concurrent.futures.wait([future], _TICK).done:
+                self._idle += _TICK
+                if _is_cancelled():
+                    raise _Cancelled
+                if self._idle > self.limit + extra:
+                    raise Transient(f"no answer for {self.limit + extra:.3g} s", self._idle)
+            return future.result()
+        finally:
+            future.cancel()
+
+
+class Policy:
+    """Runs the requests of one store, and counts those that were tried again."""
+
+    _last_notice = float("-inf")  # shared, so that 64 failing requests log one line
+
+    def __init__(self, seconds: float, judge: Callable[[Exception, Attempt], Exception]) -> None:
+        """`judge` turns a library's error into a Transient, or into our error with only the cause."""
+        self.seconds = seconds
+        self.stall = stall_seconds(seconds)
+        self.retries = 0
+        self._judge = judge
+        self._lock = threading.Lock()
+
+    def count_retry(self) -> None:
+        with self._lock:
+            self.retries += 1
+
+    def run(self, what: str, request: Callable[[Attempt], T]) -> T:
+        """Return `request`'s result. `what` completes "Could not ...", and names the URL."""
+        limit, delay, tries, since = self.stall, _FIRST_PAUSE, 0, None
+        while not _is_cancelled():
+            tries += 1
+            attempt = Attempt(tries, limit)
+            try:
+                return request(attempt)
+            except _Cancelled:
+                break
+            except StreamfmtError:
+                raise
+            except Exception as error:  # noqa: BLE001 - a back end may raise anything
+                verdict = error if isinstance(error, Transient) else self._judge(error, attempt)
+            # Raised outside the handler: the library's error may hold a secret, and must not be chained.
+            if not isinstance(verdict, Transient):
+                raise type(verdict)(f"Could not {what}: {verdict}")
+            now = time.monotonic()
+            # The deadline counts from the first sign of trouble, so a long transfer does not use it up.
+            since = now - verdict.silent_for if since is None else since
+            left = since + self.seconds - now
+            if left <= 0:
+                raise StorageError(
+                    f"Could not {what}: {verdict}. Gave up after try {tries}, {now - since:.0f} s after the "
+                    f"first failure. Check that the store is up and its address is right, or wait longer "
+                    f"with retry_seconds= (now {self.seconds:g})."
+                )
+            if now - since > _NOTICE_AFTER and now - Policy._last_notice > _NOTICE_EVERY:
+                Policy._last_notice = now
+                _log.warning("streamfmt cannot %s: %s. Trying for %.0f s more.", what, verdict, left)
+            self.count_retry()
+            pause(min(delay, max(left, _FIRST_PAUSE)))
+            delay = min(2 * delay, _LONGEST_PAUSE)
+            limit = min(self.stall, max(since + self.seconds - time.monotonic(), _SHORTEST_STALL))
+        raise StorageError(f"Could not {what}: it was cancelled.")
+
+
+def _is_cancelled() -> bool:
+    return any(event.is_set() for event in getattr(_thread, "events", ()))

@@ -1,0 +1,269 @@
+"""Objects on S3, or on any store that speaks its protocol."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import io
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+from botocore import exceptions as boto
+
+from streamfmt.errors import AccessError, NotFoundError, OptionError, StorageError
+from streamfmt.storage import connections, failures, ranges
+from streamfmt.storage.backend import Backend, Entry
+from streamfmt.storage.location import Location
+from streamfmt.storage.retry import Attempt, Transient
+from streamfmt.storage.s3_connection import S3Connection
+
+T = TypeVar("T")
+
+PART_BYTES = 64 << 20  # an object of more than two parts goes up in parts, each tried again by itself
+
+_STALE_KEY = ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired")
+# Spoiled on the way, though their status blames the client.
+_PASSING = ("BadDigest", "IncompleteBody", "RequestTimeout", "XAmzContentSHA256Mismatch", "InternalError")
+_NO_KEY = (
+    boto.NoCredentialsError,
+    boto.PartialCredentialsError,
+    boto.CredentialRetrievalError,
+    boto.TokenRetrievalError,
+    boto.SSOError,
+)
+_BAD_OPTION = (boto.ParamValidationError, boto.ProfileNotFound, boto.ConfigParseError, boto.NoRegionError)
+# Statuses that are an outcome for the caller to act on. A copy may be too large, or not on offer.
+_EXPECTED = {"put_object": (412,), "complete_multipart_upload": (404, 412), "copy_object": (400, 501)}
+
+
+class _Reply(NamedTuple):
+    status: int
+    fields: dict[str, Any]
+    repeated: bool
+
+
+class S3Backend(Backend):
+    def __init__(self, location: Location, retry_seconds: float) -> None:
+        super().__init__(location, retry_seconds)
+        self._bucket, _, self._prefix = location.root.partition("://")[2].strip("/").partition("/")
+        self._connection: S3Connection | None = None
+
+    def _connect(self) -> S3Connection:
+        if self._connection is None:
+            options, stall = self.location.options, self.policy.stall
+            environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+            identity = ("s3", sorted(options.items()), stall, environment)
+            self._connection = connections.shared(identity, lambda: S3Connection(options, 3 * stall))
+        return self._connection
+
+    def filesystem(self) -> Any:
+        return self._connect().filesystem
+
+    def path(self, name: str) -> str:
+        return f"{self._bucket}/{self._key(name)}".rstrip("/")
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}" if self._prefix else name
+
+    def _request(
+        self, verb: str, name: str, send: Callable[[Any, Attempt], Coroutine[Any, Any, T]], slow: bool = False
+    ) -> T:
+        """Run `send(filesystem, attempt)`. A `slow` request has work to do before it can answer."""
+
+        def request(attempt: Attempt) -> T:
+            connection = self._connect()
+            filesystem = connection.filesystem
+            future = asyncio.run_coroutine_threadsafe(send(filesystem, attempt), filesystem.loop)
+            result = attempt.wait(future, extra=2 * attempt.limit if slow else 0)
+            connection.has_worked = True
+            return result
+
+        return self.run(verb, name, request)
+
+    def _call(
+        self, verb: str, name: str, method: str, body: memoryview | None = None, **arguments: Any
+    ) -> _Reply:
+        """Call one method of the S3 API on the object `name`."""
+
+        async def send(filesystem: Any, attempt: Attempt) -> _Reply:
+            given = {"Bucket": self._bucket, "Key": self._key(name), **arguments}
+            if body is not None:
+                given["Body"] = _Upload(body, attempt)
+            try:
+                return _Reply(200, await filesystem._call_s3(method, **given), attempt.number > 1)
+            except OSError as error:
+                status, code, _ = _answer(error)
+                if status in _EXPECTED.get(method, ()) and code not in (
+                    *_PASSING,
+                    *_STALE_KEY,
+                    "NoSuchBucket",
+                ):
+                    return _Reply(status, {}, attempt.number > 1)
+                raise
+
+        slow = method in ("copy_object", "complete_multipart_upload") or len(body or b"") > 1 << 20
+        return self._request(verb, name, send, slow)
+
+    def read(self, name: str, start: int, end: int | None, limit: int | None) -> bytes | None:
+        async def get(filesystem: Any, attempt: Attempt) -> bytes | None:
+            try:
+                reply = await filesystem._call_s3(
+                    "get_object", Bucket=self._bucket, Key=self._key(name), **ranges.range_header(start, end)
+                )
+            except OSError as error:
+                if _answer(error)[0] == ranges.UNSATISFIABLE:
+                    return b""
+                raise
+            attempt.progress()
+            with contextlib.closing(reply["Body"]) as body:
+                return await ranges.receive(
+                    body.read,
+                    reply.get("ContentRange"),
+                    reply.get("ContentLength"),
+                    start=start,
+                    end=end,
+                    limit=limit,
+                    attempt=attempt,
+                )
+
+        return self._request("read", name, get)
+
+    def put(self, name: str, data: memoryview, replace: bool) -> bool:
+        condition = {} if replace else {"IfNoneMatch": "*"}
+        if len(data) <= 2 * PART_BYTES:
+            reply = self._call("write", name, "put_object", data, **condition)
+        else:
+            reply = self._put_in_parts(name, data, condition)
+        # A try whose answer was lost may be what this one collided with.
+        if reply.status == 200 or (reply.repeated and self.holds(name, data)):
+            return True
+        if reply.status == 412 and not replace:
+            return False
+        raise StorageError(
+            f"Could not write {self.location.show(name)}: the store dropped the upload (HTTP {reply.status}). "
+            "Run it again."
+        )
+
+    def _put_in_parts(self, name: str, data: memoryview, condition: dict[str, str]) -> _Reply:
+        upload = self._call("write", name, "create_multipart_upload").fields["UploadId"]
+        parts, completed = [], False
+        try:
+            for number, start in enumerate(range(0, len(data), PART_BYTES), 1):
+                part = data[start : start + PART_BYTES]
+                reply = self._call("write", name, "upload_part", part, UploadId=upload, PartNumber=number)
+                parts.append({"PartNumber": number, "ETag": reply.fields["ETag"]})
+            arguments = {"UploadId": upload, "MultipartUpload": {"Parts": parts}, **condition}
+            reply = self._call("write", name, "complete_multipart_upload", None, **arguments)
+            completed = reply.status == 200
+            return reply
+        finally:
+            if not completed:
+                self._abort(name, upload)
+
+    def _abort(self, name: str, upload: str) -> None:
+        """Free an upload's parts, with one try only: the store may be the reason that it failed."""
+        filesystem = self.filesystem()
+        abort = filesystem._call_s3(
+            "abort_multipart_upload", Bucket=self._bucket, Key=self._key(name), UploadId=upload
+        )
+        with contextlib.suppress(Exception):
+            Attempt(1, self.policy.stall).wait(asyncio.run_coroutine_threadsafe(abort, filesystem.loop))
+
+    def list(self, folder: str) -> list[Entry]:
+        inside = f"{folder}/" if folder else ""
+        prefix = self._key(inside)
+        query = {"Bucket": self._bucket, "Prefix": prefix, "Delimiter": "/"}
+        entries = []
+        while True:
+            page = self._request("list", folder, lambda fs, _: fs._call_s3("list_objects_v2", **query))
+            for item in page.get("Contents", ()):
+                if child := item["Key"][len(prefix) :]:  # not the marker of the folder itself
+                    entries.append(Entry(inside + child, item["Size"], item["LastModified"].timestamp()))
+            if not page.get("IsTruncated"):
+                return entries
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def delete(self, name: str) -> None:
+        self._call("delete", name, "delete_object")
+
+    def copy_directly(self, source: Backend, name: str) -> bool:
+        if not isinstance(source, S3Backend) or source.location.options != self.location.options:
+            return False
+        origin = {"Bucket": source._bucket, "Key": source._key(name)}
+        verb = f"copy {source.location.show(name)} to"
+        return self._call(verb, name, "copy_object", CopySource=origin).status == 200
+
+    def judge(self, error: Exception, attempt: Attempt) -> Exception:
+        status, code, message = _answer(error)
+        if status:
+            words = f"HTTP {status} {'' if code == str(status) else code}".strip()
+            cause = self.location.scrub(f"{words}: {message}" if message else words).rstrip(".")
+        else:
+            cause = failures.describe(error, self.location.scrub)
+        no_key = isinstance(error, _NO_KEY)
+        if no_key or code in _STALE_KEY or status in (401, 403):
+            return self._judge_refusal(cause, attempt, no_key, stale=no_key or code in _STALE_KEY)
+        if isinstance(error, _BAD_OPTION) or code == "InvalidBucketName":
+            return OptionError(f"{cause}. Check the URL and storage_options.")
+        if code == "NoSuchBucket":
+            return NotFoundError(
+                f"there is no bucket {self._bucket!r}. Create it, or check the URL and endpoint."
+            )
+        if code in _PASSING or 0 < status < 300:
+            return Transient(cause)
+        return failures.judge_status(status, cause) if status else super().judge(error, attempt)
+
+    def _judge_refusal(self, cause: str, attempt: Attempt, no_key: bool, stale: bool) -> Exception:
+        connection = self._connection
+        if connection is not None:
+            with contextlib.suppress(Exception):  # the refusal itself says more than a failed look-up
+                if connection.renew(attempt.began):
+                    return Transient(cause)
+            # Credentials that used to work are probably between two rotations.
+            if stale and connection.has_worked and connection.can_rotate:
+                return Transient(f"the credentials are no longer valid ({cause})")
+        if no_key:
+            return AccessError(
+                f"no AWS credentials were found ({cause}). Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                "or a profile. For a public bucket, give anon=True in storage_options."
+            )
+        if connection is not None and connection.anonymous:
+            return AccessError(f"access was refused ({cause}). It needs credentials: leave out anon=True.")
+        return AccessError(
+            f"access was refused ({cause}). Check the key, its secret and its permissions. "
+            "S3 also answers so for a missing file, to a key that may not list the bucket."
+        )
+
+
+def _answer(error: BaseException) -> tuple[int, str, str]:
+    """Return the HTTP status, code and message behind an error of s3fs; the status is 0 if there was none."""
+    for inner in (error, error.__cause__):
+        if isinstance(inner, boto.ClientError):
+            details = inner.response.get("Error", {})
+            status = inner.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            return status, details.get("Code") or "", details.get("Message") or ""
+    return 0, "", ""
+
+
+class _Upload(io.RawIOBase):
+    """A request's body, which is not copied whole, and which reports each piece that is taken from it."""
+
+    def __init__(self, data: memoryview, attempt: Attempt) -> None:
+        self._data, self._attempt, self._position = data, attempt, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        piece = self._data[self._position :][: None if size is None or size < 0 else size]
+        self._position += len(piece)
+        self._attempt.progress()
+        return bytes(piece)

@@ -1,0 +1,64 @@
+"""Fixtures for the whole suite. Every server is real, and listens on loopback only."""
+
+import os
+
+import pytest
+
+from tests.support.proxy import Proxy
+from tests.support.servers import KEY, SECRET, HttpServer, Place, S3Server
+
+
+def pytest_configure():
+    """Keep every test, and every process that it starts, away from a real account and a metadata service."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID=KEY,
+        AWS_SECRET_ACCESS_KEY=SECRET,
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    )
+
+
+@pytest.fixture(autouse=True)
+def fresh_cache(tmp_path_factory, monkeypatch):
+    """The default cache folder, which is new for each test and lies outside its `tmp_path`."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("STREAMFMT_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
+        # A test that forgets its storage_options still talks to this server only.
+        patch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    """A fresh prefix on the S3 server: `url`, `options` and `endpoint`."""
+    return s3_server.place()
+
+
+@pytest.fixture
+def proxy(s3_server):
+    """A proxy before the S3 server. Use `s3.url` with `proxy.options`."""
+    with Proxy(s3_server.endpoint, s3_server.options) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def http_server(tmp_path_factory):
+    """A web server that publishes the empty folder `root` at `url`."""
+    with HttpServer(tmp_path_factory.mktemp("www")) as server:
+        yield server
+
+
+@pytest.fixture(params=["local", "s3"])
+def place(request, tmp_path):
+    """A fresh place for a dataset, on local disk and on S3 in turn: `url` and `options`."""
+    return Place(str(tmp_path / "dataset")) if request.param == "local" else request.getfixturevalue("s3")
