@@ -1,0 +1,39 @@
+# Each target sets up what it needs in $(VENV). To use an environment of your own: make test VENV=path
+PYTHON ?= python3
+VENV ?= .venv
+# What a new environment gets: the release that CI tests. One that has torch keeps its own.
+TORCH ?= torch==2.13.0
+
+BIN := $(abspath $(VENV))/bin
+# Compiling every module up front takes longer than the install, and most are never imported.
+INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint install
+
+demo: $(VENV)/.streamfmt-base
+	"$(BIN)/python" examples/demo.py
+
+test: install
+	"$(BIN)/python" -m pytest -n 2 $(ARGS)
+
+lint: install
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+install: $(VENV)/.streamfmt-dev
+
+$(VENV)/.streamfmt-torch:
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip show --quiet torch 2>/dev/null || $(INSTALL) "$(TORCH)"
+	touch $@
+
+$(VENV)/.streamfmt-base: pyproject.toml $(VENV)/.streamfmt-torch
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.streamfmt-dev: pyproject.toml $(VENV)/.streamfmt-torch
+	$(INSTALL) -e ".[dev]"
+	touch $@ $(VENV)/.streamfmt-base
