@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import re
 from collections.abc import Callable, Iterator
 
 from streamfmt.errors import AccessError, MissingExtraError, NotFoundError, OptionError, StorageError
@@ -11,6 +12,7 @@ from streamfmt.storage.retry import Transient
 _NETWORK_LIBRARIES = ("aiobotocore", "aiohttp", "azure", "botocore", "google", "requests", "urllib3")
 _PASSING_ON_DISK = (errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)  # from a network filesystem
 _LASTING = (errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP, errno.EFBIG, errno.EINVAL)
+_REFUSAL = re.compile("Credential|Authentication")  # in the class names of Google, Azure and SSH
 _LONGEST_CAUSE = 300
 
 
@@ -78,7 +80,7 @@ def judge(error: Exception, scrub: Callable[[str], str], remote: bool) -> Except
         return NotFoundError("a part of that path is a file, not a folder. Check the path.")
     if code == errno.EROFS:
         return AccessError("the filesystem is read-only. Write elsewhere.")
-    if isinstance(error, PermissionError):
+    if isinstance(error, PermissionError) or (remote and _REFUSAL.search(type(error).__name__)):
         check = "the credentials in storage_options" if remote else "its permissions, and its folder's"
         return AccessError(f"access was refused ({cause}). Check {check}.")
     if code in (errno.ENOSPC, errno.EDQUOT):

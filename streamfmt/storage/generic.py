@@ -66,6 +66,13 @@ class GenericBackend(Backend):
             self._opened = connections.shared((self.location.root, self.location.options), connect)
         return self._opened
 
+    def judge(self, error: Exception, attempt: Attempt) -> Exception:
+        if any(type(inner).__module__.startswith("botocore.") for inner in (error, error.__cause__)):
+            from streamfmt.storage import s3_failures  # S3 is a link of the chain
+
+            return s3_failures.judge(error, self.location.scrub)
+        return super().judge(error, attempt)
+
     def filesystem(self) -> Any:
         return self._open()[0]
 
@@ -92,8 +99,9 @@ class GenericBackend(Backend):
         return self.run(verb, name, request)
 
     def read(self, name: str, start: int, end: int | None, limit: int | None) -> bytes | None:
-        if end is None:
-            end = self._request("read", name, 0, lambda filesystem, path: filesystem.size(path))
+        if end is None or end - start > _UNKNOWN_SIZE:  # some back ends allocate all that they are asked for
+            size = self._request("read", name, 0, lambda filesystem, path: filesystem.size(path))
+            end = min((bound for bound in (end, size) if bound is not None), default=None)
             if end is not None and limit is not None and end - start > limit:
                 return None
             if end is not None and end <= start:
@@ -111,7 +119,7 @@ class GenericBackend(Backend):
 
         def upload(filesystem: Any, path: str) -> None:
             mode = "overwrite" if replace else "create"
-            if filesystem.async_impl or "memory" in filesystem.protocol:  # an object appears whole
+            if _keeps_objects(filesystem):
                 filesystem.pipe_file(path, content, mode=mode)
                 return
             temporary = f"{path}.{secrets.token_hex(8)}.tmp"
@@ -157,11 +165,18 @@ class GenericBackend(Backend):
         if not isinstance(source, GenericBackend):
             return False
         origin, _ = source.path(name), self.path(name)
-        if source.filesystem() is not self.filesystem() or not self.filesystem().async_impl:
+        if source.filesystem() is not self.filesystem() or not _keeps_objects(self.filesystem()):
             return False
         verb = f"copy {source.location.show(name)} to"
         self._request(verb, name, _UNKNOWN_SIZE, lambda filesystem, path: filesystem.cp_file(origin, path))
         return True
+
+
+def _keeps_objects(filesystem: Any) -> bool:
+    """Tell whether a filesystem is an object store, in which a file appears whole and needs no folder."""
+    while wrapped := vars(filesystem).get("fs"):  # the next link of a chain
+        filesystem = wrapped
+    return bool(filesystem.async_impl or "memory" in filesystem.protocol)
 
 
 def _mtime(info: dict[str, Any]) -> float:

@@ -74,9 +74,10 @@ class Location:
 
     def show(self, name: str) -> str:
         """Return the URL of a file in the store, for messages."""
-        first, chain, rest = self.url.partition("::") if self.chained else (self.url, "", "")
-        slash = "/" if name and not first.endswith("/") else ""
-        return f"{first}{slash}{name}{chain}{rest}"
+        links = self.url.split("::") if self.chained else [self.url]
+        inner = next((number for number, link in enumerate(links) if "://" in link), 0)
+        links[inner] += name if not name or links[inner].endswith("/") else f"/{name}"
+        return "::".join(links)
 
     def web_address(self, name: str) -> str:
         """Return the address of a file on a web server, with the root's query, which may sign it."""

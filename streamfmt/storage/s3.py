@@ -9,10 +9,8 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from botocore import exceptions as boto
-
-from streamfmt.errors import AccessError, NotFoundError, OptionError, StorageError
-from streamfmt.storage import connections, failures, ranges
+from streamfmt.errors import AccessError, StorageError
+from streamfmt.storage import connections, ranges, s3_failures
 from streamfmt.storage.backend import Backend, Entry
 from streamfmt.storage.location import Location
 from streamfmt.storage.retry import Attempt, Transient
@@ -22,17 +20,6 @@ T = TypeVar("T")
 
 PART_BYTES = 64 << 20  # an object of more than two parts goes up in parts, each tried again by itself
 
-_STALE_KEY = ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired")
-# Spoiled on the way, though their status blames the client.
-_PASSING = ("BadDigest", "IncompleteBody", "RequestTimeout", "XAmzContentSHA256Mismatch", "InternalError")
-_NO_KEY = (
-    boto.NoCredentialsError,
-    boto.PartialCredentialsError,
-    boto.CredentialRetrievalError,
-    boto.TokenRetrievalError,
-    boto.SSOError,
-)
-_BAD_OPTION = (boto.ParamValidationError, boto.ProfileNotFound, boto.ConfigParseError, boto.NoRegionError)
 # Statuses that are an outcome for the caller to act on. A copy may be too large, or not on offer.
 _EXPECTED = {"put_object": (412,), "complete_multipart_upload": (404, 412), "copy_object": (400, 501)}
 
@@ -93,12 +80,7 @@ class S3Backend(Backend):
             try:
                 return _Reply(200, await filesystem._call_s3(method, **given), attempt.number > 1)
             except OSError as error:
-                status, code, _ = _answer(error)
-                if status in _EXPECTED.get(method, ()) and code not in (
-                    *_PASSING,
-                    *_STALE_KEY,
-                    "NoSuchBucket",
-                ):
+                if (status := s3_failures.outcome(error)) in _EXPECTED.get(method, ()):
                     return _Reply(status, {}, attempt.number > 1)
                 raise
 
@@ -112,7 +94,7 @@ class S3Backend(Backend):
                     "get_object", Bucket=self._bucket, Key=self._key(name), **ranges.range_header(start, end)
                 )
             except OSError as error:
-                if _answer(error)[0] == ranges.UNSATISFIABLE:
+                if s3_failures.outcome(error) == ranges.UNSATISFIABLE:
                     return b""
                 raise
             attempt.progress()
@@ -141,8 +123,8 @@ class S3Backend(Backend):
         if reply.status == 412 and not replace:
             return False
         raise StorageError(
-            f"Could not write {self.location.show(name)}: the store dropped the upload (HTTP {reply.status}). "
-            "Run it again."
+            f"Could not write {self.location.show(name)}: the store dropped the upload "
+            f"(HTTP {reply.status}). Run it again."
         )
 
     def _put_in_parts(self, name: str, data: memoryview, condition: dict[str, str]) -> _Reply:
@@ -195,55 +177,15 @@ class S3Backend(Backend):
         return self._call(verb, name, "copy_object", CopySource=origin).status == 200
 
     def judge(self, error: Exception, attempt: Attempt) -> Exception:
-        status, code, message = _answer(error)
-        if status:
-            words = f"HTTP {status} {'' if code == str(status) else code}".strip()
-            cause = self.location.scrub(f"{words}: {message}" if message else words).rstrip(".")
-        else:
-            cause = failures.describe(error, self.location.scrub)
-        no_key = isinstance(error, _NO_KEY)
-        if no_key or code in _STALE_KEY or status in (401, 403):
-            return self._judge_refusal(cause, attempt, no_key, stale=no_key or code in _STALE_KEY)
-        if isinstance(error, _BAD_OPTION) or code == "InvalidBucketName":
-            return OptionError(f"{cause}. Check the URL and storage_options.")
-        if code == "NoSuchBucket":
-            return NotFoundError(
-                f"there is no bucket {self._bucket!r}. Create it, or check the URL and endpoint."
-            )
-        if code in _PASSING or 0 < status < 300:
-            return Transient(cause)
-        return failures.judge_status(status, cause) if status else super().judge(error, attempt)
-
-    def _judge_refusal(self, cause: str, attempt: Attempt, no_key: bool, stale: bool) -> Exception:
-        connection = self._connection
-        if connection is not None:
+        verdict, connection = s3_failures.judge(error, self.location.scrub), self._connection
+        if isinstance(verdict, AccessError) and connection is not None:
             with contextlib.suppress(Exception):  # the refusal itself says more than a failed look-up
                 if connection.renew(attempt.began):
-                    return Transient(cause)
+                    return Transient("the credentials have changed")
             # Credentials that used to work are probably between two rotations.
-            if stale and connection.has_worked and connection.can_rotate:
-                return Transient(f"the credentials are no longer valid ({cause})")
-        if no_key:
-            return AccessError(
-                f"no AWS credentials were found ({cause}). Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or a profile. For a public bucket, give anon=True in storage_options."
-            )
-        if connection is not None and connection.anonymous:
-            return AccessError(f"access was refused ({cause}). It needs credentials: leave out anon=True.")
-        return AccessError(
-            f"access was refused ({cause}). Check the key, its secret and its permissions. "
-            "S3 also answers so for a missing file, to a key that may not list the bucket."
-        )
-
-
-def _answer(error: BaseException) -> tuple[int, str, str]:
-    """Return the HTTP status, code and message behind an error of s3fs; the status is 0 if there was none."""
-    for inner in (error, error.__cause__):
-        if isinstance(inner, boto.ClientError):
-            details = inner.response.get("Error", {})
-            status = inner.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-            return status, details.get("Code") or "", details.get("Message") or ""
-    return 0, "", ""
+            if connection.has_worked and connection.can_rotate and s3_failures.is_stale_key(error):
+                return Transient("the credentials are no longer valid, and no new ones have appeared")
+        return verdict
 
 
 class _Upload(io.RawIOBase):

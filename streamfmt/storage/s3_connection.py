@@ -33,7 +33,6 @@ class S3Connection:
             "skip_instance_cache": True,
         }
         given = {**options, **(options.get("client_kwargs") or {})}
-        self.anonymous = bool(options.get("anon"))
         self.can_rotate = not any(
             given.get(name) for name in ("anon", "key", "username", "aws_access_key_id")
         )
