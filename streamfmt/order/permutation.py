@@ -14,7 +14,7 @@ Words = NDArray[np.uint64]
 _GOLDEN = 0x9E3779B97F4A7C15
 _FIRST = np.uint64(0xBF58476D1CE4E5B9)
 _SECOND = np.uint64(0x94D049BB133111EB)
-_ROUND_OFFSETS = [np.uint64(number * _GOLDEN % 2**64) for number in range(6)]
+_ROUND_OFFSETS = [np.uint64(number * _GOLDEN % 2**64) for number in range(8)]
 _HALF = np.uint64(32)
 # A Feistel network on so few values is visibly uneven, and one key has the bits for an exact shuffle.
 _TINY = 16
@@ -118,7 +118,7 @@ def _feistel(values: Words, sizes: Words, keys: Words) -> Words:
     bits = ((exponents >> np.uint64(52)) - np.uint64(1022)) >> np.uint64(1)
     rows, spare = (last >> bits) + np.uint64(1), np.uint64(64) - bits
     row = values >> bits
-    column = values - (row << bits)
+    column: Words = values - (row << bits)
     for number, offset in enumerate(_ROUND_OFFSETS):
         noise = (row if number % 2 else column) + (keys + offset)
         noise *= _FIRST
@@ -133,4 +133,5 @@ def _feistel(values: Words, sizes: Words, keys: Words) -> Words:
             noise >>= _HALF
             row += noise
             np.minimum(row, row - rows, out=row)  # modulo: a difference below 0 wraps to a huge value
-    return (row << bits) | column
+    column |= row << bits
+    return column

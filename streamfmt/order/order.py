@@ -1,0 +1,159 @@
+"""The sample at each position of each epoch, for one dataset or a mixture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from streamfmt.errors import OptionError, StateError
+from streamfmt.order.lanes import MAX_LANES, Layout, ShuffledPasses, StoredPasses
+from streamfmt.order.permutation import Ints, derive, subkeys
+from streamfmt.order.recipe import Recipe
+from streamfmt.order.weights import MAX_POSITION
+
+ORDER_VERSION = 1
+
+_FEWEST_LANES = 8
+
+Floats = NDArray[np.float64]
+
+
+class Located(NamedTuple):
+    """The samples at some positions."""
+
+    source: Ints
+    index: Ints  # type: ignore[assignment]
+    block: Ints
+    lane: Ints
+
+
+class Order:
+    """The order of a dataset's samples, or with a `recipe` of several datasets', in every epoch.
+
+    `lanes` takes back the `.lanes` of a saved state: a source must keep its number of lanes once it has
+    been read, whatever its weight becomes. A 0 stands for a source that has never had weight.
+
+    >>> order = Order([Layout(np.array([3, 2]))], shuffle=False, seed=0, shuffle_blocks=256)
+    >>> order.locate(0, np.arange(5)).block.tolist()
+    [0, 0, 0, 1, 1]
+    """
+
+    def __init__(
+        self,
+        layouts: Sequence[Layout],
+        recipe: Recipe | None = None,
+        *,
+        shuffle: bool,
+        seed: int,
+        shuffle_blocks: int,
+        lanes: Sequence[int] | None = None,
+    ) -> None:
+        self.layouts, self.recipe, self.shuffle, self._seed = list(layouts), recipe, shuffle, seed
+        self.length = layouts[0].length if recipe is None else recipe.length
+        most = min(shuffle_blocks, MAX_LANES)
+        self.lanes = (
+            [most] if recipe is None else [_lanes_for(share, most) for share in recipe.largest_shares()]
+        )
+        if lanes is not None:
+            self.lanes = [saved or new for saved, new in zip(_check_lanes(lanes, len(layouts)), self.lanes)]
+        self._passes = [
+            ShuffledPasses(layout, count, derive("source", seed, source))
+            if shuffle and count and layout.length
+            else StoredPasses(layout)
+            for source, (layout, count) in enumerate(zip(layouts, self.lanes))
+        ]
+        # A source has no more lanes than samples.
+        self.lanes_in_use = np.array([passes.count for passes in self._passes])
+
+    def locate(self, epoch: int, positions: Ints) -> Located:
+        """Return the samples at some positions of an epoch."""
+        found = Located(*(np.empty_like(positions) for _ in Located._fields))
+        for source, rows, draws in self._draws(epoch, positions):
+            passes = self._passes[source]
+            lanes = passes.lanes_of(draws)
+            found.source[rows], found.lane[rows] = source, lanes
+            found.index[rows], found.block[rows] = passes.locate(draws, lanes)
+        return found
+
+    def bearings(self, epoch: int, positions: Ints) -> NDArray[np.uint16]:
+        """Return a random point in each sample's lane, on an axis across which all sources spread theirs."""
+        points = (subkeys(derive("bearings", self._seed, epoch), positions) >> np.uint64(48)).view(np.int64)
+        for source, rows, draws in self._draws(epoch, positions):
+            passes = self._passes[source]
+            points[rows] = ((passes.lanes_of(draws) << 16) + points[rows]) // passes.count
+        return points.astype(np.uint16)
+
+    def forecast(self, epoch: int, positions: ArrayLike) -> tuple[Floats, Floats]:
+        """Return when the visit to each position's block ends, and about when the block is next visited.
+
+        Both are on the clock `epoch * length + position`, and are only hints for a cache.
+        """
+        wanted = np.asarray(positions, np.int64)
+        now = wanted + float(epoch * self.length)
+        until, again = np.empty_like(now), np.empty_like(now)
+        for source, rows, draws in self._draws(epoch, wanted):
+            ends, returns = self._passes[source].forecast(draws)
+            pace = self._pace(source, epoch, int(wanted[rows][0]))
+            until[rows], again[rows] = now[rows] + ends * pace, now[rows] + returns * pace
+            if not self.shuffle:  # every epoch starts the source anew
+                restart = float((epoch + 1) * self.length)
+                first = (draws % self.layouts[source].length + returns) - self.layouts[source].length
+                until[rows] = np.minimum(until[rows], restart)
+                again[rows] = np.where(again[rows] < restart, again[rows], restart + first * pace)
+        return until, np.maximum(until, again)
+
+    def describe_mismatch(self, saved: Mapping[str, Any] | None, epoch: int, position: int) -> str | None:
+        """Return why a state saved with that `Recipe.describe()` cannot go on in this order, if it cannot.
+
+        Weights may differ from the saved position on, and so may the epoch size in the first epoch.
+        """
+        if self.recipe is not None and saved is not None:
+            return self.recipe.describe_mismatch(saved, epoch, position)
+        if self.recipe is None and saved is None:
+            return None
+        kinds = ("one dataset", "a mixture") if saved is None else ("a mixture", "one dataset")
+        return "The state was saved from {}, but this loader reads {}.".format(*kinds)
+
+    def _pace(self, source: int, epoch: int, position: int) -> float:
+        """Return the positions that pass for each draw of a source that is being read."""
+        if self.recipe is None:
+            return 1.0
+        return float(1 / self.recipe.shares(self.shuffle * epoch * self.length + position)[source])
+
+    def _draws(self, epoch: int, positions: Ints) -> Iterable[tuple[int, slice | Ints, Ints]]:
+        if not len(positions):
+            return []
+        if not self.shuffle:
+            epoch = 0
+        if not 0 <= epoch < MAX_POSITION // self.length:
+            raise OptionError(
+                f"Epoch {epoch} is not allowed. With {self.length} samples in an epoch, give one from 0 to "
+                f"{MAX_POSITION // self.length - 1}."
+            )
+        if self.recipe is None:
+            return [(0, slice(None), positions + epoch * self.length)]
+        return self.recipe.draws(epoch, positions)
+
+
+def _lanes_for(share: Fraction, most: int) -> int:
+    """Return the power of two nearest by ratio to a source's share of the lanes, so that sources line up."""
+    if not share:
+        return 0
+    lanes = _FEWEST_LANES
+    while 2 * lanes**2 < (share * most) ** 2:
+        lanes *= 2
+    return min(lanes, most)
+
+
+def _check_lanes(lanes: Sequence[int], sources: int) -> Sequence[int]:
+    listed = isinstance(lanes, list | tuple) and len(lanes) == sources
+    if not listed or not all(type(count) is int and 0 <= count <= MAX_LANES for count in lanes):
+        raise StateError(
+            f"The state has lanes={lanes!r}, which is not a number of lanes for each of {sources} sources. "
+            "Load the state as state_dict() returned it."
+        )
+    return lanes

@@ -1,0 +1,103 @@
+"""Which blocks each lane visits in one pass, and in what order."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.order.permutation import STRIDE, Ints, permute, subkeys
+
+
+class Line:
+    """A dataset's blocks in a random row, cut into lanes. A block's part in one lane is a piece.
+
+    `bounds` holds the sample at which each lane starts, and then the number of samples.
+    """
+
+    def __init__(self, sizes: Ints, bounds: Ints, key: int) -> None:
+        self.sizes, self.bounds = sizes, bounds
+        small = np.int32 if len(sizes) < 2**31 else np.int64
+        filled: NDArray[np.signedinteger] = np.arange(len(sizes), dtype=small)[sizes > 0]
+        self.blocks: NDArray[np.signedinteger] = np.empty_like(filled)
+        for start in range(0, len(filled), STRIDE):
+            slots = np.arange(start, min(start + STRIDE, len(filled)))
+            self.blocks[slots] = filled[permute(slots, len(filled), key)]
+        del filled
+        ends = sizes[self.blocks]
+        np.cumsum(ends, out=ends)
+        # For each lane: the slots of its first and last blocks, and the samples of these that lie outside it.
+        self.first = np.searchsorted(ends, bounds[:-1], "right")
+        self.last = np.searchsorted(ends, bounds[1:], "left")
+        self.before = bounds[:-1] - (ends[self.first] - sizes[self.blocks[self.first]])
+        self.after = ends[self.last] - bounds[1:]
+
+
+class Routes:
+    """The pieces of a line in the order that one pass visits them, lane after lane.
+
+    Piece p belongs to block `blocks[p]`, and covers the samples `edges[p]:edges[p + 1]` of the routes.
+    """
+
+    def __init__(self, line: Line, key: int) -> None:
+        self._line = line
+        counts = line.last - line.first + 1
+        firsts = np.concatenate([[0], np.cumsum(counts)])
+        total = int(firsts[-1])
+        keys = subkeys(key, np.arange(len(counts)))
+        self.blocks = np.empty(total, line.blocks.dtype)
+        self.edges = np.zeros(total + 1, np.int64)
+        heads, tails = np.empty_like(counts), np.empty_like(counts)  # where each lane's cut pieces went
+        for start in range(0, total, STRIDE):
+            pieces = np.arange(start, min(start + STRIDE, total))
+            lanes = np.searchsorted(firsts, pieces, "right") - 1
+            picks = permute(pieces - firsts[lanes], counts[lanes], keys[lanes])
+            self.blocks[pieces] = blocks = line.blocks[line.first[lanes] + picks]
+            self.edges[pieces + 1] = line.sizes[blocks]
+            for places, cut in ((heads, picks == 0), (tails, picks == counts[lanes] - 1)):
+                places[lanes[cut]] = pieces[cut]
+        self.edges[heads + 1] -= line.before
+        self.edges[tails + 1] -= line.after
+        np.cumsum(self.edges, out=self.edges)
+        self._heads = heads
+
+    def locate(self, lanes: Ints, rounds: Ints) -> tuple[Ints, Ints]:
+        """Return the block that each lane reads in each round, and the offset in it before its shuffle."""
+        places = self._line.bounds[lanes] + rounds
+        pieces = self._pieces(lanes, rounds, places)
+        offsets = places - self.edges[pieces]
+        offsets += self._line.before[lanes] * (pieces == self._heads[lanes])
+        return self.blocks[pieces].astype(np.int64), offsets
+
+    def visit_ends(self, lanes: Ints, rounds: Ints) -> Ints:
+        """Return the round in which each lane has left the block that it reads in the given round."""
+        starts = self._line.bounds[lanes]
+        return self.edges[self._pieces(lanes, rounds, starts + rounds) + 1] - starts
+
+    def next_visits(self, blocks: Ints, rounds: Ints) -> Ints:
+        """Return the first round from `rounds` on in which each block is read, or -1 if there is none."""
+        span, codes, starts = self._timetable
+        found = np.minimum(np.searchsorted(codes, blocks * span + rounds, "right"), len(codes) - 1)
+        later = (codes[found] // span == blocks) & (codes[found] % span > rounds)
+        return np.where(later, np.maximum(starts[found], rounds), -1)
+
+    def _pieces(self, lanes: Ints, rounds: Ints, places: Ints) -> Ints:
+        if len(places) < 4 * len(self._heads):
+            return np.searchsorted(self.edges, places, "right") - 1
+        # A search is the slowest step, and most lanes stay in the piece in which they began.
+        began = np.searchsorted(self.edges, self._line.bounds[:-1] + rounds.min(), "right") - 1
+        pieces: Ints = began[lanes]
+        moved = np.flatnonzero(places >= self.edges[pieces + 1])
+        pieces[moved] = np.searchsorted(self.edges, places[moved], "right") - 1
+        return pieces
+
+    @functools.cached_property
+    def _timetable(self) -> tuple[int, Ints, Ints]:
+        """All visits as sorted codes, block * span + the round that ends the visit, and their starts."""
+        bounds = self._line.bounds
+        span = int(np.diff(bounds).max()) + 1
+        origins = bounds[np.searchsorted(bounds, self.edges[:-1], "right") - 1]
+        codes = self.blocks.astype(np.int64) * span + (self.edges[1:] - origins)
+        order = np.argsort(codes)
+        return span, codes[order], (self.edges[:-1] - origins)[order]

@@ -1,0 +1,127 @@
+"""Cuts an epoch into steps, and deals each step's samples to the ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.errors import OutOfRangeError
+from streamfmt.order.order import Located, Order
+from streamfmt.order.permutation import Ints
+
+# To deal a step to several nodes, each looks at all of it. This bounds the memory that takes.
+_POSITIONS_AT_A_TIME = 2**17
+# So many requests for single samples take longer than one for their whole block.
+_MANY_READS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """One rank's place among all. A node has `ranks_per_node` consecutive ranks; the last may have fewer."""
+
+    rank: int
+    world_size: int
+    ranks_per_node: int = 1
+
+    @property
+    def node_ranks(self) -> range:
+        """The ranks on this rank's node."""
+        first = self.rank - self.rank % self.ranks_per_node
+        return range(first, min(first + self.ranks_per_node, self.world_size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Dealt:
+    """One rank's batches of some steps, joined."""
+
+    # One entry a row:
+    source: Ints
+    index: Ints
+    position: Ints
+    block: Ints
+    home: NDArray[np.bool_]  # whether this node does better to fetch the whole block than only the sample
+    # One entry a step:
+    sizes: Ints
+    padding: Ints  # how many of its last rows are repeats
+
+
+class Steps:
+    """One rank's view of an order. A pass starts at a position, `start`, and counts its steps from there."""
+
+    def __init__(
+        self, order: Order, cluster: Cluster, batch_size: int, remainder: Literal["drop", "short", "pad"]
+    ) -> None:
+        self.order, self.cluster, self.batch_size, self.remainder = order, cluster, batch_size, remainder
+        self._width = batch_size * cluster.world_size
+        self._node = cluster.node_ranks
+        self._one_node = len(self._node) == cluster.world_size
+
+    @property
+    def lanes_per_node(self) -> int:
+        """How many lanes, and so how many open blocks, a full node's batches draw on."""
+        ranks = min(self.cluster.ranks_per_node, self.cluster.world_size)
+        return sum(self.order.lanes) * ranks // self.cluster.world_size
+
+    def count(self, start: int = 0) -> int:
+        """Return the number of steps in a pass."""
+        full, rest = divmod(max(self.order.length - start, 0), self._width)
+        return full + (rest > 0 and self.remainder != "drop")
+
+    def position(self, start: int, steps: int) -> int:
+        """Return the position after some steps of a pass."""
+        return min(start + steps * self._width, self.order.length)
+
+    def take(self, epoch: int, start: int, first: int, count: int) -> Dealt:
+        """Return this rank's batches of `count` steps from step `first` of a pass."""
+        if first < 0 or count < 0 or first + count > self.count(start):
+            raise OutOfRangeError(
+                f"Steps {first} to {first + count - 1} are not all in a pass of {self.count(start)} steps."
+            )
+        begin, end = self.position(start, first), self.position(start, first + count)
+        full, rest = divmod(end - begin, self._width)
+        sizes, padding = np.full(count, self.batch_size), np.zeros(count, np.int64)
+        most = _POSITIONS_AT_A_TIME // self._width + 1
+        parts = [
+            self._deal(
+                epoch, begin + step * self._width, min(most, full - step), self._width, self.batch_size
+            )
+            for step in range(0, full, most)
+        ]
+        if rest:
+            size = self.batch_size if self.remainder == "pad" else -(-rest // self.cluster.world_size)
+            real = self._deal(epoch, end - rest, 1, rest, size)
+            seats = np.arange(self.cluster.rank * size + len(real), (self.cluster.rank + 1) * size)
+            parts += [real, end - rest + seats % rest]
+            sizes[-1], padding[-1] = size, len(seats)
+        positions = np.concatenate(parts) if parts else np.empty(0, np.int64)
+        found = self.order.locate(epoch, positions)
+        return Dealt(found.source, found.index, positions, found.block, self._at_home(found), sizes, padding)
+
+    def _deal(self, epoch: int, begin: int, steps: int, width: int, size: int) -> Ints:
+        """Return this rank's positions, up to `size` from each of some steps of `width` positions."""
+        rank, node = self.cluster.rank, self._node
+        if self._one_node or not self.order.shuffle:
+            offsets = np.arange(rank * size, min((rank + 1) * size, width))[None, :]
+        else:
+            bearings = self.order.bearings(epoch, np.arange(begin, begin + steps * width))
+            by_lane = np.argsort(bearings.reshape(steps, width), axis=1, kind="stable")
+            # Back in the order of positions, any run of the node's samples is spread over all its lanes.
+            offsets = np.sort(by_lane[:, node.start * size : node.stop * size], axis=1)
+            offsets = offsets[:, (rank - node.start) * size :][:, :size]
+        return (begin + width * np.arange(steps)[:, None] + offsets).ravel()
+
+    def _at_home(self, found: Located) -> NDArray[np.bool_]:
+        if self._one_node or not self.order.shuffle:
+            return np.full(len(found.index), self._one_node)
+        lanes = self.order.lanes_in_use[found.source]
+        low, high = (lanes * rank / self.cluster.world_size for rank in (self._node.start, self._node.stop))
+        part = np.minimum(found.lane + 1, high) - np.maximum(found.lane, low)  # of the lane, on this node
+        home: NDArray[np.bool_] = part > 0.5
+        shared = np.flatnonzero(~home & (part > 0))
+        for source in np.unique(found.source[shared]).tolist():
+            rows = shared[found.source[shared] == source]
+            home[rows] = part[rows] * self.order.layouts[source].sizes[found.block[rows]] >= _MANY_READS
+        return home
