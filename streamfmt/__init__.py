@@ -1,3 +1,57 @@
-"""A chunked, compressed, indexed dataset format and streaming loader for PyTorch."""
+"""streamfmt: a chunked, compressed, indexed dataset format and streaming loader for PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from streamfmt.errors import StreamfmtError, StreamfmtWarning
+
+if TYPE_CHECKING:
+    from streamfmt.datasets.combined import CombinedStreamingDataset
+    from streamfmt.datasets.streaming import StreamingDataset
+    from streamfmt.format.images import Image
+    from streamfmt.format.values import register_codec
+    from streamfmt.loader.loader import StreamingDataLoader
+    from streamfmt.writing.merge import merge
+    from streamfmt.writing.optimize import optimize
+    from streamfmt.writing.writer import Writer
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "CombinedStreamingDataset",
+    "Image",
+    "StreamfmtError",
+    "StreamfmtWarning",
+    "StreamingDataLoader",
+    "StreamingDataset",
+    "Writer",
+    "merge",
+    "optimize",
+    "register_codec",
+]
+
+# Each name is imported on first use, so that writing and the command never pay for torch.
+_HOMES = {
+    "CombinedStreamingDataset": "datasets.combined",
+    "Image": "format.images",
+    "StreamingDataLoader": "loader.loader",
+    "StreamingDataset": "datasets.streaming",
+    "Writer": "writing.writer",
+    "merge": "writing.merge",
+    "optimize": "writing.optimize",
+    "register_codec": "format.values",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "errors"]

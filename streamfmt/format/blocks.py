@@ -1,0 +1,168 @@
+"""A stored block's header: which segments it has, and where their values and frames lie."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.errors import CorruptDataError
+from streamfmt.format import frames, limits
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
+from streamfmt.format.rows import Key
+from streamfmt.format.types import ValueType, parse_type
+
+#: How a segment's frames are stored: None if raw, "" for zstd alone, or else a dictionary's name.
+Coding = str | None
+
+Numbers = NDArray[np.integer[Any]]
+
+_WIDTHS = {1: np.dtype("<u1"), 2: np.dtype("<u2"), 4: np.dtype("<u4")}
+
+
+@dataclass(eq=False)
+class Segment:
+    """One column of a block: a stream of values, cut into frames."""
+
+    key: Key
+    types: list[ValueType]
+    tags: Numbers  # [rows], into `types`
+    lengths: Numbers  # [rows]
+    coding: Coding
+    frames: NDArray[np.uint32]  # [frames, 4]
+    frame_per_value: bool
+    start: int  # in the block
+    size: int
+    raw_size: int
+
+    @functools.cached_property
+    def value_starts(self) -> NDArray[np.uint32]:
+        """[rows + 1]: where each value starts in the uncompressed stream."""
+        return _starts(self.lengths)
+
+    @functools.cached_property
+    def frame_starts(self) -> NDArray[np.uint32]:
+        """[frames + 1]: where each frame starts in the uncompressed stream."""
+        return _starts(self.frames[:, RAW])
+
+    @functools.cached_property
+    def itemsizes(self) -> Numbers:
+        """[rows]: the bytes of one element of each value that is a run of numbers, and else 0."""
+        sizes = [
+            kind.dtype.itemsize if kind.dtype is not None and kind.is_vector else 0 for kind in self.types
+        ]
+        return np.array(sizes, np.uint8)[self.tags]
+
+    @functools.cached_property
+    def element_starts(self) -> NDArray[np.uint32]:
+        """[rows + 1]: how many elements the runs of numbers before each row hold."""
+        return _starts(np.where(self.itemsizes, self.lengths // np.maximum(self.itemsizes, 1), 0))
+
+
+def pack_segment(
+    key: Key,
+    types: list[ValueType],
+    tags: Numbers,
+    lengths: Numbers,
+    coding: Coding,
+    raw_sizes: Numbers,
+    stored: list[Data],
+) -> list[Any]:
+    """Return a segment's entry in the header."""
+    return [
+        key,
+        types,
+        _pack_numbers(tags),
+        _pack_numbers(lengths),
+        coding,
+        None if np.array_equal(raw_sizes, lengths) else _pack_numbers(raw_sizes),
+        None if coding is None else _pack_numbers(np.fromiter(map(len, stored), np.int64, len(stored))),
+        frames.checksums(stored).astype("<u4").tobytes(),
+    ]
+
+
+def pack_header(entries: list[list[Any]], encoder: frames.Encoder | None) -> bytes:
+    """Return a block's header: its uncompressed size, or 0 if it is not compressed, and the entries."""
+    raw: bytes = msgpack.packb(entries, unicode_errors="surrogatepass")
+    if encoder is not None and len(packed := encoder.compress([raw])[0]) < len(raw):
+        return len(raw).to_bytes(4, "little") + packed
+    return bytes(4) + raw
+
+
+def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]:
+    """Return the segments of a block of `rows` rows. They cover its bytes exactly."""
+    raw_size = int.from_bytes(header[:4], "little")
+    _require(raw_size <= min(limits.MAX_HEADER_BYTES, len(header) * limits.MAX_EXPANSION), "is too large")
+    body = frames.join_into([header[4:]], frames.PLAIN, raw_size).data if raw_size else header[4:]
+    try:
+        entries = msgpack.unpackb(body, unicode_errors="surrogatepass", max_array_len=limits.MAX_BLOCK_ROWS)
+    except (ValueError, TypeError) as error:
+        raise CorruptDataError(f"the block's header is malformed ({error!r})") from error
+    _require(type(entries) is list, "is no list")
+    _require(len(entries) <= min(limits.MAX_COLUMNS, limits.MAX_BLOCK_CELLS // rows), "has too many columns")
+    segments: dict[Key, Segment] = {}
+    start = len(header)
+    for entry in entries:
+        segment = _parse_segment(entry, rows, start)
+        segments[segment.key] = segment
+        start += segment.size
+    _require(len(segments) == len(entries), "names a column twice")
+    _require(start == block_size, "does not cover the block exactly")
+    _require(sum(s.raw_size for s in segments.values()) <= limits.MAX_BLOCK_BYTES, "claims too many bytes")
+    return segments
+
+
+def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
+    _require(type(entry) is list and len(entry) >= 8, "has a malformed segment")
+    key, types, tags, lengths, coding, raw_sizes, stored_sizes, checksums = entry[:8]
+    _require(key is None or type(key) in (str, int), "has a malformed key")
+    _require(type(types) is list and type(checksums) is bytes and len(checksums) % 4 == 0, "is malformed")
+    _require(coding is None or type(coding) is str, "has an unknown coding")
+    count = len(checksums) // 4
+    tags, top_tag = _parse_numbers(tags, rows, np.max)
+    lengths, raw_size = _parse_numbers(lengths, rows, np.sum)
+    raw, framed = (lengths, raw_size) if raw_sizes is None else _parse_numbers(raw_sizes, count, np.sum)
+    stored, size = (raw, framed) if coding is None else _parse_numbers(stored_sizes, count, np.sum)
+    _require(top_tag < len(types), "has a value of no type")
+    _require(len(raw) == count and framed == raw_size, "has frames that do not cover the values")
+    _require(raw_size <= min(limits.MAX_BLOCK_BYTES, size * limits.MAX_EXPANSION), "claims too many bytes")
+    table = np.zeros((count, 4), np.uint32)
+    np.cumsum(stored[:-1], dtype=np.uint32, out=table[1:, START])
+    table[:, STORED], table[:, RAW], table[:, CHECKSUM] = stored, raw, np.frombuffer(checksums, "<u4")
+    kinds = [parse_type(kind) for kind in types]
+    return Segment(key, kinds, tags, lengths, coding, table, raw_sizes is None, start, size, raw_size)
+
+
+def _pack_numbers(numbers: Numbers) -> int | bytes:
+    """Return one int if all the numbers are equal, and else their bytes in the narrowest width."""
+    top = int(numbers.max(initial=0))
+    if numbers.min(initial=top) == top:
+        return top
+    return numbers.astype(_WIDTHS[1 if top < 1 << 8 else 2 if top < 1 << 16 else 4]).tobytes()
+
+
+def _parse_numbers(stored: Any, count: int, reduce: Any) -> tuple[Numbers, int]:
+    """Return what `_pack_numbers` stored, and its sum or maximum."""
+    if type(stored) is int and 0 <= stored < 1 << 32:
+        # A stride of 0 repeats the number without memory.
+        repeated: Numbers = np.ndarray((count,), "<u4", stored.to_bytes(4, "little"), strides=(0,))
+        return repeated, stored * count if reduce is np.sum else stored
+    width, rest = divmod(len(stored), count) if type(stored) is bytes and count else (0, 0)
+    _require(width in _WIDTHS and not rest, "has a malformed list of numbers")
+    numbers = np.frombuffer(stored, _WIDTHS[width])
+    return numbers, int(reduce(numbers))
+
+
+def _starts(sizes: Numbers) -> NDArray[np.uint32]:
+    starts = np.zeros(len(sizes) + 1, np.uint32)
+    np.cumsum(sizes, dtype=np.uint32, out=starts[1:])
+    return starts
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise CorruptDataError(f"the block's header {fault}")

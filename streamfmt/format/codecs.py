@@ -1,0 +1,61 @@
+"""The registry of codecs, which store types that the format does not know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from streamfmt.errors import OptionError
+from streamfmt.options import check_callable
+
+
+class Codec(NamedTuple):
+    """How one class becomes a supported value, and back."""
+
+    name: str
+    cls: type
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+class UnknownCodecError(OptionError, LookupError):
+    """A stored value needs a codec that this process has not registered."""
+
+
+BY_NAME: dict[str, Codec] = {}
+BY_CLASS: dict[type, Codec] = {}
+
+
+def register(codec: Codec) -> None:
+    """Add a codec, in place of any of the same name."""
+    if not isinstance(codec.name, str) or not 0 < len(codec.name) <= 200 or not codec.name.isprintable():
+        raise OptionError(f"name={codec.name!r} is not allowed. Give the codec a short, printable name.")
+    if not isinstance(codec.cls, type):
+        raise OptionError(f"cls={codec.cls!r} is not a class. Give the class that the codec stores.")
+    check_callable("encode", codec.encode, optional=False)
+    check_callable("decode", codec.decode, optional=False)
+    # A notebook that defines a class again keeps writing its old instances under the new codec.
+    for cls in [codec.cls, *(cls for cls, old in BY_CLASS.items() if old.name == codec.name)]:
+        BY_CLASS[cls] = codec
+    BY_NAME[codec.name] = codec
+
+
+def find(name: str) -> Codec:
+    """Return the codec of this name."""
+    if name not in BY_NAME:
+        raise UnknownCodecError(
+            f"a value was stored with the codec {name!r}. Call streamfmt.register_codec({name!r}, ...) "
+            "before reading, or leave its column out with columns=."
+        )
+    return BY_NAME[name]
+
+
+def registered() -> list[Codec]:
+    """Return this process's codecs, to send to a worker."""
+    return list(BY_NAME.values())
+
+
+def adopt(codecs: Iterable[Codec]) -> None:
+    """Register another process's codecs."""
+    for codec in codecs:
+        register(codec)

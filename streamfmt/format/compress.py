@@ -1,0 +1,199 @@
+"""Turns uncompressed blocks into stored ones: where frames are cut, and what compresses them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+import xxhash
+import zstandard
+from numpy.typing import NDArray
+
+from streamfmt.format import frames
+from streamfmt.format.blocks import Coding, pack_header, pack_segment
+from streamfmt.format.columns import summarise
+from streamfmt.format.contents import BLOCK, MODULUS, Contents
+from streamfmt.format.frames import Data
+from streamfmt.format.rows import Key, RawBlock, RawSegment, form_of
+
+#: Values shorter than this, on average, share their frames.
+NARROW_BYTES = 128
+
+#: How many uncompressed bytes are worth holding back to train dictionaries on.
+PILOT_BYTES = 8 << 20
+
+# A run of numbers is cut into frames of this size, so that a packed sequence decodes little else.
+_RUN_BYTES = 4096
+_SMALLEST_RUN_BYTES = 256
+_RUNS_PER_BLOCK = 32
+
+_DICTIONARY_BYTES = 256 << 10
+_LARGEST_DICTIONARY_FRAME = 16 << 10
+
+# Decompressing costs more than a smaller saving is worth.
+_WORTHWHILE = 0.96
+_PROBE_STRIDE = 16
+
+
+class StoredBlock(NamedTuple):
+    """A block's bytes, and its description, which names no chunk yet."""
+
+    data: bytes
+    contents: Contents
+
+
+class Compressor:
+    """Stores blocks at one zstd level, or raw if that is None. It can be pickled, and shared by threads."""
+
+    def __init__(self, level: int | None, block_bytes: int) -> None:
+        self._level = level
+        self._run_bytes = min(_RUN_BYTES, max(_SMALLEST_RUN_BYTES, block_bytes // _RUNS_PER_BLOCK))
+        self._codings: dict[Key, str] = {}
+        self._encoders: dict[str, frames.Encoder] = {}
+        #: The trained dictionaries, by name. Each is stored before the commit.
+        self.dictionaries: dict[str, bytes] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_encoders": {}}
+
+    def untrained(self, block: RawBlock) -> list[Key]:
+        """Return the block's columns that might gain from a dictionary, and have not been tried."""
+        if self._level is None:
+            return []
+        fresh = [key for key in block.segments if key not in self._codings]
+        return [key for key in fresh if not _is_narrow(block.segments[key])]
+
+    def train(self, pilot: Sequence[RawBlock], *, more: bool) -> None:
+        """Train dictionaries on these blocks. `more` says whether further data will share their cost."""
+        for key in dict.fromkeys(key for block in pilot for key in self.untrained(block)):
+            segments = [block.segments[key] for block in pilot if key in block.segments]
+            samples = [frame for segment in segments for frame in self._cut(segment)[1] if len(frame)]
+            dictionary = self._train(samples, more)
+            name = frames.content_name(dictionary) if dictionary else ""
+            if dictionary:
+                self.dictionaries[name] = dictionary
+            self._codings[key] = name
+
+    def compress(self, block: RawBlock) -> StoredBlock:
+        """Return the block as it is stored."""
+        entries, bodies, columns, used = [], [], {}, []
+        for key, segment in block.segments.items():
+            sizes, raw = self._cut(segment)
+            coding, stored = self._store(raw, "" if _is_narrow(segment) else self._codings.get(key, ""))
+            entries.append(
+                pack_segment(key, segment.types, segment.tags, segment.lengths, coding, sizes, stored)
+            )
+            bodies.append(stored)
+            columns[key] = summarise(segment, sum(map(len, stored)))
+            used += [coding] if coding else []
+        header = pack_header(entries, None if self._level is None else self._encoder(""))
+        data = b"".join(itertools.chain([header], *bodies))
+        record = (
+            len(block.rows),
+            len(data),
+            len(header),
+            frames.checksums([data])[0],
+            frames.checksum(header),
+        )
+        forms: Counter[str] = Counter()
+        for keys, count in block.layouts.items():
+            forms[form_of(keys)] += count
+        contents = Contents(
+            blocks=np.array([record], BLOCK),
+            columns=columns,
+            elements={key: _elements(block.segments[key]) for key in columns if columns[key].has_vectors},
+            forms=forms,
+            dictionaries=tuple(dict.fromkeys(used)),
+            fingerprint=_fingerprint(block),
+        )
+        return StoredBlock(data, contents)
+
+    def _cut(self, segment: RawSegment) -> tuple[NDArray[np.int64], Sequence[Data]]:
+        """Return the sizes and the bytes of a segment's frames."""
+        vectors = any(kind.is_vector for kind in segment.types)
+        if _is_narrow(segment):
+            sizes = np.array([len(segment.data)])
+        elif vectors and segment.lengths.max() > self._run_bytes:
+            sizes = segment.lengths
+        else:
+            return segment.lengths, segment.values
+        if vectors:
+            # Equal parts, so that no frame is tiny; whole elements, so that dictionaries line up.
+            parts = -(-sizes // self._run_bytes)
+            part = np.repeat((-(-sizes // np.maximum(parts, 1)) + 7) // 8 * 8, parts)
+            place = np.arange(len(part)) - np.repeat(np.cumsum(parts) - parts, parts)
+            sizes = np.minimum(part, np.repeat(sizes, parts) - place * part)
+        sizes = sizes[sizes > 0]
+        return sizes, frames.slices(
+            itertools.repeat(memoryview(segment.data)), np.cumsum(sizes) - sizes, sizes
+        )
+
+    def _store(self, raw: Sequence[Data], name: str) -> tuple[Coding, list[Data]]:
+        if self._level is not None:
+            encoder = self._encoder(name)
+            probe = [frame for frame in raw if len(frame)][_PROBE_STRIDE // 2 :: _PROBE_STRIDE]
+            if not probe or _pays(encoder.compress(probe), probe):
+                stored = encoder.compress(raw)
+                if _pays(stored, raw):
+                    return name, stored
+        return None, list(raw)
+
+    def _encoder(self, name: str) -> frames.Encoder:
+        if name not in self._encoders:
+            self._encoders[name] = frames.Encoder(self._level or 0, self.dictionaries.get(name))
+        return self._encoders[name]
+
+    def _train(self, samples: list[Data], more: bool) -> bytes | None:
+        total = _size(samples)
+        if len(samples) < 4 * _PROBE_STRIDE or total > _LARGEST_DICTIONARY_FRAME * len(samples):
+            return None
+        held_out = samples[::_PROBE_STRIDE]
+        del samples[::_PROBE_STRIDE]
+        size = min(_DICTIONARY_BYTES, total // 16)
+        training: Any = [bytes(sample) for sample in samples]
+        try:
+            dictionary = zstandard.train_dictionary(size, training, k=1024, d=8, dict_id=1 << 15).as_bytes()
+        except zstandard.ZstdError:  # too little, or too uniform, to train on
+            return None
+        alone = min(_size(self._encoder("").compress(held_out)), _size(held_out))
+        helped = _size(frames.Encoder(self._level or 0, dictionary).compress(held_out))
+        saved = (alone - helped) * _PROBE_STRIDE
+        return dictionary if helped < 0.99 * alone and (more or saved > len(dictionary)) else None
+
+
+def _is_narrow(segment: RawSegment) -> bool:
+    return bool(segment.lengths.sum() < NARROW_BYTES * max(1, np.count_nonzero(segment.lengths)))
+
+
+def _size(parts: Sequence[Data]) -> int:
+    return sum(map(len, parts))
+
+
+def _pays(stored: Sequence[Data], raw: Sequence[Data]) -> bool:
+    return _size(stored) < _WORTHWHILE * _size(raw)
+
+
+def _elements(segment: RawSegment) -> NDArray[np.uint32]:
+    sizes = np.bincount(segment.tags, segment.lengths).tolist()
+    counts = (
+        int(n) // t.dtype.itemsize
+        for t, n in zip(segment.types, sizes)
+        if t.dtype is not None and t.is_vector
+    )
+    return np.array([sum(counts)], "<u4")
+
+
+def _fingerprint(block: RawBlock) -> int:
+    """Return the hash of a block's content, whatever its frames and the order of its keys."""
+    digest = xxhash.xxh3_128(len(block.rows).to_bytes(4, "little"))
+    heads = {
+        msgpack.packb([key, s.types], unicode_errors="surrogatepass"): s for key, s in block.segments.items()
+    }
+    for head, segment in sorted(heads.items()):
+        digest.update(head + segment.tags.astype("<u4").tobytes() + segment.lengths.astype("<u4").tobytes())
+        digest.update(segment.data)
+    return digest.intdigest() % MODULUS

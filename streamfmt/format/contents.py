@@ -1,0 +1,125 @@
+"""The description of a run of blocks. Descriptions join, which is all that append and merge need."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.errors import UnsupportedValueError
+from streamfmt.format.columns import Column, join_columns
+from streamfmt.format.limits import MAX_COLUMNS
+from streamfmt.format.rows import Key
+
+CHUNK = np.dtype([("name", "V16"), ("blocks", "<u4")])
+BLOCK = np.dtype(
+    [
+        ("rows", "<u4"),
+        ("size", "<u4"),
+        ("header_size", "<u4"),
+        ("checksum", "<u4"),
+        ("header_checksum", "<u8"),
+    ]
+)
+
+# A fingerprint is a polynomial in the blocks' hashes, so that of a join needs no block to be read.
+MODULUS = (1 << 127) - 1
+_BASE = 0x5851F42D4C957F2D14057B7EF767814F
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """Everything that an index says about its samples."""
+
+    chunks: NDArray[Any] = field(default_factory=lambda: np.zeros(0, CHUNK))
+    blocks: NDArray[Any] = field(default_factory=lambda: np.zeros(0, BLOCK))
+    columns: Mapping[Key, Column] = field(default_factory=dict)
+    #: For each column that has runs of numbers: [blocks], the elements of those runs.
+    elements: Mapping[Key, NDArray[np.uint32]] = field(default_factory=dict)
+    #: How many samples are a "dict", a "tuple" or another "value".
+    forms: Mapping[str, int] = field(default_factory=dict)
+    dictionaries: tuple[str, ...] = ()
+    fingerprint: int = 0
+
+    @property
+    def samples(self) -> int:
+        """The number of samples."""
+        return sum(self.forms.values())
+
+    @functools.cached_property
+    def raw_bytes(self) -> int:
+        """The values' bytes before compression."""
+        return sum(column.raw_bytes for column in self.columns.values())
+
+    @functools.cached_property
+    def stored_bytes(self) -> int:
+        """The chunks' bytes."""
+        return int(self.blocks["size"].sum(dtype=np.int64))
+
+    @functools.cached_property
+    def chunk_starts(self) -> NDArray[np.int64]:
+        """[chunks + 1]: the number of each chunk's first block."""
+        return np.concatenate([[0], np.cumsum(self.chunks["blocks"], dtype=np.int64)])
+
+    def chunk_name(self, chunk: int) -> str:
+        """Return the hash that names a chunk."""
+        return str(self.chunks["name"][chunk].tobytes().hex())
+
+    def place_of(self, block: int) -> tuple[int, int]:
+        """Return the number of a block's chunk, and the block's first byte in it."""
+        chunk = int(self.chunk_starts.searchsorted(block, "right")) - 1
+        return chunk, int(self.blocks["size"][self.chunk_starts[chunk] : block].sum(dtype=np.int64))
+
+    def files(self) -> list[str]:
+        """Return the chunks and dictionaries, as paths within the dataset, each once."""
+        chunks = dict.fromkeys(chunk_path(self.chunk_name(chunk)) for chunk in range(len(self.chunks)))
+        return [*chunks, *map(dictionary_path, self.dictionaries)]
+
+    def in_chunk(self, name: str) -> Contents:
+        """Return these blocks as the one chunk of that name."""
+        return replace(self, chunks=np.array([(bytes.fromhex(name), len(self.blocks))], CHUNK))
+
+
+def join(parts: Sequence[Contents]) -> Contents:
+    """Return the description of the parts' samples, one part after another."""
+    parts = [Contents(), *parts]
+    columns = join_columns(part.columns for part in parts)
+    if len(columns) > MAX_COLUMNS:
+        raise UnsupportedValueError(
+            f"The dataset would have {len(columns)} columns, past the limit of {MAX_COLUMNS}. "
+            "Put keys that vary in a dict under one key."
+        )
+    fingerprint = 0
+    forms: Counter[str] = Counter()
+    for part in parts:
+        fingerprint = (fingerprint * pow(_BASE, len(part.blocks), MODULUS) + part.fingerprint) % MODULUS
+        forms.update(part.forms)
+    elements = {
+        key: np.concatenate([part.elements.get(key, np.zeros(len(part.blocks), "<u4")) for part in parts])
+        for key, column in columns.items()
+        if column.has_vectors
+    }
+    return Contents(
+        np.concatenate([part.chunks for part in parts]),
+        np.concatenate([part.blocks for part in parts]),
+        columns,
+        elements,
+        dict(forms),
+        tuple(dict.fromkeys(name for part in parts for name in part.dictionaries)),
+        fingerprint,
+    )
+
+
+def chunk_path(name: str) -> str:
+    """Return where a chunk lies within its dataset."""
+    return f"chunks/{name}"
+
+
+def dictionary_path(name: str) -> str:
+    """Return where a dictionary lies within its dataset."""
+    return f"dictionaries/{name}"

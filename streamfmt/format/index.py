@@ -1,0 +1,225 @@
+"""The index: a readable root, and the binary table that it names."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamfmt.errors import CorruptDataError, FormatVersionError
+from streamfmt.format import limits
+from streamfmt.format.columns import Column, width_of
+from streamfmt.format.contents import BLOCK, CHUNK, MODULUS, Contents
+from streamfmt.format.frames import content_name
+from streamfmt.format.rows import Key, form_of
+from streamfmt.format.types import parse_type
+
+FORMAT_VERSION = 1
+
+#: A copy of the newest root, for stores that cannot list.
+NEWEST_PATH = "index.json"
+
+_NAME = re.compile(r"[0-9a-f]{32}")
+_FIRST_LINE = '{{"checksum": "{}",\n'
+
+
+class ForeignIndexError(CorruptDataError):
+    """An index.json is some other format's."""
+
+
+def version_path(version: int) -> str:
+    """Return where a version's root lies within its dataset."""
+    return f"versions/{version:08d}.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Root:
+    """One version of a dataset, without its table."""
+
+    version: int
+    created: str
+    #: Random. It tells a writer whether a root is its own.
+    commit: str
+    metadata: Mapping[str, Any]
+    fingerprint: int
+    forms: Mapping[str, int]
+    columns: Mapping[Key, Column]
+    dictionaries: tuple[str, ...]
+    table: str
+    chunks: int
+    blocks: int
+    optional_features: tuple[str, ...] = ()
+
+    @property
+    def samples(self) -> int:
+        """The number of samples."""
+        return sum(self.forms.values())
+
+    @property
+    def table_path(self) -> str:
+        """Where the table lies within the dataset."""
+        return f"tables/{self.table}"
+
+    @property
+    def table_size(self) -> int:
+        """The table's bytes."""
+        counted = sum(column.has_vectors for column in self.columns.values())
+        return self.chunks * CHUNK.itemsize + self.blocks * (BLOCK.itemsize + 4 * counted)
+
+
+def pack_index(
+    contents: Contents, version: int, metadata: Mapping[str, Any], created: str, commit: str
+) -> tuple[bytes, bytes]:
+    """Return the root and the table of a new version."""
+    counts = [contents.elements[key] for key, column in contents.columns.items() if column.has_vectors]
+    table = b"".join(array.tobytes() for array in [contents.blocks, contents.chunks, *counts])
+    fields = {
+        "format": "streamfmt",
+        "format_version": FORMAT_VERSION,
+        "required_features": [],
+        "optional_features": [],
+        "version": version,
+        "created": created,
+        "commit": commit,
+        "samples": contents.samples,
+        "forms": contents.forms,
+        "fingerprint": f"{contents.fingerprint:032x}",
+        "chunks": len(contents.chunks),
+        "blocks": len(contents.blocks),
+        "table": content_name(table),
+        "dictionaries": contents.dictionaries,
+        "metadata": metadata,
+    }
+    columns = [
+        {
+            "key": key,
+            "types": [[*kind, count] for kind, count in column.types.items()],
+            "shape": column.shape,
+            "raw_bytes": column.raw_bytes,
+            "stored_bytes": column.stored_bytes,
+        }
+        for key, column in contents.columns.items()
+    ]
+    lines = [f' "{name}": {json.dumps(value)},\n' for name, value in fields.items()]
+    listed = ",".join(f"\n  {json.dumps(column)}" for column in columns)
+    return seal(f'{"".join(lines)} "columns": [{listed}\n ]\n}}\n'.encode()), table
+
+
+def seal(rest: bytes) -> bytes:
+    """Return a root whose lines after the first are `rest`."""
+    return _FIRST_LINE.format(content_name(rest)).encode() + rest
+
+
+def parse_root(data: bytes) -> Root:
+    """Return the root that these bytes hold, if they are sound and this release can read it."""
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise CorruptDataError(f"it is not valid JSON ({error})") from error
+    if not isinstance(fields, dict) or (fields.get("format") != "streamfmt" and "commit" not in fields):
+        raise ForeignIndexError("it is not a streamfmt index")
+    # A later format may seal its root in another way, so its number is looked at first.
+    version, required = fields.get("format_version"), fields.get("required_features")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise FormatVersionError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+    if required and isinstance(required, list):
+        raise FormatVersionError(f"it needs the features {required!r:.200}, which this release lacks")
+    if seal(data.partition(b"\n")[2]) != data:
+        raise CorruptDataError("checksum mismatch")
+    try:
+        return _build_root(fields)
+    except CorruptDataError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise CorruptDataError(f"a field is missing or malformed ({error!r})") from error
+
+
+def parse_table(root: Root, data: bytes) -> Contents:
+    """Return the contents of a version. The arrays share the table's memory."""
+    if len(data) != root.table_size or content_name(data) != root.table:
+        raise CorruptDataError("checksum mismatch")
+    blocks = np.frombuffer(data, BLOCK, root.blocks)
+    chunks = np.frombuffer(data, CHUNK, root.chunks, blocks.nbytes)
+    keys = [key for key, column in root.columns.items() if column.has_vectors]
+    counts = np.frombuffer(data, "<u4", offset=blocks.nbytes + chunks.nbytes).reshape(len(keys), root.blocks)
+    rows = blocks["rows"]
+    _require(rows.sum(dtype=np.int64) == root.samples, "the blocks do not add up to the samples")
+    _require(chunks["blocks"].sum(dtype=np.int64) == root.blocks, "the chunks do not add up to the blocks")
+    _require(chunks["blocks"].all() and rows.all(), "a chunk or block is empty")
+    _require(rows.max(initial=0) <= limits.MAX_BLOCK_ROWS, "a block has too many samples")
+    _require(blocks["size"].max(initial=0) <= 2 * limits.MAX_BLOCK_BYTES, "a block is too large")
+    _require((blocks["header_size"] <= blocks["size"]).all(), "a header is larger than its block")
+    elements = dict(zip(keys, counts))
+    return Contents(chunks, blocks, root.columns, elements, root.forms, root.dictionaries, root.fingerprint)
+
+
+def _build_root(fields: dict[str, Any]) -> Root:
+    _require(fields["format_version"] == FORMAT_VERSION, "the format version is unknown")
+    root = Root(
+        version=_count(fields["version"]),
+        created=_typed(fields["created"], str),
+        commit=_typed(fields["commit"], str),
+        metadata=_typed(fields["metadata"], dict),
+        fingerprint=int(_name(fields["fingerprint"]), 16) % MODULUS,
+        forms={form: _count(count) for form, count in fields["forms"].items()},
+        columns={_key(column["key"]): _build_column(column) for column in fields["columns"]},
+        dictionaries=tuple(map(_name, fields["dictionaries"])),
+        table=_name(fields["table"]),
+        chunks=_count(fields["chunks"]),
+        blocks=_count(fields["blocks"]),
+        optional_features=tuple(_typed(name, str) for name in fields["optional_features"]),
+    )
+    _require(root.version > 0 and root.samples == fields["samples"], "the counts do not agree")
+    _require(set(root.forms) <= {"dict", "tuple", "value"}, "a form is unknown")
+    _require(all(form_of([key]) in root.forms for key in root.columns), "a column belongs to no sample")
+    _require(len(fields["columns"]) == len(root.columns) <= limits.MAX_COLUMNS, "there are too many columns")
+    _require(root.table_size <= limits.MAX_TABLE_BYTES, "the table is too large")
+    for column in root.columns.values():
+        if kind := column.stacked(root.samples):
+            _require(
+                width_of(parse_type(kind)) * root.samples == column.raw_bytes, "a column's size is wrong"
+            )
+    return root
+
+
+def _build_column(fields: dict[str, Any]) -> Column:
+    types = {parse_type(entry[:3]): _count(entry[3]) for entry in map(_entry, fields["types"])}
+    shape = None if fields["shape"] is None else tuple(map(_count, fields["shape"]))
+    return Column(types, shape, _count(fields["raw_bytes"]), _count(fields["stored_bytes"]))
+
+
+def _entry(value: Any) -> Any:
+    _require(len(_typed(value, list)) == 4, "a column's type is malformed")
+    return value
+
+
+def _key(value: Any) -> Key:
+    sound = value is None or type(value) is str or (type(value) is int and 0 <= value < limits.MAX_COLUMNS)
+    _require(sound, "a column's key is malformed")
+    key: Key = value
+    return key
+
+
+def _typed(value: Any, cls: type) -> Any:
+    _require(type(value) is cls, f"{value!r:.40} is no {cls.__name__}")
+    return value
+
+
+def _count(value: Any) -> int:
+    _require(0 <= _typed(value, int) < 1 << 62, "a count is out of range")
+    return int(value)
+
+
+def _name(value: Any) -> str:
+    # Names become paths, so nothing but a hash may pass.
+    _require(_NAME.fullmatch(_typed(value, str)), f"{value!r:.40} is no hash")
+    return str(value)
+
+
+def _require(holds: object, fault: str) -> None:
+    if not holds:
+        raise CorruptDataError(fault)

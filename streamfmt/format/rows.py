@@ -1,0 +1,167 @@
+"""Samples as encoded rows, and rows gathered into uncompressed blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.errors import UnsupportedValueError
+from streamfmt.format import limits
+from streamfmt.format.types import MISSING, ValueType
+from streamfmt.format.values import Encoded, encode
+
+#: A column's key: a dict's key, a place in a tuple, or None for a sample that is one value.
+Key = str | int | None
+
+#: A sample's keys, its encoded values, and their bytes in all. It can be pickled.
+Row = tuple[tuple[Key, ...], Sequence[Encoded], int]
+
+_ABSENT = (MISSING, b"")
+
+
+def encode_sample(sample: Any) -> Row:
+    """Return a sample as a row. A refusal names the key, and leaves it to the caller to name the sample."""
+    keys: tuple[Key, ...] = (None,)
+    values: Any = (sample,)
+    if type(sample) is dict:
+        if {str}.issuperset(map(type, sample)):
+            keys, values = tuple(sample), sample.values()
+    elif type(sample) is tuple and sample:
+        keys, values = tuple(range(len(sample))), sample
+    cells = []
+    size = 0
+    try:
+        for value in values:
+            cell = encode(value)
+            size += len(cell[1])
+            cells.append(cell)
+    except UnsupportedValueError as error:
+        if (key := keys[len(cells)]) is None:
+            raise
+        raise UnsupportedValueError(f"key {key!r}: {error}") from error.__cause__
+    if size > limits.MAX_SAMPLE_BYTES:
+        raise UnsupportedValueError(f"its {size:,} bytes are past the limit of 1 GiB a sample. Split it.")
+    return keys, cells, size
+
+
+def form_of(keys: Sequence[Key]) -> str:
+    """Return the outer form of a sample with these keys: "dict", "tuple" or "value"."""
+    return "dict" if not keys or isinstance(keys[0], str) else "value" if keys[0] is None else "tuple"
+
+
+@dataclass(frozen=True)
+class RawSegment:
+    """One column of a block, before compression."""
+
+    types: list[ValueType]
+    tags: NDArray[np.int64]  # [rows], into `types`
+    lengths: NDArray[np.int64]  # [rows]
+    values: Sequence[bytes]
+
+    @functools.cached_property
+    def data(self) -> bytes:
+        """The values, joined."""
+        return b"".join(self.values)
+
+
+@dataclass(frozen=True)
+class RawBlock:
+    """A run of rows, which becomes columns when first asked."""
+
+    rows: list[Row]
+    size: int
+
+    @functools.cached_property
+    def layouts(self) -> Counter[tuple[Key, ...]]:
+        """How many rows have each tuple of keys."""
+        return Counter([row[0] for row in self.rows])
+
+    @functools.cached_property
+    def segments(self) -> dict[Key, RawSegment]:
+        """The columns, in the order of their first appearance."""
+        columns: dict[Key, Sequence[Encoded]]
+        if len(self.layouts) == 1:
+            columns = dict(zip(self.rows[0][0], zip(*[row[1] for row in self.rows])))
+        else:
+            by_key = [dict(zip(keys, cells)) for keys, cells, _ in self.rows]
+            every_key = dict.fromkeys(key for keys in self.layouts for key in keys)
+            columns = {key: [row.get(key, _ABSENT) for row in by_key] for key in every_key}
+        return {key: _segment(cells) for key, cells in columns.items()}
+
+
+def _segment(cells: Sequence[Encoded]) -> RawSegment:
+    kinds = [cell[0] for cell in cells]
+    values = [cell[1] for cell in cells]
+    if kinds.count(kinds[0]) == len(kinds):
+        types, tags = kinds[:1], np.zeros(len(kinds), np.int64)
+    else:
+        tag_of = {kind: tag for tag, kind in enumerate(dict.fromkeys(kinds))}
+        types, tags = list(tag_of), np.fromiter(map(tag_of.__getitem__, kinds), np.int64, len(kinds))
+    return RawSegment(types, tags, np.fromiter(map(len, values), np.int64, len(values)), values)
+
+
+class BlockCutter:
+    """Gathers rows into blocks, by their uncompressed size alone.
+
+    A block also ends after every `period` rows, so that chunks can hold exactly that many.
+    """
+
+    def __init__(self, block_bytes: int, period: int | None = None, keys: Sequence[Key] = ()) -> None:
+        self._block_bytes = block_bytes
+        self._period = period
+        self._known = set(keys)
+        self._total = 0
+        self._rows: list[Row] = []
+        self._size = 0
+        self._keys: set[Key] = set()
+        self._last_keys: tuple[Key, ...] | None = None
+        self._room = 0  # the most rows that the open block may hold
+
+    def admit(self, keys: Sequence[Key]) -> None:
+        """Refuse keys that would take the dataset past the format's limits, or else count them."""
+        new = set(keys) - self._known
+        if len(self._known) + len(new) > limits.MAX_COLUMNS:
+            raise UnsupportedValueError(
+                f"the dataset would have more than {limits.MAX_COLUMNS} columns. "
+                "Put keys that vary in a dict under one key, and store a long tuple as a list."
+            )
+        for key in new:
+            if isinstance(key, str) and len(key.encode("utf-8", "surrogatepass")) > limits.MAX_NAME_BYTES:
+                raise UnsupportedValueError(
+                    f"the key {key[:40]!r}... is longer than {limits.MAX_NAME_BYTES} bytes. Shorten it."
+                )
+        self._known |= new
+
+    def add(self, row: Row) -> RawBlock | None:
+        """Take a row, and return the block that it did not fit into, if any."""
+        keys, _, size = row
+        if keys != self._last_keys:
+            self.admit(keys)
+            self._widen(keys)
+        full = None
+        if len(self._rows) >= self._room or self._size + size > self._block_bytes:
+            full = self.flush()
+            self._widen(keys)
+        self._rows.append(row)
+        self._size += size
+        return full
+
+    def flush(self) -> RawBlock | None:
+        """Return the open block, if it has any rows."""
+        block = RawBlock(self._rows, self._size) if self._rows else None
+        self._total += len(self._rows)
+        self._rows, self._size, self._keys, self._last_keys = [], 0, set(), None
+        return block
+
+    def _widen(self, keys: tuple[Key, ...]) -> None:
+        self._keys.update(keys)
+        self._last_keys = keys
+        self._room = min(limits.MAX_BLOCK_ROWS, limits.MAX_BLOCK_CELLS // max(1, len(self._keys)))
+        if self._period:
+            self._room = min(self._room, self._period - self._total % self._period)

@@ -1,0 +1,1 @@
+"""Reading stored samples from a store, with no torch and no order."""

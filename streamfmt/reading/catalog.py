@@ -1,0 +1,140 @@
+"""Finds a dataset's versions in a store, and reads their indexes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
+from streamfmt.format import limits
+from streamfmt.format.contents import Contents, dictionary_path
+from streamfmt.format.frames import content_name
+from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, parse_root, parse_table, version_path
+from streamfmt.options import check_int
+from streamfmt.storage.store import Store
+
+T = TypeVar("T")
+
+_VERSION_FILE = re.compile(r"versions/(\d{8,18})\.json")
+
+
+def damaged(store: Store, name: str, fault: object) -> CorruptDataError:
+    """Return the error for a damaged file."""
+    return CorruptDataError(
+        f'{store.show(name)} is damaged: {fault}. Run "streamfmt verify {store.url}", and restore the file.'
+    )
+
+
+def open_root(store: Store, version: int | None = None) -> Root:
+    """Return the root of one version, by default the newest."""
+    if version is not None and (root := _find_version(store, check_int("version", version, 1))):
+        return root
+    newest = find_newest(store)
+    if newest is None:
+        raise NotFoundError(
+            f"There is no dataset at {store.url}: it has no {NEWEST_PATH}. Check the path, or make the "
+            f'dataset with "streamfmt convert" or streamfmt.Writer. It appears when its writer has closed.'
+        )
+    if version not in (None, newest.version):
+        raise NotFoundError(
+            f"{store.url} has no version {version}; its newest is {newest.version}. "
+            f'"streamfmt info {store.url}" lists the versions.'
+        )
+    return newest
+
+
+def find_newest(store: Store) -> Root | None:
+    """Return the newest root, or None if there is no dataset."""
+    root = None
+    try:
+        root = read_root(store, NEWEST_PATH)
+    except NotFoundError:
+        # The first writer may have died between its commit and the copy.
+        if versions := list_versions(store):
+            root = _find_version(store, versions[-1])
+    # The copy lags after a race or a crash.
+    while root is not None and (later := _find_version(store, root.version + 1)):
+        root = later
+    return root
+
+
+def list_versions(store: Store) -> list[int]:
+    """Return the numbers of the versions that the store lists, in order."""
+    matches = (_VERSION_FILE.fullmatch(entry.name) for entry in store.list("versions"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def read_root(store: Store, name: str) -> Root:
+    """Return the root in one file."""
+    try:
+        return _read(store, name, limits.MAX_ROOT_BYTES, parse_root)
+    except FormatVersionError as error:
+        raise FormatVersionError(f"Cannot read {store.show(name)}: {error}. Upgrade streamfmt.") from None
+
+
+def read_contents(store: Store, root: Root) -> Contents:
+    """Return the description of all of a version's blocks."""
+    return _read_part(store, root.table_path, root.table_size, lambda data: parse_table(root, data))
+
+
+def read_dictionary(store: Store, name: str) -> bytes:
+    """Return a zstd dictionary."""
+
+    def check(data: bytes) -> bytes:
+        if content_name(data) != name:
+            raise CorruptDataError("checksum mismatch")
+        return data
+
+    return _read_part(store, dictionary_path(name), limits.MAX_DICTIONARY_BYTES, check)
+
+
+def missing(store: Store, name: str) -> NotFoundError:
+    """Return the error for a file that an index names, and that is not there."""
+    return NotFoundError(
+        f"{store.show(name)} is missing. If the dataset was replaced or pruned, open it again; "
+        f'else run "streamfmt verify {store.url}", and restore the file.'
+    )
+
+
+def _find_version(store: Store, version: int) -> Root | None:
+    name = version_path(version)
+    try:
+        root = read_root(store, name)
+    except (NotFoundError, AccessError):  # S3 answers 403 for a missing key to those who may not list
+        return None
+    if root.version != version:
+        raise damaged(store, name, f"it holds version {root.version}")
+    return root
+
+
+def _read_part(store: Store, name: str, limit: int, parse: Callable[[bytes], T]) -> T:
+    try:
+        return _read(store, name, limit, parse)
+    except NotFoundError:
+        raise missing(store, name) from None
+
+
+def _read(store: Store, name: str, limit: int, parse: Callable[[bytes], T]) -> T:
+    parsed: list[Any] = []
+
+    def check(data: bytes) -> None:
+        try:
+            parsed.append(parse(data))
+        except ForeignIndexError:
+            raise ForeignIndexError(
+                f"{store.show(name)} is not a streamfmt index. If it belongs to a dataset of another format, "
+                'bring that over to a new folder with "streamfmt convert" or streamfmt.optimize.'
+            ) from None
+        except CorruptDataError as error:
+            raise damaged(store, name, error) from None
+        except FormatVersionError:
+            # One flipped bit makes a 1 a 3, so believe only what arrives twice.
+            if store.local_root or data in parsed:
+                raise
+            parsed.append(data)
+            raise damaged(store, name, "it changes from read to read") from None
+
+    store.read(name, check=check, limit=limit)
+    result: T = parsed[-1]
+    return result

@@ -1,0 +1,80 @@
+"""Makes stored chunks a new version of a dataset, in one atomic step."""
+
+from __future__ import annotations
+
+import datetime as dt
+import secrets
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from streamfmt.errors import ExistsError, FormatVersionError, StorageError, StreamfmtWarning
+from streamfmt.format.contents import Contents, join
+from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, pack_index, parse_root, version_path
+from streamfmt.reading import catalog
+from streamfmt.storage.store import Store
+from streamfmt.writing.settings import check_metadata
+
+
+def check_destination(store: Store, mode: str) -> Root | None:
+    """Return the newest root at the destination, if `mode` may write there."""
+    try:
+        root = catalog.find_newest(store)
+    except ForeignIndexError:
+        raise ExistsError(
+            f"{store.show(NEWEST_PATH)} exists and is not a streamfmt index. Write to another folder."
+        ) from None
+    if root is not None and mode == "create":
+        raise ExistsError(
+            f"{store.url} already holds a dataset of {root.samples:,} samples. "
+            'Use mode "append" to add to it or mode "overwrite" to replace it, or write elsewhere.'
+        )
+    if root is not None and mode == "append" and root.optional_features:
+        raise FormatVersionError(
+            f"{store.url} uses the features {list(root.optional_features)}, which an append by this "
+            "release would lose. Upgrade streamfmt."
+        )
+    return root
+
+
+def commit(
+    store: Store, contents: Contents, mode: str, metadata: Mapping[str, Any], token: str | None = None
+) -> Root:
+    """Publish `contents`, whose chunks and dictionaries are stored, and return the new root.
+
+    `token` becomes the root's `commit`, by which a caller that was interrupted can recognise it.
+    """
+    token = token or secrets.token_hex(16)
+    lost = 0
+    while True:
+        base = check_destination(store, mode)
+        version = base.version + 1 if base else 1
+        if version <= lost:
+            raise StorageError(
+                f"{store.show(version_path(lost))} exists but cannot be read, so no version can follow it. "
+                "Check the permissions."
+            )
+        whole, described = contents, metadata
+        if base is not None and mode == "append":
+            whole = join([catalog.read_contents(store, base), contents])
+            described = check_metadata({**base.metadata, **metadata})
+        created = dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        data, table = pack_index(whole, version, described, created, token)
+        root = parse_root(data)
+        store.write(root.table_path, table)
+        if store.create(version_path(version), data):
+            _announce(store, data)
+            return root
+        lost = version
+
+
+def _announce(store: Store, data: bytes) -> None:
+    try:
+        store.write(NEWEST_PATH, data)
+    except StorageError as error:
+        # An error would invite the caller to append the same samples again.
+        warnings.warn(
+            f"The new version is committed, but {NEWEST_PATH} lags until the next write: {error}",
+            StreamfmtWarning,
+            stacklevel=2,
+        )

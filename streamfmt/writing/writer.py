@@ -1,0 +1,233 @@
+"""The Writer: samples in, one new version of a dataset out."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from streamfmt.errors import OptionError, StreamfmtWarning, UnsupportedValueError
+from streamfmt.format.compress import PILOT_BYTES, StoredBlock
+from streamfmt.format.rows import RawBlock, Row, encode_sample
+from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
+from streamfmt.storage.store import Store
+from streamfmt.writing.chunks import ChunkWriter, store_dictionaries
+from streamfmt.writing.commit import check_destination, commit
+from streamfmt.writing.settings import Settings
+
+_THREADS = min(4, os.cpu_count() or 1)
+_QUEUED_BYTES = 32 << 20
+
+# Narrow rows cost far more in memory than their bytes, so a pilot is bounded by rows too.
+_PILOT_ROWS = 1 << 17
+
+
+class Writer:
+    """Writes samples to a path or fsspec URL. They appear all at once on `close`, or not at all.
+
+    >>> with sf.Writer("data/squares") as writer:
+    ...     for n in range(1000):
+    ...         writer.write({"n": n, "square": n * n})
+
+    Args:
+        url: The dataset's folder.
+        mode: If it holds a dataset: "create" refuses, "append" adds to it and "overwrite" replaces it.
+        compression: "zstd", "zstd:LEVEL" or None.
+        chunk_bytes: The most uncompressed bytes in one stored file.
+        chunk_size: The most samples in one stored file.
+        block_bytes: The most uncompressed bytes in a block, the unit of download and of shuffling.
+        metadata: A JSON-safe dict, read back as `StreamingDataset.metadata`. An append updates it.
+        storage_options: Passed to fsspec.
+        retry_seconds: How long a failing store is tried again.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        mode: str = "create",
+        *,
+        compression: str | None = "zstd",
+        chunk_bytes: int | str = "64MiB",
+        chunk_size: int | None = None,
+        block_bytes: int | str = "2MiB",
+        metadata: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+    ) -> None:
+        self._settings = Settings.check(
+            mode=mode,
+            compression=compression,
+            chunk_bytes=chunk_bytes,
+            chunk_size=chunk_size,
+            block_bytes=block_bytes,
+            metadata=metadata,
+        )
+        self._store = Store(url, storage_options, retry_seconds)
+        self._cutter = self._settings.cutter()
+        base = check_destination(self._store, mode)
+        if base is not None and mode == "append":
+            self._cutter.admit(list(base.columns))
+        self._compressor = self._settings.compressor()
+        self._chunks = ChunkWriter(self._store, self._settings)
+        self._pool = ThreadPoolExecutor(_THREADS, "streamfmt-compress")
+        self._pilot: list[RawBlock] = []
+        self._queue: deque[tuple[Future[StoredBlock], int]] = deque()
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._samples = 0
+        self._failure: BaseException | None = None
+        self._open = True
+        #: The number of the version that `close` committed.
+        self.version: int | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def __del__(self) -> None:
+        if getattr(self, "_open", False) and self._samples and self._pid == os.getpid():
+            warnings.warn(
+                f"A Writer for {self._store.url} was never closed, so its {self._samples:,} samples were not "
+                'committed. Use "with", or call close().',
+                StreamfmtWarning,
+                stacklevel=1,
+            )
+
+    def write(self, sample: Any) -> None:
+        """Add a sample: a dict, whose keys are the columns, or any other value.
+
+        A sample that is refused leaves the writer as it was.
+        """
+        with self._lock:
+            self._check_open()
+            try:
+                block = self._cutter.add(encode_sample(sample))
+            except UnsupportedValueError as error:
+                raise self._refusal(error, 0) from error.__cause__
+            self._samples += 1
+            if block is not None:
+                self._submit(block)
+
+    def write_batch(self, batch: Mapping[str, Any]) -> None:
+        """Add one sample for each row of these equally long columns, or none if one is refused.
+
+        >>> writer.write_batch({"x": np.zeros((64, 28, 28), np.uint8), "y": list(range(64))})
+        """
+        with self._lock:
+            self._check_open()
+            rows: list[Row] = []
+            try:
+                for values in zip(*_check_batch(batch)):
+                    rows.append(encode_sample(dict(zip(batch, values))))
+                self._cutter.admit(rows[0][0] if rows else ())
+            except UnsupportedValueError as error:
+                raise self._refusal(error, len(rows)) from error.__cause__
+            self._samples += len(rows)
+            with self._aborting():
+                for row in rows:
+                    if block := self._cutter.add(row):
+                        self._submit(block)
+
+    def close(self) -> None:
+        """Store what is left, and commit. Closing again, or after `abort`, does nothing."""
+        with self._lock:
+            if not self._open and self._failure is None:
+                return
+            self._check_open()
+            with self._aborting():
+                if block := self._cutter.flush():
+                    self._pilot.append(block)
+                self._end_pilot(more=False)
+                self._drain(0)
+                contents = self._chunks.finish()
+                store_dictionaries(self._store, self._compressor, contents)
+                root = commit(self._store, contents, self._settings.mode, self._settings.metadata)
+            self.version, self._open = root.version, False
+            self._pool.shutdown()
+
+    def abort(self) -> None:
+        """Stop, and commit nothing. "streamfmt prune" deletes the chunks that were already stored."""
+        if self._open and self._pid == os.getpid():
+            self._open = False
+            self._pool.shutdown(cancel_futures=True)
+            self._chunks.abort()
+            self._pilot.clear()
+            self._queue.clear()
+
+    def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise OptionError(
+                "A Writer works only in the process that made it. To write in parallel, use streamfmt.optimize."
+            )
+        if not self._open:
+            why = "is closed" if self._failure is None else f"failed ({self._failure}) and committed nothing"
+            raise OptionError(f"The Writer for {self._store.url} {why}. Make a new one.") from self._failure
+
+    def _refusal(self, error: UnsupportedValueError, ahead: int) -> UnsupportedValueError:
+        return UnsupportedValueError(f"Cannot write sample {self._samples + ahead}: {error}")
+
+    @contextmanager
+    def _aborting(self) -> Iterator[None]:
+        """End the writer on any failure, so that no later `close` can commit a dataset with a hole."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = error
+            self.abort()
+            raise
+
+    def _submit(self, block: RawBlock) -> None:
+        with self._aborting():
+            self._pilot.append(block)
+            held_bytes = sum(held.size for held in self._pilot)
+            enough = held_bytes >= PILOT_BYTES or sum(len(held.rows) for held in self._pilot) >= _PILOT_ROWS
+            if enough or not self._compressor.untrained(self._pilot[0]):
+                self._end_pilot(more=True)
+
+    def _end_pilot(self, *, more: bool) -> None:
+        self._compressor.train(self._pilot, more=more)
+        for block in self._pilot:
+            self._queue.append((self._pool.submit(self._compressor.compress, block), block.size))
+            self._drain(_THREADS + 1)
+        self._pilot.clear()
+
+    def _drain(self, leave: int) -> None:
+        queue = self._queue
+        while queue and (
+            len(queue) > leave or queue[0][0].done() or sum(size for _, size in queue) > _QUEUED_BYTES
+        ):
+            self._chunks.add(queue.popleft()[0].result())
+
+
+def _check_batch(batch: Mapping[str, Any]) -> list[Any]:
+    """Return a batch's columns, if they have one length."""
+    if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
+        raise OptionError(
+            f"write_batch takes a dict from column names to lists or arrays, not this {type(batch).__name__}. "
+            "For a list of samples, call write on each."
+        )
+    tensor = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+    for key, column in batch.items():
+        listed = isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray)
+        if not listed and not (isinstance(column, (np.ndarray, tensor)) and column.ndim):
+            raise OptionError(
+                f"The column {key!r} is a single {type(column).__name__}. "
+                "Give a list, array or tensor with one entry for each sample."
+            )
+    lengths = {key: len(column) for key, column in batch.items()}
+    if len(set(lengths.values())) > 1:
+        raise OptionError(f"The batch's columns have the lengths {lengths}. Make them equally long.")
+    return list(batch.values())
