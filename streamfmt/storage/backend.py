@@ -63,8 +63,3 @@ class Backend(abc.ABC):
     def copy_directly(self, source: Backend, name: str) -> bool:
         """Copy a file without bringing it into this process. Return False if there is no such way."""
         return False
-
-    def holds(self, name: str, data: memoryview) -> bool:
-        """Tell whether a file is exactly `data`: the way to know that a try without an answer did land."""
-        # More than one look, so that a bit flipped in transit does not make us disown our file.
-        return any(self.read(name, 0, None, len(data)) == data for _ in range(3))

@@ -142,7 +142,10 @@ class GenericBackend(Backend):
                     return False
                 return True
 
-        return self._request("write", name, len(content), request) or (tries > 1 and self.holds(name, data))
+        if self._request("write", name, len(content), request):
+            return True
+        # A try whose answer was lost may be what the last one collided with.
+        return tries > 1 and self.read(name, 0, None, len(content)) == content
 
     def list(self, folder: str) -> list[Entry]:
         def request(filesystem: Any, path: str) -> list[Entry]:

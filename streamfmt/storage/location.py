@@ -16,7 +16,7 @@ _FILE = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))", re.IGNOREC
 # What pathlib makes of a URL: it would otherwise be taken for a local folder called "s3:".
 _COLLAPSED = re.compile(r"(?:s3a?|gc?s|az|abfss?|https?|memory|hf):/(?!/)")
 # A password may hold a slash, but "host:8080/a@b" has no password.
-_USERINFO = re.compile(r"(\w+)://([^/\s]*|[^/:\s]*:(?!\d+/|/)[^@\s]*)@")
+_USERINFO = re.compile(r"(\w+)://([^/\s]*|[^/:\s]*:(?!\d+/|[/:])[^@\s]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?((?:(?!::)[^\s'\"])*)")
 _SECRET_OPTION = re.compile("key|secret|token|pass|cred|auth|sas|connection_string|headers|cookie", re.I)
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")

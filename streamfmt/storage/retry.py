@@ -73,8 +73,7 @@ def pause(seconds: float) -> None:
 class Attempt:
     """One try of a request, which is given up when it stops making progress."""
 
-    def __init__(self, number: int, limit: float) -> None:
-        self.number = number
+    def __init__(self, limit: float) -> None:
         self.limit = limit
         self.began = time.monotonic()
         self._idle = 0.0
@@ -120,7 +119,7 @@ class Policy:
         limit, delay, tries, since = self.stall, _FIRST_PAUSE, 0, None
         while not _is_cancelled():
             tries += 1
-            attempt = Attempt(tries, limit)
+            attempt = Attempt(limit)
             try:
                 return request(attempt)
             except _Cancelled:

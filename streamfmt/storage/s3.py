@@ -6,10 +6,12 @@ import asyncio
 import contextlib
 import io
 import os
+import secrets
+import warnings
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from streamfmt.errors import AccessError, StorageError
+from streamfmt.errors import AccessError, StorageError, StreamfmtWarning
 from streamfmt.storage import connections, ranges, s3_failures
 from streamfmt.storage.backend import Backend, Entry
 from streamfmt.storage.location import Location
@@ -20,14 +22,21 @@ T = TypeVar("T")
 
 PART_BYTES = 64 << 20  # an object of more than two parts goes up in parts, each tried again by itself
 
-# Statuses that are an outcome for the caller to act on. A copy may be too large, or not on offer.
-_EXPECTED = {"put_object": (412,), "complete_multipart_upload": (404, 412), "copy_object": (400, 501)}
+_OK, _REFUSED, _ABSENT, _EXISTS, _NOT_OFFERED = 200, 400, 404, 412, 501
+# Statuses that are no failure, but an outcome for the caller to act on.
+_EXPECTED = {
+    "complete_multipart_upload": (_ABSENT, _EXISTS, _NOT_OFFERED),
+    "copy_object": (_REFUSED, _NOT_OFFERED),  # one over 5 GB is refused
+    "head_object": (_ABSENT,),
+    "put_object": (_EXISTS, _NOT_OFFERED),
+}
+
+_Fields = dict[str, Any]
 
 
 class _Reply(NamedTuple):
     status: int
-    fields: dict[str, Any]
-    repeated: bool
+    fields: _Fields
 
 
 class S3Backend(Backend):
@@ -78,10 +87,10 @@ class S3Backend(Backend):
             if body is not None:
                 given["Body"] = _Upload(body, attempt)
             try:
-                return _Reply(200, await filesystem._call_s3(method, **given), attempt.number > 1)
+                return _Reply(_OK, await filesystem._call_s3(method, **given))
             except OSError as error:
                 if (status := s3_failures.outcome(error)) in _EXPECTED.get(method, ()):
-                    return _Reply(status, {}, attempt.number > 1)
+                    return _Reply(status, {})
                 raise
 
         slow = method in ("copy_object", "complete_multipart_upload") or len(body or b"") > 1 << 20
@@ -112,35 +121,50 @@ class S3Backend(Backend):
         return self._request("read", name, get)
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
-        condition = {} if replace else {"IfNoneMatch": "*"}
-        if len(data) <= 2 * PART_BYTES:
-            reply = self._call("write", name, "put_object", data, **condition)
-        else:
-            reply = self._put_in_parts(name, data, condition)
-        # A try whose answer was lost may be what this one collided with.
-        if reply.status == 200 or (reply.repeated and self.holds(name, data)):
+        # A try whose answer was lost may be what the next one collides with, and aiohttp may have repeated
+        # it without telling us. So the object carries a mark by which we know our own.
+        mark = secrets.token_hex(16)
+        given = (self.location.options.get("s3_additional_kwargs") or {}).get("Metadata", {})
+        metadata = {**given, "streamfmt-upload": mark}
+        upload = self._put_whole if len(data) <= 2 * PART_BYTES else self._put_in_parts
+        status = upload(name, data, metadata, {} if replace else {"IfNoneMatch": "*"})
+        if status == _NOT_OFFERED and not replace:
+            warnings.warn(
+                f"The store of {self.location.url} has no conditional writes. Let only one writer at a time "
+                "work on a dataset there, or one's samples may be lost.",
+                StreamfmtWarning,
+                stacklevel=1,
+            )
+            absent = self._call("write", name, "head_object").status == _ABSENT
+            status = upload(name, data, metadata, {}) if absent else _EXISTS
+        if (
+            status == _OK
+            or mark in self._call("write", name, "head_object").fields.get("Metadata", {}).values()
+        ):
             return True
-        if reply.status == 412 and not replace:
+        if status == _EXISTS and not replace:
             return False
         raise StorageError(
-            f"Could not write {self.location.show(name)}: the store dropped the upload "
-            f"(HTTP {reply.status}). Run it again."
+            f"Could not write {self.location.show(name)}: the store dropped the upload (HTTP {status}). "
+            "Check storage_options, and run it again."
         )
 
-    def _put_in_parts(self, name: str, data: memoryview, condition: dict[str, str]) -> _Reply:
-        upload = self._call("write", name, "create_multipart_upload").fields["UploadId"]
-        parts, completed = [], False
+    def _put_whole(self, name: str, data: memoryview, metadata: _Fields, condition: _Fields) -> int:
+        return self._call("write", name, "put_object", data, Metadata=metadata, **condition).status
+
+    def _put_in_parts(self, name: str, data: memoryview, metadata: _Fields, condition: _Fields) -> int:
+        upload = self._call("write", name, "create_multipart_upload", Metadata=metadata).fields["UploadId"]
+        parts, status = [], 0
         try:
             for number, start in enumerate(range(0, len(data), PART_BYTES), 1):
                 part = data[start : start + PART_BYTES]
                 reply = self._call("write", name, "upload_part", part, UploadId=upload, PartNumber=number)
                 parts.append({"PartNumber": number, "ETag": reply.fields["ETag"]})
             arguments = {"UploadId": upload, "MultipartUpload": {"Parts": parts}, **condition}
-            reply = self._call("write", name, "complete_multipart_upload", None, **arguments)
-            completed = reply.status == 200
-            return reply
+            status = self._call("write", name, "complete_multipart_upload", None, **arguments).status
+            return status
         finally:
-            if not completed:
+            if status != _OK:
                 self._abort(name, upload)
 
     def _abort(self, name: str, upload: str) -> None:
@@ -150,7 +174,7 @@ class S3Backend(Backend):
             "abort_multipart_upload", Bucket=self._bucket, Key=self._key(name), UploadId=upload
         )
         with contextlib.suppress(Exception):
-            Attempt(1, self.policy.stall).wait(asyncio.run_coroutine_threadsafe(abort, filesystem.loop))
+            Attempt(self.policy.stall).wait(asyncio.run_coroutine_threadsafe(abort, filesystem.loop))
 
     def list(self, folder: str) -> list[Entry]:
         inside = f"{folder}/" if folder else ""
@@ -174,7 +198,7 @@ class S3Backend(Backend):
             return False
         origin = {"Bucket": source._bucket, "Key": source._key(name)}
         verb = f"copy {source.location.show(name)} to"
-        return self._call(verb, name, "copy_object", CopySource=origin).status == 200
+        return self._call(verb, name, "copy_object", CopySource=origin).status == _OK
 
     def judge(self, error: Exception, attempt: Attempt) -> Exception:
         verdict, connection = s3_failures.judge(error, self.location.scrub), self._connection

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import string
 from typing import Any, NoReturn
+from urllib.parse import quote
 
 import aiohttp
 import fsspec
+import yarl
 from fsspec.asyn import sync
 
 from streamfmt.errors import AccessError
@@ -49,10 +52,12 @@ class WebBackend(Backend):
             # A range of a body that was compressed for the journey would be a range of other bytes.
             headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
             headers.update(ranges.range_header(start, end))
+            base, mark, query = self.path(name).partition("?")
+            # Normalising the escapes of a query would break its signature.
+            exact = f"{filesystem.encode_url(base)}{mark}{quote(query, safe=string.punctuation)}"
+            address = yarl.URL(exact, encoded=True)
             session = await filesystem.set_session()
-            async with session.get(
-                filesystem.encode_url(self.path(name)), headers=headers, **options
-            ) as reply:
+            async with session.get(address, headers=headers, **options) as reply:
                 if reply.status == ranges.UNSATISFIABLE:
                     return b""
                 if reply.status >= 300:

@@ -23,6 +23,7 @@ _TRICKLE_PIECES = 10
 class Fault(enum.StrEnum):
     CUT = "cut"  # half of the body, then the connection closes
     UNAVAILABLE = "503"
+    NOT_IMPLEMENTED = "501"
     STALL = "stall"  # no answer, until the client hangs up
     STALL_BODY = "stall_body"  # half of the body, then nothing
     RESET = "reset"
@@ -117,6 +118,8 @@ class _Relay(Handler):
         if fault == Fault.UNAVAILABLE:
             body = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
             return self._answer(503, [], body)
+        if fault == Fault.NOT_IMPLEMENTED:
+            return self._answer(501, [], b"<Error><Code>NotImplemented</Code></Error>")
         if fault == Fault.DELAY:
             self.server.closed.wait(self.server.delay)
         status, headers, body = self._forward(upload)

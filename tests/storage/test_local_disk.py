@@ -1,0 +1,83 @@
+"""What a store does on a local disk that is odd, full or about to lose power."""
+
+import errno
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from streamfmt.errors import AccessError, CorruptDataError, NotFoundError, StorageError
+from streamfmt.storage import local
+from streamfmt.storage.store import Store
+
+
+def failing(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+def test_bytes_are_durable_before_their_name_and_the_name_before_write_returns(tmp_path, monkeypatch):
+    events, target = [], tmp_path / "chunks" / "a"
+
+    def note(descriptor):
+        status = os.fstat(descriptor)
+        events.append(("folder" if stat.S_ISDIR(status.st_mode) else status.st_size, target.exists()))
+
+    monkeypatch.setattr(local, "_sync", note)
+    Store(tmp_path).write("chunks/a", b"12345")
+    assert events == [("folder", False), (5, False), ("folder", True)]
+
+
+def test_files_get_the_usual_permissions(tmp_path):
+    before = os.umask(0o027)
+    try:
+        Store(tmp_path).write("folder/a", b"")
+        Store(tmp_path).create("folder/b", b"")
+    finally:
+        os.umask(before)
+    modes = [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("folder", "folder/a", "folder/b")]
+    assert modes == [0o750, 0o640, 0o640]
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "message"),
+    [
+        (errno.ENOSPC, StorageError, "the disk is full"),
+        (errno.EROFS, AccessError, "read-only"),
+        (errno.EACCES, AccessError, "permissions"),
+        (errno.EIO, StorageError, "Input/output error"),
+    ],
+)
+def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path, monkeypatch, code, kind, message):
+    store = Store(tmp_path)
+    store.write("a", b"old")
+    monkeypatch.setattr(local, "_sync", failing(code))
+    with pytest.raises(kind, match=f"Could not write {tmp_path}/a: .*{message}"):
+        store.write("a", b"new")
+    assert (store.read("a"), os.listdir(tmp_path), store.retries) == (b"old", ["a"], 0)
+
+
+def test_one_of_racing_creates_wins_without_hard_links(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    store = Store(tmp_path)
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: store.create("a", bytes([number])), range(8)))
+    assert sum(won) == 1
+    assert (store.read("a"), os.listdir(tmp_path)) == (bytes([won.index(True)]), ["a"])
+
+
+def test_other_things_in_place_of_files_and_folders_are_errors(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    store = Store(tmp_path)
+    for act in (store.read, store.list, lambda name: store.write(name, b"")):
+        with pytest.raises(NotFoundError, match="is a file, not a folder"):
+            act("file/a")
+    with pytest.raises(StorageError, match="Is a directory"):
+        store.read("folder")
+    with pytest.raises(CorruptDataError):
+        store.read("pipe", 0, 1)
