@@ -17,7 +17,7 @@ import numpy as np
 import platformdirs
 
 from streamfmt.errors import CorruptDataError, OptionError, StorageError
-from streamfmt.options import format_size, parse_size
+from streamfmt.options import check_int, format_size, parse_size
 from streamfmt.storage import entries
 from streamfmt.storage.folder import Folder
 from streamfmt.storage.ledger import Clock, Wanted
@@ -103,9 +103,9 @@ class Cache:
         than once. `check(number, data)` raises CorruptDataError to have an entry on disk fetched again.
         """
         clock = _plain(clock)
+        wanted = [_checked(one) for one in wanted]
         numbers: dict[str, int] = {}
         for number, one in enumerate(wanted):
-            _check_key(one.key)
             numbers.setdefault(one.key, number)
         held: dict[str, Held] = {}
 
@@ -122,8 +122,9 @@ class Cache:
                     held[one.key] = found
             hits = [one for one in missing if one.key in held and one.size]
             missing = [one for one in missing if one.key not in held]
-            plan = self._plan(hits, missing, clock)
+            plan = Plan()
             try:
+                self._plan(plan, hits, missing, clock)
                 load(plan.reserved + plan.refused)
                 self._keep(plan, held)
             finally:
@@ -142,10 +143,10 @@ class Cache:
 
     def peek(self, wanted: Wanted, clock: Clock | None = None, check: Check | None = None) -> Held | None:
         """Return an entry if it is already there. `check` is called with the number 0."""
-        _check_key(wanted.key)
+        wanted = _checked(wanted)
         found = self._find(wanted, 0, check)
         if found and wanted.size:
-            self._plan([wanted], [], _plain(clock))
+            self._plan(Plan(), [wanted], [], _plain(clock))
         return found
 
     def discard(self, key: str) -> None:
@@ -199,18 +200,21 @@ class Cache:
         self.discard(wanted.key)
         return None
 
-    def _plan(self, hits: list[Wanted], missing: list[Wanted], clock: Clock | None) -> Plan:
+    def _plan(self, plan: Plan, hits: list[Wanted], missing: list[Wanted], clock: Clock | None) -> None:
         limit = self.limit
-        plan = Plan(refused=[one.key for one in missing])
         smallest = min((one.size for one in hits + missing), default=limit)
-        # A limit with no room for an entry may have none for the folder either, so do not make one.
-        if smallest + EMPTY_SIZE <= limit or (limit >= EMPTY_SIZE and os.path.isdir(self.folder)):
-            try:
-                plan = self._shared.change(lambda space: space.plan(hits, missing, clock, limit))
-            except OSError as error:
-                if missing:
-                    self._note_failure(error)
-                return plan
+        try:
+            # A limit with no room for an entry may have none for the folder either, so do not make one.
+            if smallest + EMPTY_SIZE <= limit or (limit >= EMPTY_SIZE and os.path.isdir(self.folder)):
+                self._shared.change(lambda space: space.plan(plan, hits, missing, clock, limit))
+            else:
+                plan.refused = [one.key for one in missing]
+        except OSError as error:
+            plan.reset()
+            plan.refused = [one.key for one in missing]
+            if missing:
+                self._note_failure(error)
+            return
         if plan.refused:
             size = next(one.size for one in missing if one.key == plan.refused[0])
             why = "has no room for" if size + EMPTY_SIZE > limit else "is too full of blocks in use to take"
@@ -218,7 +222,6 @@ class Cache:
                 f"The cache in {self.folder}, limited to {format_size(limit)}, {why} a block of "
                 f"{format_size(size)}."
             )
-        return plan
 
     def _keep(self, plan: Plan, held: dict[str, Held]) -> None:
         """Write the reserved entries; last the one that carries the claim."""
@@ -287,6 +290,11 @@ def _free_space(path: str) -> int:
 def _check_key(key: str) -> None:
     if not KEY.fullmatch(key):
         raise OptionError(f"{key!r} is not a cache key. Give 1 to 200 of the characters 0-9, a-f and '-'.")
+
+
+def _checked(wanted: Wanted) -> Wanted:
+    _check_key(wanted.key)
+    return Wanted(wanted.key, check_int("size", wanted.size), float(wanted.until), float(wanted.again))
 
 
 def _plain(clock: Clock | None) -> Clock | None:

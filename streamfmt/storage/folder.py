@@ -16,7 +16,7 @@ from typing import TypeVar
 from streamfmt.storage.entries import inode_of
 from streamfmt.storage.ledger import Ledger
 from streamfmt.storage.locks import Handle
-from streamfmt.storage.space import LEDGER, LOCK, Space, StaleLedger
+from streamfmt.storage.space import LEDGER, LOCK, Space, StaleLedger, delete_ledger
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self._open = contextlib.ExitStack()
-        weakref.finalize(self, self._open.close).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, self._open.close).atexit = False
         self._handles: tuple[Handle, Handle] | None = None
         self._space: Space | None = None
         self._ledger_inode: int | None = None
@@ -126,10 +126,9 @@ class Folder:
                 return self._space
             self._space.ledger.close()
         if rebuild:
-            # The new inode tells the other processes. They have the old file open, so empty it.
-            with contextlib.suppress(FileNotFoundError), Handle(LEDGER, os.O_WRONLY | os.O_TRUNC, folder):
-                os.unlink(LEDGER, dir_fd=folder.fd)
+            delete_ledger(folder)
             Handle(LEDGER, os.O_WRONLY | os.O_CREAT, folder).close()
+        # A rebuilt ledger has a new inode, which is how the other processes learn of it.
         ledger = Ledger(path, create=rebuild)
         self._open.callback(ledger.close)
         self._space, self._ledger_inode = Space(self.path, folder, ledger), inode_of(path)

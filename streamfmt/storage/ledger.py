@@ -24,16 +24,17 @@ _SCHEMA = f"""
 PRAGMA page_size = {_PAGE};
 PRAGMA auto_vacuum = FULL;
 BEGIN;
-CREATE TABLE entries (key TEXT PRIMARY KEY, cost, claim, used, job, open, due, again, since);
+CREATE TABLE entries (key TEXT PRIMARY KEY, cost, claim, used, job, state, due, again, since);
 CREATE INDEX by_use ON entries (job, used);
-CREATE INDEX by_need ON entries (job, open, due);
+CREATE INDEX by_need ON entries (job, state, due);
 CREATE TABLE total (cost);
 INSERT INTO total VALUES (0);
 COMMIT;
 """
-# used:  the wall time of the last use, in nanoseconds; in the future while the entry is parked.
-# open:  1 while the job is reading the entry. Then `due` is when that ends, and else when it is next needed.
-# since: a job whose clock is before this has been restarted, so the entry is no longer open.
+# used:  the wall time of the last use, in nanoseconds; for a parked entry, when it is tried again.
+# due:   when the state ends. That is on the job's clock, except for a parked entry.
+# since: a job whose clock is before this has been restarted, and is no longer reading the entry.
+_WAITING, _READING, _PARKED = 0, 1, 2
 
 _WITHIN = "used > :after AND used <= :before AND used != :parked"
 
@@ -47,10 +48,9 @@ SELECT key, cost, claim FROM jobs CROSS JOIN entries
 ON entries.rowid = (SELECT rowid FROM entries WHERE job = id AND {_WITHIN} ORDER BY used LIMIT 1)
 WHERE id IS NOT :job ORDER BY used LIMIT 1
 """
-_NEEDED_LAST = f"""
-SELECT key, cost, claim FROM entries INDEXED BY by_need
-WHERE job = :job AND open = 0 AND due >= :need AND {_WITHIN} ORDER BY due DESC LIMIT 1
-"""
+_OWN = "SELECT key, cost, claim FROM entries WHERE job = :job AND state = "
+_NEEDED_LAST = f"{_OWN} {_WAITING} AND due >= :need ORDER BY due DESC LIMIT 1"
+_PARKED_FIRST = f"{_OWN} {_PARKED} AND due != :parked AND again >= :need ORDER BY due LIMIT 1"
 
 
 class Wanted(NamedTuple):
@@ -135,13 +135,17 @@ class Ledger:
             uses = [(self._time, wanted.key) for wanted in entries]
             return self._db.executemany("UPDATE entries SET used = ? WHERE key = ?", uses).rowcount
         return self._db.executemany(
-            "UPDATE entries SET used = ?, job = ?, open = ?, due = ?, again = ?, since = ? WHERE key = ?",
+            "UPDATE entries SET used = ?, job = ?, state = ?, due = ?, again = ?, since = ? WHERE key = ?",
             [(self._time, *_forecast(wanted, clock), wanted.key) for wanted in entries],
         ).rowcount
 
     def park(self, entry: Entry) -> None:
         """Put off an entry that cannot be evicted now."""
-        self._db.execute("UPDATE entries SET used = ? WHERE key = ?", (self._time + _PARKED_NS, entry.key))
+        values = (self._time + _PARKED_NS, entry.key)
+        self._db.execute("UPDATE entries SET used = ? WHERE key = ?", values)
+        self._db.execute(
+            f"UPDATE entries SET state = {_PARKED}, due = ? WHERE key = ? AND state != {_READING}", values
+        )
 
     def victims(self, newcomer: Wanted | None, clock: Clock | None, parked: bool) -> Iterator[Entry]:
         """Yield what may give way to `newcomer`, best first. Remove or park each before taking the next."""
@@ -155,23 +159,26 @@ class Ledger:
         if clock is not None:
             self._age(clock)
             later = newcomer is not None and newcomer.until <= clock.now
-            values.update(job=clock.job, need=float(newcomer.again) if newcomer and later else -math.inf)
-            queries.append(_NEEDED_LAST)
+            values.update(job=clock.job, need=newcomer.again if newcomer and later else -math.inf)
+            queries.append(_PARKED_FIRST if parked else _NEEDED_LAST)
         for query in queries:
             while row := self._db.execute(query, values).fetchone():
                 yield Entry(*row)
 
     def _age(self, clock: Clock) -> None:
-        """Close the job's entries whose use has ended, and disown those that it never came back for."""
+        """End the states of the job's entries that are due, and disown those that it never came back for."""
         if self._aged:
             return
         self._aged = True
-        close = "UPDATE entries SET open = 0, due = again WHERE job = ?1 AND open = 1 AND "
-        self._db.execute(close + "due <= ?2", clock)
-        latest = "SELECT since > ?2 FROM entries WHERE job = ?1 AND open = 1 ORDER BY due DESC LIMIT 1"
-        if self._db.execute(latest, clock).fetchone() == (1,):
-            self._db.execute(close + "since > ?2", clock)
-        self._db.execute(f"UPDATE entries SET job = {_NO_JOB} WHERE job = ? AND open = 0 AND due < ?", clock)
+        update = "UPDATE entries SET {} WHERE job = :job AND state = {} AND {}".format
+        wait = f"state = {_WAITING}, due = again"
+        values = {"job": clock.job, "now": clock.now, "time": self._time}
+        self._db.execute(update(wait, _PARKED, "due <= :time"), values)
+        self._db.execute(update(wait, _READING, "due <= :now"), values)
+        last = f"SELECT since > :now FROM entries WHERE job = :job AND state = {_READING} ORDER BY due DESC"
+        if self._db.execute(f"{last} LIMIT 1", values).fetchone() == (1,):
+            self._db.execute(update(wait, _READING, "since > :now"), values)
+        self._db.execute(update(f"job = {_NO_JOB}", _WAITING, "due < :now"), values)
 
     def _insert(self, entry: Entry, used: int, forecast: _Forecast) -> None:
         self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*entry, used, *forecast))
@@ -186,20 +193,20 @@ class Ledger:
 
 class _Forecast(NamedTuple):
     job: int
-    open: bool
+    state: int
     due: float
     again: float
     since: float
 
 
-_NO_FORECAST = _Forecast(_NO_JOB, False, 0, 0, 0)
+_NO_FORECAST = _Forecast(_NO_JOB, _WAITING, 0, 0, 0)
 
 
 def _forecast(wanted: Wanted, clock: Clock | None) -> _Forecast:
     if clock is None:
         return _NO_FORECAST
-    until, again = float(wanted.until), float(wanted.again)
+    until, again = wanted.until, wanted.again
     if until <= clock.now:
-        return _Forecast(clock.job, False, again, again, 0)
+        return _Forecast(clock.job, _WAITING, again, again, 0)
     # Workers lag behind one another, but not by twice the time for which an entry stays in use.
-    return _Forecast(clock.job, True, until, again, clock.now - 2 * (until - clock.now))
+    return _Forecast(clock.job, _READING, until, again, clock.now - 2 * (until - clock.now))

@@ -20,7 +20,7 @@ class Handle:
     def __init__(self, path: str, flags: int = os.O_RDONLY, inside: Handle | None = None) -> None:
         folder = None if inside is None else inside.fd
         with _opening:
-            self.fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+            self.fd: int = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
             _handles.add(self)
 
     def lock(self, mode: int, patience: float = 0, longest_pause: float = 0.002) -> bool:

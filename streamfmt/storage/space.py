@@ -46,6 +46,18 @@ class Plan:
     #: The first reserved file. Its lock claims them all, so a fetch of any size holds one descriptor.
     claim: Handle | None = None
 
+    def reset(self) -> None:
+        """End the claim, and plan nothing."""
+        if self.claim is not None:
+            self.claim.close()
+        self.reserved, self.refused, self.awaited, self.claim = [], [], set(), None
+
+
+def delete_ledger(folder: Handle) -> None:
+    """Delete the ledger, and empty it too, as idle processes still have it open."""
+    with contextlib.suppress(FileNotFoundError), Handle(LEDGER, os.O_WRONLY | os.O_TRUNC, folder):
+        os.unlink(LEDGER, dir_fd=folder.fd)
+
 
 class Space:
     """The files of one cache folder, changed in step with their ledger."""
@@ -57,11 +69,13 @@ class Space:
         # Network filesystems report their transfer size here.
         self._block = min(max(os.fstatvfs(folder.fd).f_frsize, 4096), 65536)
         self._claims: dict[str, bool] = {}
+        self._just_reserved: set[str] = set()
         self._second_tries = 0
 
     def begin(self) -> None:
         self.ledger.begin()
         self._claims.clear()
+        self._just_reserved.clear()
         self._second_tries = _SECOND_TRIES
 
     def used(self) -> int:
@@ -71,9 +85,10 @@ class Space:
         return self.ledger.total + own
 
     def plan(
-        self, hits: Sequence[Wanted], missing: Sequence[Wanted], clock: Clock | None, limit: int
-    ) -> Plan:
+        self, plan: Plan, hits: Sequence[Wanted], missing: Sequence[Wanted], clock: Clock | None, limit: int
+    ) -> None:
         """Note the hits, and reserve and claim each missing entry that nobody is downloading, if it fits."""
+        plan.reset()  # an earlier attempt may have been cut short
         if hits and self.ledger.touch(hits, clock) < len(hits):
             unknown = (wanted.key for wanted in hits if self.ledger.find(wanted.key) is None)
             if any(inode_of(os.path.join(self._path, key)) for key in unknown):
@@ -83,17 +98,16 @@ class Space:
         # This evicts only after a job with a larger limit. Then even what this job is reading must go.
         if not self._make_room(ceiling + self._block, None, clock):
             self._make_room(ceiling + self._block, None, None)
-        plan = Plan()
-        try:
-            for wanted in missing:
-                if self.vacate(wanted, plan.awaited):
-                    fits = self._reserve(wanted, clock, ceiling, plan)
-                    (plan.reserved if fits else plan.refused).append(wanted.key)
-        except BaseException:
-            if plan.claim is not None:
-                plan.claim.close()
-            raise
-        return plan
+        if self.ledger.total == 0 and os.fstat(self._folder.fd).st_size > 4 * self._block:
+            # On ext4 a folder never shrinks, and one that held many files could fill a small limit alone.
+            delete_ledger(self._folder)
+            os.unlink(LOCK, dir_fd=self._folder.fd)
+            os.rmdir(self._path)
+            raise StaleLedger
+        for wanted in missing:
+            if self.vacate(wanted, plan.awaited):
+                fits = self._reserve(wanted, clock, ceiling, plan)
+                (plan.reserved if fits else plan.refused).append(wanted.key)
 
     def vacate(self, wanted: Wanted, awaited: set[str]) -> bool:
         """Drop what a failed download left. Return False if the entry is whole, or is being downloaded."""
@@ -173,7 +187,9 @@ class Space:
                 cleanup.enter_context(file)
             os.ftruncate(file.fd, wanted.size - 1)
         claim = plan.reserved[0] if plan.reserved else wanted.key
-        self._claims[claim] = True
+        # Older entries that name this file as their claim belong to a download that is over.
+        self._claims[claim] = False
+        self._just_reserved.add(wanted.key)
         self.ledger.add(Entry(wanted.key, cost, claim), wanted, clock)
         return True
 
@@ -211,6 +227,8 @@ class Space:
     def _is_downloading(self, entry: Entry) -> bool:
         if entry.claim is None:
             return False
+        if entry.key in self._just_reserved:
+            return True
         if entry.claim not in self._claims:
             self._claims[entry.claim] = is_claimed(os.path.join(self._path, entry.claim))
         return self._claims[entry.claim]
