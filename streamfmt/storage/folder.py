@@ -7,10 +7,11 @@ import errno
 import fcntl
 import os
 import sqlite3
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from streamfmt.storage.entries import inode_of
@@ -24,6 +25,9 @@ T = TypeVar("T")
 LOCK_PATIENCE = 10.0
 
 _ATTEMPTS = 3
+
+# Python rounds its switch interval down to whole microseconds.
+_HALF_TICK = 5e-7
 
 # The lock file's size says whether the last change was finished. A new lock file says that it was not.
 _UNFINISHED, _FINISHED = 0, 1
@@ -78,12 +82,13 @@ class Folder:
     def _attempt(self, action: Callable[[Space], T]) -> T:
         try:
             folder, lock, finished = self._lock()
-            os.ftruncate(lock.fd, _UNFINISHED)
-            space = self._begin(folder, rebuild=not finished)
-            result = action(space)
-            space.ledger.commit()
-            os.ftruncate(lock.fd, _FINISHED)
-            fcntl.flock(lock.fd, fcntl.LOCK_UN)
+            with _prompt_switching():
+                os.ftruncate(lock.fd, _UNFINISHED)
+                space = self._begin(folder, rebuild=not finished)
+                result = action(space)
+                space.ledger.commit()
+                os.ftruncate(lock.fd, _FINISHED)
+                fcntl.flock(lock.fd, fcntl.LOCK_UN)
             return result
         except BaseException:
             self.detach()
@@ -137,6 +142,20 @@ class Folder:
             self._space.count_files()
         self._space.count_deleted_pins()
         return self._space
+
+
+@contextlib.contextmanager
+def _prompt_switching() -> Iterator[None]:
+    """Let this thread regain the GIL quickly, as every process of the machine may be waiting for it.
+
+    Beside a thread that runs Python code, each system call would otherwise cost 5 ms.
+    """
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, 2e-5) + _HALF_TICK)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual + _HALF_TICK)
 
 
 def _detach_inherited() -> None:

@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -319,3 +320,9 @@ def test_many_caches_and_pins_share_three_descriptors(tmp_path):
     assert psutil.Process().num_fds() <= before + 3
     del caches
     assert psutil.Process().num_fds() <= before
+
+
+def test_the_interpreters_switch_interval_is_left_as_it_was(cache):
+    before = sys.getswitchinterval()
+    fetch(cache, [entry(1)])
+    assert sys.getswitchinterval() == before
