@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support.proxy import Proxy
-from tests.support.servers import KEY, SECRET, HttpServer, Place, S3Server
+from tests.support.servers import KEY, SECRET, HttpServer, Place, S3Server, free_port
 
 
 def pytest_configure():
@@ -17,6 +17,7 @@ def pytest_configure():
         AWS_SECRET_ACCESS_KEY=SECRET,
         AWS_DEFAULT_REGION="us-east-1",
         AWS_EC2_METADATA_DISABLED="true",
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}",  # until `s3_server` starts
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     )

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import fsspec.asyn
+
 T = TypeVar("T")
 
 POOL_SIZE = 128  # connections to one store; a request that had to queue for one would look stalled
@@ -39,6 +41,7 @@ def _abandon_inherited() -> None:
     # take the parent's sockets out of the poller that both processes share.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_shared))
     _shared, _lock = {}, threading.Lock()
+    fsspec.asyn.reset_lock()  # fsspec's own hook, where it has one, keeps a lock that may be held
 
 
 os.register_at_fork(after_in_child=_abandon_inherited)

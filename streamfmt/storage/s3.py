@@ -42,7 +42,9 @@ class _Reply(NamedTuple):
 class S3Backend(Backend):
     def __init__(self, location: Location, retry_seconds: float) -> None:
         super().__init__(location, retry_seconds)
-        self._bucket, _, self._prefix = location.root.partition("://")[2].strip("/").partition("/")
+        bucket, _, prefix = location.root.partition("://")[2].strip("/").partition("/")
+        self._bucket: str = bucket
+        self._prefix: str = prefix
         self._connection: S3Connection | None = None
 
     def _connect(self) -> S3Connection:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import email.utils
 import threading
 import time
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import fsspec
 import s3fs
 from botocore.config import Config
+from botocore.utils import parse_timestamp
 from fsspec.asyn import sync
 
 from streamfmt.storage import connections
@@ -18,14 +20,18 @@ class S3Connection:
     def __init__(self, options: dict[str, Any], backstop: float) -> None:
         """`backstop` is botocore's own time limit, for the requests whose progress we cannot watch."""
         options = {**fsspec.config.conf.get("s3", {}), **options}
-        config = {"max_pool_connections": connections.POOL_SIZE}
-        config.update(dict.fromkeys(("connect_timeout", "read_timeout"), round(backstop)))
+        config = {
+            "max_pool_connections": connections.POOL_SIZE,
+            "connect_timeout": round(backstop),
+            "read_timeout": round(backstop),
+            "user_agent": "streamfmt",  # botocore would compose its own anew for each request
+        }
+        if "response_checksum_validation" in Config.OPTION_DEFAULTS:
+            config["response_checksum_validation"] = "when_required"  # our own checksums cover what is read
         self._options = {
             **options,
             "config_kwargs": {
                 **config,
-                # Our own checksums cover what is read.
-                **_if_known("response_checksum_validation", "when_required"),
                 **(options.get("config_kwargs") or {}),
                 "retries": {"total_max_attempts": 1},
             },
@@ -47,6 +53,9 @@ class S3Connection:
         filesystem.retries = 1
         connections.close_only_here(filesystem)
         filesystem.connect()
+        if "session" not in self._options:  # the user's own session may serve other clients
+            parsers = filesystem.session.get_component("response_parser_factory")
+            parsers.set_parser_defaults(timestamp_parser=_parse_time)
         return filesystem
 
     def renew(self, since: float) -> bool:
@@ -62,8 +71,12 @@ class S3Connection:
             return self._renewed >= since
 
 
-def _if_known(option: str, value: str) -> dict[str, str]:
-    return {option: value} if option in Config.OPTION_DEFAULTS else {}
+def _parse_time(text: str) -> object:
+    """Read the date in each answer's headers without botocore's general parser, which is slow."""
+    try:
+        return email.utils.parsedate_to_datetime(text)
+    except (TypeError, ValueError, AttributeError):
+        return parse_timestamp(text)
 
 
 async def _credentials(filesystem: Any) -> object:

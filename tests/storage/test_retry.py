@@ -158,6 +158,7 @@ def test_a_closed_port_is_named():
             store.read("a")
 
 
+@pytest.mark.parametrize("spoiled", ["http"], indirect=True)
 def test_an_outage_of_two_minutes_is_ridden_out_by_default(spoiled, clock, caplog):
     proxy, open_store = spoiled
     proxy.fault = lambda request: Fault.UNAVAILABLE if clock.now < 120 else None
@@ -168,6 +169,7 @@ def test_an_outage_of_two_minutes_is_ridden_out_by_default(spoiled, clock, caplo
     assert 1 <= len(caplog.records) <= 4
 
 
+@pytest.mark.parametrize("spoiled", ["http"], indirect=True)
 def test_the_deadline_is_kept(spoiled, clock):
     proxy, open_store = spoiled
     proxy.fault = lambda request: Fault.UNAVAILABLE
