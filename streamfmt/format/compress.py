@@ -107,7 +107,7 @@ class Compressor:
             columns=columns,
             elements={key: _elements(block.segments[key]) for key in columns if columns[key].has_vectors},
             forms=forms,
-            dictionaries=tuple(dict.fromkeys(used)),
+            dictionaries={name: len(self.dictionaries[name]) for name in used},
             fingerprint=_fingerprint(block),
         )
         return StoredBlock(data, contents)
@@ -153,7 +153,8 @@ class Compressor:
             return None
         held_out = samples[::_PROBE_STRIDE]
         del samples[::_PROBE_STRIDE]
-        size = min(_DICTIONARY_BYTES, total // 16)
+        # Every machine downloads the dictionary, so a small dataset gets a small one.
+        size = min(_DICTIONARY_BYTES, total // (16 if more else 100))
         training: Any = [bytes(sample) for sample in samples]
         try:
             dictionary = zstandard.train_dictionary(size, training, k=1024, d=8, dict_id=1 << 15).as_bytes()

@@ -43,7 +43,8 @@ class Contents:
     elements: Mapping[Key, NDArray[np.uint32]] = field(default_factory=dict)
     #: How many samples are a "dict", a "tuple" or another "value".
     forms: Mapping[str, int] = field(default_factory=dict)
-    dictionaries: tuple[str, ...] = ()
+    #: The size of each dictionary, by name.
+    dictionaries: Mapping[str, int] = field(default_factory=dict)
     fingerprint: int = 0
 
     @property
@@ -110,7 +111,7 @@ def join(parts: Sequence[Contents]) -> Contents:
         columns,
         elements,
         dict(forms),
-        tuple(dict.fromkeys(name for part in parts for name in part.dictionaries)),
+        {name: size for part in parts for name, size in part.dictionaries.items()},
         fingerprint,
     )
 

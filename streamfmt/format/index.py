@@ -48,7 +48,7 @@ class Root:
     fingerprint: int
     forms: Mapping[str, int]
     columns: Mapping[Key, Column]
-    dictionaries: tuple[str, ...]
+    dictionaries: Mapping[str, int]
     table: str
     chunks: int
     blocks: int
@@ -167,7 +167,7 @@ def _build_root(fields: dict[str, Any]) -> Root:
         fingerprint=int(_name(fields["fingerprint"]), 16) % MODULUS,
         forms={form: _count(count) for form, count in fields["forms"].items()},
         columns={_key(column["key"]): _build_column(column) for column in fields["columns"]},
-        dictionaries=tuple(map(_name, fields["dictionaries"])),
+        dictionaries={_name(name): _count(size) for name, size in fields["dictionaries"].items()},
         table=_name(fields["table"]),
         chunks=_count(fields["chunks"]),
         blocks=_count(fields["blocks"]),
@@ -178,6 +178,7 @@ def _build_root(fields: dict[str, Any]) -> Root:
     _require(all(form_of([key]) in root.forms for key in root.columns), "a column belongs to no sample")
     _require(len(fields["columns"]) == len(root.columns) <= limits.MAX_COLUMNS, "there are too many columns")
     _require(root.table_size <= limits.MAX_TABLE_BYTES, "the table is too large")
+    _require(max(root.dictionaries.values(), default=0) <= limits.MAX_DICTIONARY_BYTES, "a size is too large")
     for column in root.columns.values():
         if kind := column.stacked(root.samples):
             _require(

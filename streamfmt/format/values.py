@@ -171,7 +171,7 @@ def _decode_nested(kind: ValueType, data: Data, open_images: bool, depth: int) -
         try:
             return decode(inner, memoryview(payload)[end:], open_images=open_images, depth=depth + 1)
         except Exception as error:
-            raise _Inner(error) from None
+            raise _Inner(error) from error
 
     try:
         value = _unpack(data, dict if kind.kind == "dict" else list, extension)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
 from streamfmt.format import limits
 from streamfmt.format.contents import Contents, dictionary_path
-from streamfmt.format.frames import content_name
+from streamfmt.format.frames import Data, content_name
 from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, parse_root, parse_table, version_path
 from streamfmt.options import check_int
 from streamfmt.storage.store import Store
@@ -80,13 +81,15 @@ def read_contents(store: Store, root: Root) -> Contents:
 
 def read_dictionary(store: Store, name: str) -> bytes:
     """Return a zstd dictionary."""
-
-    def check(data: bytes) -> bytes:
-        if content_name(data) != name:
-            raise CorruptDataError("checksum mismatch")
-        return data
-
+    check = functools.partial(check_dictionary, name)
     return _read_part(store, dictionary_path(name), limits.MAX_DICTIONARY_BYTES, check)
+
+
+def check_dictionary(name: str, data: Data) -> bytes:
+    """Return the bytes, if they are the dictionary of that name."""
+    if content_name(data) != name:
+        raise CorruptDataError("checksum mismatch")
+    return bytes(data)
 
 
 def missing(store: Store, name: str) -> NotFoundError:

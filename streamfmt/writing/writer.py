@@ -170,7 +170,7 @@ class Writer:
     def _check_open(self) -> None:
         if self._pid != os.getpid():
             raise OptionError(
-                "A Writer works only in the process that made it. To write in parallel, use streamfmt.optimize."
+                "A Writer works only in the process that made it. For parallel writes, use optimize."
             )
         if not self._open:
             why = "is closed" if self._failure is None else f"failed ({self._failure}) and committed nothing"
@@ -216,7 +216,7 @@ def _check_batch(batch: Mapping[str, Any]) -> list[Any]:
     """Return a batch's columns, if they have one length."""
     if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
         raise OptionError(
-            f"write_batch takes a dict from column names to lists or arrays, not this {type(batch).__name__}. "
+            f"write_batch takes a dict from names to lists or arrays, not this {type(batch).__name__}. "
             "For a list of samples, call write on each."
         )
     tensor = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)

@@ -1,0 +1,164 @@
+"""One column of many rows from many blocks: located once, then decoded a window at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.errors import CorruptDataError
+from streamfmt.format import frames, values
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED
+from streamfmt.format.types import ValueType
+from streamfmt.reading.cuts import Cut, Ints, Spread, ranges
+
+Bytes = NDArray[np.uint8]
+
+
+class Values:
+    """Some rows of a column, checked and uncompressed: as one array of their own, or as slices."""
+
+    def __init__(
+        self, types: list[ValueType], tags: Ints | None, lengths: NDArray[Any], data: Bytes | list[memoryview]
+    ) -> None:
+        self.types = types
+        self.tags = tags  # None if there is one type
+        self.lengths = lengths
+        self._data = data
+
+    @functools.cached_property
+    def kinds(self) -> list[ValueType]:
+        """Each value's type."""
+        if self.tags is None:
+            return self.types * len(self.lengths)
+        return [self.types[tag] for tag in self.tags.tolist()]
+
+    @functools.cached_property
+    def slices(self) -> list[memoryview]:
+        """Each value's bytes."""
+        if isinstance(self._data, list):
+            return self._data
+        starts = np.cumsum(self.lengths) - self.lengths
+        return frames.slices(itertools.repeat(self._data.data), starts, self.lengths)
+
+    def joined(self) -> Bytes:
+        """Return all the bytes, in memory that no other read shares."""
+        return frames.join_into(self._data, None, 0) if isinstance(self._data, list) else self._data
+
+    def objects(self) -> list[Any]:
+        """Return the values, with None for a missing one."""
+        kind = self.types[0].kind if self.tags is None else None
+        if kind == "bytes":
+            return list(map(bytes, self.slices))
+        if kind == "str":
+            try:
+                return [str(data, "utf-8") for data in self.slices]
+            except UnicodeDecodeError:  # a lone surrogate, or damage
+                pass
+        return list(map(values.decode, self.kinds, self.slices))
+
+
+class FixedCells:
+    """A narrow column of one type and shape, which is gathered at once."""
+
+    def __init__(self, kind: ValueType, parts: Sequence[NDArray[Any]], order: Ints) -> None:
+        self._kind = kind
+        self._rows = np.concatenate(parts).take(order, 0)  # [rows, width]
+
+    def read(self, start: int, stop: int) -> Values:
+        """Return those rows."""
+        lengths = np.full(stop - start, self._rows.shape[1])
+        return Values([self._kind], None, lengths, self._rows[start:stop].flatten())
+
+
+class FramedCells:
+    """Any other column: the frames of each row, in the order of the rows."""
+
+    def __init__(self, cuts: Sequence[Cut], order: Ints) -> None:
+        """`order` says where each row stands in the cuts, taken one after another."""
+        self._blocks = [cut.block for cut in cuts]
+        self._buffers = np.empty(len(cuts), object)
+        for number, cut in enumerate(cuts):
+            self._buffers[number] = cut.data
+        self._unchecked = np.array([not cut.checked for cut in cuts])
+        self._decoders = list(dict.fromkeys(cut.decoder for cut in cuts))
+        self._decoder_of = np.array([self._decoders.index(cut.decoder) for cut in cuts])
+        self._types, self._tags = _join_types(cuts, order)
+        self._spread: Spread | None = None
+        if any(cut.spread for cut in cuts):
+            counts, skips, lengths = (np.concatenate(parts) for parts in zip(*map(_spread_of, cuts)))
+            self._spread = Spread(counts[order], skips[order], lengths[order])
+            self._firsts = np.concatenate(
+                [[0], np.cumsum(self._spread.counts)]
+            )  # [rows + 1], into the frames
+            order = ranges((np.cumsum(counts) - counts)[order], self._spread.counts)
+        self._frames = np.concatenate([cut.frames for cut in cuts]).take(order, 0)
+        self._cut_of = np.repeat(np.arange(len(cuts)), [len(cut.frames) for cut in cuts])[order]
+
+    def read(self, start: int, stop: int) -> Values:
+        """Check and decompress those rows. Any thread may call it."""
+        tags = None if self._tags is None else self._tags[start:stop]
+        if self._spread is None:
+            return Values(self._types, tags, self._frames[start:stop, RAW], self._decode(start, stop))
+        first, last = self._firsts[start], self._firsts[stop]
+        skips, lengths = self._spread.skips[start:stop], self._spread.lengths[start:stop]
+        edges = np.concatenate([[0], np.cumsum(self._frames[first:last, RAW], dtype=np.int64)])
+        data = Values(self._types, None, lengths, self._decode(first, last)).joined()
+        if edges[-1] == lengths.sum():
+            return Values(self._types, tags, lengths, data)
+        starts = edges[self._firsts[start:stop] - first] + skips
+        return Values(self._types, tags, lengths, frames.slices(itertools.repeat(data.data), starts, lengths))
+
+    def _decode(self, first: int, last: int) -> Bytes | list[memoryview]:
+        table, cut_of = self._frames[first:last], self._cut_of[first:last]
+        found = frames.slices(self._buffers[cut_of].tolist(), table[:, START], table[:, STORED])
+        unchecked = self._unchecked[cut_of]
+        if unchecked.any() and (bad := unchecked & (frames.checksums(found) != table[:, CHECKSUM])).any():
+            raise self._blocks[cut_of[bad.argmax()]].damaged("checksum mismatch")
+        decoder_of = self._decoder_of[cut_of]
+        for number, decoder in enumerate(self._decoders):
+            where = np.flatnonzero((decoder_of == number) & (table[:, RAW] > 0))
+            if decoder is None or not len(where):
+                continue
+            everything, sizes = len(where) == len(found), table[where, RAW].astype(np.int64)
+            own = found if everything else [found[place] for place in where.tolist()]
+            data = self._decompress(own, decoder, sizes, cut_of[where])
+            if everything:
+                return data
+            parts = frames.slices(itertools.repeat(data.data), np.cumsum(sizes) - sizes, sizes)
+            for place, part in zip(where.tolist(), parts):
+                found[place] = part
+        return found
+
+    def _decompress(self, found: list[memoryview], decoder: frames.Decoder, sizes: Ints, cuts: Ints) -> Bytes:
+        try:
+            return frames.join_into(found, decoder, int(sizes.sum()))
+        except CorruptDataError as error:
+            if len(found) > 1:  # one at a time, to name the block
+                for one in (slice(place, place + 1) for place in range(len(found))):
+                    self._decompress(found[one], decoder, sizes[one], cuts[one])
+            raise self._blocks[cuts[0]].damaged(error) from error
+
+
+Cells = FixedCells | FramedCells
+
+
+def _spread_of(cut: Cut) -> Spread:
+    count = len(cut.frames)
+    return cut.spread or Spread(np.ones(count, int), np.zeros(count, int), cut.frames[:, RAW].astype(int))
+
+
+def _join_types(cuts: Sequence[Cut], order: Ints) -> tuple[list[ValueType], Ints | None]:
+    tag_of = {kind: tag for tag, kind in enumerate(dict.fromkeys(kind for cut in cuts for kind in cut.types))}
+    if len(tag_of) == 1:
+        return list(tag_of), None
+    tags = []
+    for cut in cuts:
+        own = np.array([tag_of[kind] for kind in cut.types])
+        count = len(cut.spread.counts if cut.spread else cut.frames)
+        tags.append(own.repeat(count) if cut.tags is None else own[cut.tags])
+    return list(tag_of), np.concatenate(tags)[order]

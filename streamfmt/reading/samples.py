@@ -1,0 +1,119 @@
+"""The form of a dataset's samples, and decoded columns seen as samples or as a batch's columns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.errors import ColumnError, CorruptDataError
+from streamfmt.format import values
+from streamfmt.format.columns import width_of
+from streamfmt.format.index import Root
+from streamfmt.format.rows import Key, form_of
+from streamfmt.format.types import MISSING, ValueType
+from streamfmt.options import suggest
+from streamfmt.reading.cells import Values
+
+_PLAIN_KINDS = {
+    "missing",
+    "none",
+    "bool",
+    "int",
+    "bigint",
+    "float",
+    "str",
+    "bytes",
+    "ints",
+    "array",
+    "scalar",
+}
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The outer form of every sample, and each column's type and shape where a batch of it is a tensor."""
+
+    form: str  # "dict", "tuple", "value", or "mixed"
+    columns: Mapping[Key, ValueType | None]
+    #: Whether decoding is cheap, and gives values about as large as their stored bytes.
+    plain: bool = True
+
+    @classmethod
+    def of(cls, root: Root, columns: Iterable[Key] | None, url: str) -> Schema:
+        """Return the schema of a stored dataset, or of the chosen columns of it."""
+        form = next(iter(root.forms), "dict") if len(root.forms) <= 1 else "mixed"
+        keys = sorted(root.columns) if form == "tuple" else list(root.columns)  # type: ignore[type-var]
+        if columns is not None:
+            named = [key for key in keys if isinstance(key, int if form == "tuple" else str)]
+            keys = check_columns(columns, named if root.samples else None, url)
+            form = "tuple" if form == "tuple" else "dict"
+        stored = {key: root.columns[key] for key in keys if key in root.columns}
+        kinds = {kind.kind for column in stored.values() for kind in column.types}
+        return cls(form, {key: c.stacked(root.samples) for key, c in stored.items()}, kinds <= _PLAIN_KINDS)
+
+    @property
+    def keys(self) -> list[Key]:
+        """The columns' keys."""
+        return list(self.columns)
+
+
+def check_columns(columns: Any, known: Sequence[Key] | None, where: str) -> list[Key]:
+    """Return the chosen columns, each once, if they are all known."""
+    if isinstance(columns, str | bytes) or not isinstance(columns, Iterable):
+        raise ColumnError(f"columns={columns!r} is not a list. Give a list of names, such as [{columns!r}].")
+    keys = [key.item() if isinstance(key, np.generic) else key for key in columns]
+    if not keys:
+        raise ColumnError("columns=[] names no column. Name one or more, or give None for all.")
+    for key in keys:
+        if known is not None and (type(key) not in (str, int) or key not in known):
+            listed = ", ".join(map(repr, known[:30])) + (", ..." if len(known) > 30 else "")
+            have = (
+                f"Its columns are {listed}." if known else "Its samples are not dicts, so leave columns out."
+            )
+            raise ColumnError(f"{where} has no column {key!r}.{suggest(key, known)} {have}")
+    return list(dict.fromkeys(keys))
+
+
+class Samples:
+    """Decoded columns of some rows."""
+
+    def __init__(self, schema: Schema, columns: Mapping[Key, Values], *, open_images: bool = True) -> None:
+        self._form = schema.form
+        self._columns = columns
+        self._decode = values.decode if open_images else functools.partial(values.decode, open_images=False)
+
+    def sample(self, row: int) -> Any:
+        """Return one row as the sample that was written."""
+        sample = {
+            key: self._decode(kind, column.slices[row])
+            for key, column in self._columns.items()
+            if (kind := column.kinds[row]) != MISSING
+        }
+        form = form_of(list(sample)) if self._form == "mixed" else self._form
+        if form == "dict":
+            return sample
+        if form == "value":
+            return sample.get(None)
+        keys = (
+            sorted(sample, key=lambda key: key if isinstance(key, int) else -1)
+            if self._form == "mixed"
+            else sample
+        )
+        return tuple(sample[key] for key in keys)
+
+    def objects(self, key: Key) -> list[Any]:
+        """Return a column as a list, with None for a missing value."""
+        return self._columns[key].objects()
+
+    def array(self, key: Key, kind: ValueType) -> NDArray[Any]:
+        """Return [rows, *shape]: a column that the schema says is a tensor."""
+        column = self._columns[key]
+        if column.tags is not None or (column.lengths != width_of(kind)).any():
+            raise CorruptDataError(f"the column {key!r} is not what the index says")
+        shape: Any = kind.shape
+        return column.joined().view(kind.dtype).reshape(len(column.lengths), *shape)
