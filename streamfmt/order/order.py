@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from streamfmt.errors import OptionError, StateError
 from streamfmt.order.lanes import MAX_LANES, Layout, ShuffledPasses, StoredPasses
-from streamfmt.order.permutation import Ints, derive, subkeys
+from streamfmt.order.permutation import STRIDE, Ints, derive, subkeys
 from streamfmt.order.recipe import Recipe
 from streamfmt.order.weights import MAX_POSITION
 
@@ -81,11 +81,12 @@ class Order:
 
     def bearings(self, epoch: int, positions: Ints) -> NDArray[np.uint16]:
         """Return a random point in each sample's lane, on an axis across which all sources spread theirs."""
-        points = (subkeys(derive("bearings", self._seed, epoch), positions) >> np.uint64(48)).view(np.int64)
+        key, points = derive("bearings", self._seed, epoch), np.empty(len(positions), np.uint16)
         for source, rows, draws in self._draws(epoch, positions):
             passes = self._passes[source]
-            points[rows] = ((passes.lanes_of(draws) << 16) + points[rows]) // passes.count
-        return points.astype(np.uint16)
+            within = (subkeys(key, positions[rows]) >> np.uint64(48)).view(np.int64)
+            points[rows] = ((passes.lanes_of(draws) << 16) + within) // passes.count
+        return points
 
     def forecast(self, epoch: int, positions: ArrayLike) -> tuple[Floats, Floats]:
         """Return when the visit to each position's block ends, and about when the block is next visited.
@@ -124,9 +125,10 @@ class Order:
             return 1.0
         return float(1 / self.recipe.shares(self.shuffle * epoch * self.length + position)[source])
 
-    def _draws(self, epoch: int, positions: Ints) -> Iterable[tuple[int, slice | Ints, Ints]]:
+    def _draws(self, epoch: int, positions: Ints) -> Iterator[tuple[int, slice | Ints, Ints]]:
+        """Yield a source, rows and their draws at a time, in parts that suit the processor's cache."""
         if not len(positions):
-            return []
+            return
         if not self.shuffle:
             epoch = 0
         if not 0 <= epoch < MAX_POSITION // self.length:
@@ -134,9 +136,15 @@ class Order:
                 f"Epoch {epoch} is not allowed. With {self.length} samples in an epoch, give one from 0 to "
                 f"{MAX_POSITION // self.length - 1}."
             )
-        if self.recipe is None:
-            return [(0, slice(None), positions + epoch * self.length)]
-        return self.recipe.draws(epoch, positions)
+        stride = STRIDE * len(self.layouts)
+        for start in range(0, len(positions), stride):
+            part = slice(start, start + stride)
+            if self.recipe is None:
+                yield 0, part, positions[part] + epoch * self.length
+                continue
+            for source, rows, draws in self.recipe.draws(epoch, positions[part]):
+                for first in range(0, len(rows), STRIDE):
+                    yield source, rows[first : first + STRIDE] + start, draws[first : first + STRIDE]
 
 
 def _lanes_for(share: Fraction, most: int) -> int:

@@ -19,7 +19,7 @@ _HALF = np.uint64(32)
 # A Feistel network on so few values is visibly uneven, and one key has the bits for an exact shuffle.
 _TINY = 16
 # Work on this many elements at a time, so that the temporaries stay in the processor's cache.
-STRIDE = 8192
+STRIDE = 12288
 
 
 def derive(*parts: int | str) -> int:

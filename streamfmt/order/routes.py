@@ -8,25 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.order.permutation import STRIDE, Ints, permute, subkeys
+from streamfmt.order.turns import take_turns
 
 
 class Line:
-    """A dataset's blocks in a random row, cut into lanes. A block's part in one lane is a piece.
+    """A dataset's blocks in a row that is cut into lanes. A block's part in one lane is a piece.
 
+    The row is made of regions of neighbouring blocks, each about as long as a lane. So at any time about one
+    block is open in each region, and data that was stored sorted is still read in its true proportions.
     `bounds` holds the sample at which each lane starts, and then the number of samples.
     """
 
     def __init__(self, sizes: Ints, bounds: Ints, key: int) -> None:
         self.sizes, self.bounds = sizes, bounds
-        small = np.int32 if len(sizes) < 2**31 else np.int64
-        filled: NDArray[np.signedinteger] = np.arange(len(sizes), dtype=small)[sizes > 0]
-        self.blocks: NDArray[np.signedinteger] = np.empty_like(filled)
-        for start in range(0, len(filled), STRIDE):
-            slots = np.arange(start, min(start + STRIDE, len(filled)))
-            self.blocks[slots] = filled[permute(slots, len(filled), key)]
-        del filled
-        ends = sizes[self.blocks]
-        np.cumsum(ends, out=ends)
+        blocks = np.flatnonzero(sizes).astype(np.int32 if len(sizes) < 2**31 else np.int64)
+        blocks = np.roll(blocks, -(key % len(blocks)))
+        cuts = [0, *(np.searchsorted(_ends(sizes, blocks), bounds[1:]) + 1).tolist()]
+        # In this order, neighbouring lanes, which one node reads, have regions from all over the dataset.
+        regions = take_turns(subkeys(key, 0), len(bounds) - 1)[0].tolist()
+        self.blocks = np.concatenate([blocks[cuts[region] : cuts[region + 1]] for region in regions])
+        ends = _ends(sizes, self.blocks)
         # For each lane: the slots of its first and last blocks, and the samples of these that lie outside it.
         self.first = np.searchsorted(ends, bounds[:-1], "right")
         self.last = np.searchsorted(ends, bounds[1:], "left")
@@ -83,14 +84,19 @@ class Routes:
         return np.where(later, np.maximum(starts[found], rounds), -1)
 
     def _pieces(self, lanes: Ints, rounds: Ints, places: Ints) -> Ints:
-        if len(places) < 4 * len(self._heads):
+        low = int(rounds.min())
+        span = int(rounds.max()) - low + 1
+        if len(self._heads) * max(span, 32) > 8 * len(places):
             return np.searchsorted(self.edges, places, "right") - 1
-        # A search is the slowest step, and most lanes stay in the piece in which they began.
-        began = np.searchsorted(self.edges, self._line.bounds[:-1] + rounds.min(), "right") - 1
-        pieces: Ints = began[lanes]
-        moved = np.flatnonzero(places >= self.edges[pieces + 1])
-        pieces[moved] = np.searchsorted(self.edges, places[moved], "right") - 1
-        return pieces
+        # Searching is slow, so for many samples spell out each lane's piece in every round of the span.
+        starts = self._line.bounds[:-1] + low
+        first = np.searchsorted(self.edges, starts, "right") - 1
+        counts = np.searchsorted(self.edges, starts + span) - first
+        pieces = np.arange(counts.sum()) + np.repeat(first + counts - np.cumsum(counts), counts)
+        starts = np.repeat(starts, counts)
+        lengths = np.minimum(self.edges[pieces + 1], starts + span) - np.maximum(self.edges[pieces], starts)
+        table: Ints = np.repeat(pieces, lengths)
+        return table[lanes * span + (rounds - low)]
 
     @functools.cached_property
     def _timetable(self) -> tuple[int, Ints, Ints]:
@@ -101,3 +107,9 @@ class Routes:
         codes = self.blocks.astype(np.int64) * span + (self.edges[1:] - origins)
         order = np.argsort(codes)
         return span, codes[order], (self.edges[:-1] - origins)[order]
+
+
+def _ends(sizes: Ints, blocks: NDArray[np.signedinteger]) -> Ints:
+    """Return the samples up to the end of each block in a row of blocks."""
+    ends = sizes[blocks]
+    return np.cumsum(ends, out=ends)
