@@ -1,0 +1,98 @@
+"""Opens a file through whichever compression its first bytes show."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+import zstandard
+
+from streamfmt.errors import InputError, StorageError
+from streamfmt.sources.files import Files, SourceFile
+
+SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+_SAMPLE_BYTES = 4 << 20
+
+
+class _Zstd(io.RawIOBase):
+    """The frames of a zstd file. The library's own reader takes a file that is cut short for whole."""
+
+    # Four bytes can stand for 128 KiB, and a call returns all that its input holds.
+    _STEP = 2048
+
+    def __init__(self, source: IO[bytes]) -> None:
+        self._chunks = self._decode(source)
+        self._ready = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._ready = self._ready or memoryview(next(filter(None, self._chunks), b""))
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def _decode(self, source: IO[bytes]) -> Iterator[bytes]:
+        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` writes
+        data = source.read(self._STEP)
+        while data:
+            frame = decompressor.decompressobj()
+            while not frame.eof:
+                if not data:
+                    raise EOFError("it ends inside a zstd frame")
+                yield frame.decompress(data)
+                data = frame.unused_data or source.read(self._STEP)
+
+
+_OPENERS: dict[bytes, Any] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda source: io.BufferedReader(_Zstd(source)),
+    rb"BZh[1-9](?:1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+
+
+@contextlib.contextmanager
+def open_content(files: Files, file: SourceFile) -> Iterator[tuple[IO[bytes], bool]]:
+    """Give the file's content as a stream, and whether the file holds it as it is."""
+    with files.open(file) as source:
+        opener = _opener(source)
+        if opener is None:
+            yield source, True
+            return
+        try:
+            with opener(source) as stream:
+                yield stream, False
+        except StorageError:
+            raise
+        except _DAMAGE as error:
+            raise InputError(f"the compressed data is damaged or cut short ({error}).") from error
+
+
+def estimate_size(files: Files, file: SourceFile) -> int:
+    """Return about how large the content is, from how its start expands."""
+    if not file.name.lower().endswith((*SUFFIXES, ".tgz")):
+        return file.size
+    with files.open(file) as source:
+        opener = _opener(source)
+        try:
+            expanded = len(opener(source).read(_SAMPLE_BYTES)) if opener else 0
+        except _DAMAGE:
+            return file.size  # reading it will tell the user
+        return file.size * expanded // source.tell() if expanded else file.size
+
+
+def _opener(source: IO[bytes]) -> Any:
+    magic = source.read(10)
+    source.seek(0)
+    return next((opener for pattern, opener in _OPENERS.items() if re.match(pattern, magic)), None)

@@ -1,0 +1,233 @@
+"""Finds a CSV file's delimiter, quoting and header from its first rows, and splits text into rows."""
+
+from __future__ import annotations
+
+import collections
+import csv
+import io
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from streamfmt.errors import InputError, OptionError
+from streamfmt.format.limits import MAX_COLUMNS
+from streamfmt.sources.csv_cells import is_number
+from streamfmt.sources.options import ReadOptions
+from streamfmt.sources.passages import after_last_line
+from streamfmt.sources.reader import AmbiguousInputError, Bad
+
+_SAMPLE_ROWS = 200
+_DELIMITERS = ",;\t|"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?(?:\r\n?|\n)', re.IGNORECASE)
+_YEAR = re.compile(r"\s*(?:1[89]|20|21)\d\d\s*")
+
+_Row = tuple[int, int, list[str]]  # first line, last line, cells
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """How rows and cells are marked."""
+
+    delimiter: str
+    quote: str | None
+    padded: bool = False  # a space follows each delimiter
+
+    def rows(self, text: str, first_line: int) -> Iterator[tuple[int, int, list[str] | Bad]]:
+        """Yield each row's first and last line, and its cells."""
+        csv.field_size_limit(sys.maxsize)  # records were measured when the file was cut
+        rows = csv.reader(
+            io.StringIO(text, newline=""),
+            delimiter=self.delimiter,
+            quotechar=self.quote,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=self.padded,
+            strict=True,
+        )
+        line = first_line
+        while True:
+            row: list[str] | Bad
+            try:
+                row = next(rows)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                fault = "is never closed" if "end of data" in str(error) else "closes in the middle of a cell"
+                row = Bad(f"a quote {fault}. If quotes are ordinary text in this file, give --quote none.")
+            following = first_line + rows.line_num
+            yield line, following - 1, row
+            line = following
+
+    def after_last_row(self, data: bytes) -> int:
+        """The boundary of rows. As for `csv`, a quote counts only at the start of a cell."""
+        end = after_last_line(data)
+        if not self.quote or self.quote.encode() not in data:
+            return end
+        delimiter, quote = re.escape(self.delimiter), re.escape(self.quote)
+        opening = (" *" if self.padded else "") + quote
+        rest = rf"[^{delimiter}\r\n]*"
+        quoted = rf"{opening}(?>[^{quote}]*(?:{quote}{quote}[^{quote}]*)*){quote}"
+        # After text that follows a closing quote, `csv` gives up on the line.
+        cell = rf"(?>{quoted}(?:[^{delimiter}\r\n][^\r\n]*)?|(?!{opening}){rest})"
+        match = re.compile(rf"(?>{cell}(?:{delimiter}{cell})*(?:\r\n?|\n))*".encode()).match(data, 0, end)
+        return match.end() if match else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Where a file's table starts, and what its columns are called."""
+
+    dialect: Dialect
+    names: tuple[str, ...]  # "" where the header has none
+    lines_above: int  # the lines before the first row of data
+    title: str = ""  # what stands above the header
+
+
+class _Trial(NamedTuple):
+    """The first rows of a file, as one dialect reads them."""
+
+    dialect: Dialect
+    rows: list[_Row]  # those that hold something
+    faults: int  # rows with a misplaced quote
+
+
+def find_layout(head: str, whole: bool, tabs: bool, options: ReadOptions) -> Layout:
+    """Return the layout of the file that starts with `head`. `tabs` is set for a file named as TSV."""
+    hint = _EXCEL_HINT.match(head)
+    skipped = max((options.header_line or 1) - 1, bool(hint))
+    text = "".join(itertools.islice(io.StringIO(head, newline=""), skipped, None))
+    given = options.delimiter or (hint and hint[1])
+    usual = "\t" if tabs else ","
+    tried = [_try(mark, text, skipped + 1, whole, options) for mark in given or _DELIMITERS]
+    dialect, rows, _ = tried[0] if given else _most_regular(tried, usual)
+    if not rows:
+        if options.header_line:
+            raise OptionError(f"it has no header at line {options.header_line}, which --header-line names.")
+        return Layout(dialect, (), skipped)
+    if options.header_line == 0 or (options.names and options.header_line is None):
+        return Layout(dialect, _checked(options.names or [""] * len(rows[0][2])), skipped)
+    top = 0 if options.header_line else _find_header(rows)
+    title = rows[0][2][0] if top else ""
+    return Layout(dialect, _checked(options.names or rows[top][2]), rows[top][1], title)
+
+
+def _try(mark: str, text: str, line: int, whole: bool, options: ReadOptions) -> _Trial:
+    """Return the trial of the likeliest dialect with this delimiter."""
+
+    def sample(dialect: Dialect) -> _Trial:
+        found = list(itertools.islice(dialect.rows(text, line), _SAMPLE_ROWS))
+        if len(found) > 1 and not whole:
+            del found[-1]  # it may be cut short
+        rows = [(first, last, cells) for first, last, cells in found if not isinstance(cells, Bad)]
+        return _Trial(dialect, [row for row in rows if "".join(row[2]).strip()], len(found) - len(rows))
+
+    quote = None if options.quote == "none" else options.quote or '"'
+    trial = sample(Dialect(mark, quote, padded=mark not in " \t" and _is_padded(mark, text)))
+    if mark == "\t" and trial.faults and not options.quote:
+        # Many programs write TSV with no quoting at all.
+        bare = sample(Dialect(mark, None))
+        if len({len(cells) for _, _, cells in bare.rows}) == 1:
+            return bare
+    return trial
+
+
+def _is_padded(mark: str, text: str) -> bool:
+    lines = [line for line in re.sub(r'"[^"]*"', "x", text[:20_000]).splitlines()[:20] if mark in line]
+    return bool(lines) and not any(re.search(f"{re.escape(mark)}[^ ]", line) for line in lines)
+
+
+def _usual_width(rows: list[_Row]) -> tuple[float, int]:
+    """Return the share of rows that have the commonest number of cells, and that number."""
+    widths = collections.Counter(len(cells) for _, _, cells in rows)
+    count, width = max(((count, width) for width, count in widths.items()), default=(0, 1))
+    return count / max(len(rows), 1), width
+
+
+def _most_regular(tried: list[_Trial], usual: str) -> _Trial:
+    def merit(trial: _Trial) -> tuple[int, float, bool, int]:
+        dialect, rows, faults = trial
+        expected = dialect.delimiter == usual
+        table = rows[_below_title(rows) :]
+        if not table or len(table[0][2]) == 1:
+            return expected, 0, False, 0
+        share, width = _usual_width(table)
+        share *= len(table) / (len(rows) + faults)
+        # A stray delimiter in the header alone does not make a table.
+        return 2 * (width > 1 or expected), share, expected and usual == "\t", width
+
+    best, second = sorted(tried, key=merit, reverse=True)[:2]
+    if merit(best) == merit(second) and merit(best)[0] and len(best.rows) > 1:
+        raise AmbiguousInputError(
+            f"its cells could be separated by {best.dialect.delimiter!r} or by "
+            f"{second.dialect.delimiter!r}. Give --delimiter."
+        )
+    return best
+
+
+def _below_title(rows: list[_Row]) -> int:
+    """Return how many of the first rows are a title or remarks."""
+    wide = [row for row in rows if "".join(row[2][1:]).strip()]
+    _, width = _usual_width(wide)
+    top, marked = 0, False
+    for (_, last, cells), (following, _, below) in itertools.pairwise(rows if wide else ()):
+        lone = not "".join(cells[1:]).strip()
+        remark = cells[0].startswith("#") and len(cells) != width
+        set_apart = following > last + 1 and (lone or len(cells) != width) and not any(map(is_number, below))
+        if not (lone or remark or set_apart) or is_number(cells[0]):
+            break
+        top += 1
+        marked = marked or remark or set_apart or len(cells) > 1
+    table = rows[top:]
+    share, width = _usual_width(table)
+    if not top or len(table) < 2 or width == 1 or share <= 0.5:
+        return 0
+    if marked:
+        return top
+    # Bare lines above a table look just like one column of text with delimiters in it.
+    if len(table[0][2]) > width or any(map(is_number, table[0][2])):
+        return 0
+    prose = all(cell.startswith(" ") for cell in table[0][2][1:]) or " " not in rows[0][2][0]
+    return top if any(map(is_number, table[1][2])) or (share > 0.9 and not prose) else 0
+
+
+def _find_header(rows: list[_Row]) -> int:
+    top = _below_title(rows)
+    line, _, header = rows[top]
+    body = [cells for _, _, cells in rows[top + 1 :]]
+    numbers = [(index, cell.strip()) for index, cell in enumerate(header) if is_number(cell)]
+    counted = len(numbers) > 1 and [cell for _, cell in numbers] == list(map(str, range(len(numbers))))
+    for index, cell in () if counted else numbers:
+        below = [cells[index] for cells in body if index < len(cells)]
+        if _YEAR.fullmatch(cell) and not all(map(_YEAR.fullmatch, below)):
+            continue
+        if not below or any(map(is_number, below)):
+            raise AmbiguousInputError(
+                f"line {line} should be the header, but {cell!r} looks like data. If there is no header, "
+                f"give --names A,B,...; if this is it, give --header-line {line}."
+            )
+    if len(body) > 1 and _continues_header(header, body[0], body[1]):
+        raise AmbiguousInputError(
+            f"the header could be line {line}, which leaves columns unnamed, or line {rows[top + 1][0]}. "
+            "Give --header-line."
+        )
+    return top
+
+
+def _continues_header(header: list[str], second: list[str], third: list[str]) -> bool:
+    unnamed = any(not name.strip() and cell.strip() for name, cell in zip(header[1:], second[1:]))
+    return unnamed and not any(map(is_number, second)) and any(map(is_number, third))
+
+
+def _checked(cells: list[str]) -> tuple[str, ...]:
+    names = tuple(" ".join(cell.strip().splitlines()) for cell in cells)
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"it has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.")
+    for name, count in collections.Counter(filter(None, names)).items():
+        if count > 1:
+            raise AmbiguousInputError(
+                f"{count} columns are called {name!r}. Name them all with --names A,B,... and say which "
+                "line that replaces with --header-line."
+            )
+    return names

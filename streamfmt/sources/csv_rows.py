@@ -1,0 +1,213 @@
+"""CSV and TSV: a sample for each row. A first pass over all the rows decides the columns' types."""
+
+from __future__ import annotations
+
+import collections
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamfmt.errors import ColumnError, InputError
+from streamfmt.options import suggest
+from streamfmt.sources import csv_types
+from streamfmt.sources.csv_cells import parser
+from streamfmt.sources.csv_layout import Layout, find_layout
+from streamfmt.sources.csv_types import Census
+from streamfmt.sources.encodings import UNDECODABLE
+from streamfmt.sources.files import SourceFile
+from streamfmt.sources.names import suffix
+from streamfmt.sources.passages import Passage, open_text
+from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Reader, Records
+from streamfmt.sources.survey import survey
+
+_Piece = tuple[Layout, Passage]
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass
+class _Table:
+    """What the first pass found in a file, or in a piece of one."""
+
+    layout: Layout
+    columns: list[Census]
+    bare_newlines: bool = False
+    crlf_in_cells: bool = False
+    empty_rows: int = 0
+
+    def extend(self, later: _Table) -> None:
+        for column, more in zip(self.columns, later.columns):
+            column.extend(more)
+        self.bare_newlines |= later.bare_newlines
+        self.crlf_in_cells |= later.crlf_in_cells
+        self.empty_rows += later.empty_rows
+
+
+@dataclass
+class _Plan:
+    """How one file's rows become samples."""
+
+    mend_newlines: bool
+    columns: dict[str, tuple[int, str]] = field(default_factory=dict)  # position and decimal mark
+
+
+class CsvReader(Reader[_Piece]):
+    settings = ("encoding", "delimiter", "quote", "decimal", "header_line", "names", "type", "null")
+
+    def __init__(self, sources: Sequence[SourceFile], context: Context) -> None:
+        super().__init__(sources, context)
+        tables: dict[SourceFile, _Table] = {}
+        for file, table in survey(self, sources, self._count):
+            if tables.setdefault(file, table) is not table:
+                tables[file].extend(table)
+        names = {name: None for table in tables.values() for name in _names(table)}
+        for name in self.options.type.keys() - names.keys():
+            raise ColumnError(
+                f"--type names the column {name!r}, which the input lacks.{suggest(name, names)}"
+            )
+        self.columns = list(names)
+        self._plans = {file: self._plan(file, table) for file, table in tables.items()}
+        self._types = self._decide_types(tables)
+
+    def cut(self, file: SourceFile) -> Iterator[_Piece]:
+        with open_text(file, self.context) as text:
+            data, whole = text.head(PIECE_BYTES)
+            head = data.decode(errors="surrogateescape")
+            tabs = self.options.format == "tsv" or suffix(file.name) in (".tsv", ".tab")
+            layout = find_layout(head, whole, tabs, self.options)
+            if _UNDECODED.search("".join(layout.names)):
+                raise InputError(f"in the header, {UNDECODABLE}")
+            above = "".join(itertools.islice(io.StringIO(head, newline=""), layout.lines_above))
+            text.skip(above.encode(errors="surrogateescape"))
+            for passage in text.passages(layout.dialect.after_last_row):
+                yield layout, passage
+
+    def read(self, file: SourceFile, piece: _Piece) -> Records:
+        plan = self._plans[file]
+        text = self._text(file, piece[1])
+        columns = [
+            (name, index, parser(self._types[name], mark, self.options.null))
+            for name, (index, mark) in plan.columns.items()
+        ]
+        for line, row in _rows(text.replace("\r\n", "\n") if plan.mend_newlines else text, piece):
+            if isinstance(row, Bad):
+                yield line, row
+            elif row:
+                sample: dict[str, Any] = {}
+                try:
+                    for name, index, parse in columns:
+                        sample[name] = parse(row[index])
+                except ValueError:
+                    yield line, self._misfit(name, row[index])
+                else:
+                    yield line, sample
+
+    def _text(self, file: SourceFile, passage: Passage) -> str:
+        return self.files.fetch(file, passage.content or b"").decode(errors="surrogateescape")
+
+    def _count(self, file: SourceFile, piece: _Piece) -> _Table:
+        layout, text = piece[0], self._text(file, piece[1])
+        table = _Table(layout, [Census() for _ in layout.names], text.count("\n") > text.count("\r\n"))
+        found = [(line, row) for line, row in _rows(text, piece) if not isinstance(row, Bad)]
+        rows = [(line, row) for line, row in found if row]
+        table.empty_rows = len(found) - len(rows)
+        lines = [line for line, _ in rows]
+        for index, cells in zip(range(len(layout.names)), zip(*(row for _, row in rows))):
+            table.columns[index] = Census.of(cells, lines, self.options.null)
+            table.crlf_in_cells |= "\r\n" in "".join(cells)
+        return table
+
+    def _plan(self, file: SourceFile, table: _Table) -> _Plan:
+        # Where no line ends otherwise, whatever saved the file also rewrote the line breaks in its cells.
+        plan = _Plan(mend_newlines=table.crlf_in_cells and not table.bare_newlines)
+        notes = {
+            f"the text above the header is left out: {table.layout.title[:60]!r}.": table.layout.title,
+            f"rows whose cells are all empty are left out: {table.empty_rows:,}.": table.empty_rows,
+            "every line ends in CRLF, so line breaks inside cells are stored as LF.": plan.mend_newlines,
+        }
+        for message in filter(notes.get, notes):
+            self.context.note(f"{file}: {message}")
+        for name, index in _names(table).items():
+            if self.options.columns is None or name in self.options.columns:
+                plan.columns[name] = index, self._decimal_mark(file, table, name, index)
+        return plan
+
+    def _decimal_mark(self, file: SourceFile, table: _Table, name: str, index: int) -> str:
+        given = self.options.type.get(name)
+        if self.options.decimal or given not in (None, "int", "float", "decimal"):
+            return self.options.decimal or "."
+        column = table.columns[index]
+        if given:  # cells that are no numbers will be refused, and say nothing about the rest
+            column = Census(column.counts - collections.Counter(text=column.counts["text"]), column.examples)
+        try:
+            return csv_types.decimal_mark(name, column, table.columns, table.layout.dialect.delimiter)
+        except AmbiguousInputError as error:
+            raise AmbiguousInputError(f"{file}: {error}") from None
+
+    def _decide_types(self, tables: dict[SourceFile, _Table]) -> dict[str, str]:
+        cells: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        odd: dict[str, str] = {}
+        for file, plan in self._plans.items():
+            for name, (index, mark) in plan.columns.items():
+                column = tables[file].columns[index]
+                cells[name] += csv_types.cell_types(column, mark)
+                if name not in odd and (found := csv_types.odd_cell(column, mark)):
+                    odd[name] = f"{found[1]!r} in {file}, line {found[0]}"
+        types = {name: csv_types.column_type(counts) for name, counts in cells.items()}
+        for name, place in odd.items():
+            numbers = cells[name]["int"] + cells[name]["float"]
+            if types[name] == "str" and name not in self.options.type and numbers * 2 >= cells[name].total():
+                self.context.note(
+                    f"Column {name!r} is mostly numbers, and is kept as text because of {place}. "
+                    f"If that marks a missing value, give it to --null; or give --type '{name}=float'."
+                )
+        return types | self.options.type
+
+    def _misfit(self, name: str, cell: str) -> Bad:
+        return Bad(
+            f"{cell[:40]!r} in column {name!r} is not of type {self._types[name]}. "
+            "Change --type, or give --null if it marks a missing value."
+        )
+
+
+def _names(table: _Table) -> dict[str, int]:
+    """Return each column's position. One with neither a name nor a value is a trailing delimiter."""
+    names = {}
+    for index, (name, column) in enumerate(zip(table.layout.names, table.columns)):
+        if not name and column.counts:
+            name = f"column_{index + 1}"
+            while name in table.layout.names:
+                name += "_"
+        if name:
+            names[name] = index
+    return names
+
+
+def _rows(text: str, piece: _Piece) -> Iterator[tuple[int, list[str] | Bad]]:
+    """Yield each row with at least a cell for every column, or with none if all are empty."""
+    layout, passage = piece
+    width = len(layout.names)
+    named = max((index + 1 for index, name in enumerate(layout.names) if name), default=width)
+    damaged = not text.isascii() and _UNDECODED.search(text)
+    for first, last, row in layout.dialect.rows(text, passage.line):
+        if not isinstance(row, Bad):
+            if not (row and row[0].strip()) and not "".join(row).strip():
+                if len(row) > 1 or (width == 1 and any(row)):
+                    row = []
+                elif width > 1 or not row:
+                    continue
+            elif damaged and _UNDECODED.search("".join(row)):
+                row = Bad(UNDECODABLE)
+            elif len(row) < named or "".join(row[width:]).strip():
+                row = Bad(
+                    f"the row has {len(row)} cells, and the header has {named}. If the file was misread, "
+                    f"give --delimiter (now {layout.dialect.delimiter!r}), --quote or --header-line."
+                )
+            elif len(row) < width:
+                row += [""] * (width - len(row))
+        if last > first and isinstance(row, Bad):
+            row = Bad(f"{row.reason} The row runs to line {last}.")
+        yield first, row

@@ -1,0 +1,246 @@
+"""Finds the files that paths, folders, globs and URLs name, and opens them."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import IO, Any
+from urllib.parse import unquote
+
+from streamfmt.errors import NotFoundError, OptionError
+from streamfmt.options import suggest
+from streamfmt.storage.location import redact
+from streamfmt.storage.store import Store
+
+# Left by file managers and archivers, like every name that starts with a dot.
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__"}
+_WILDCARD = re.compile(r"[*?\[]")
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_STAMP_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+_REQUEST_BYTES = 8 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class SourceFile:
+    """One file of raw input."""
+
+    root: str  # an absolute path or a URL
+    name: str  # its place below the root
+    size: int
+    stamp: str  # changes when the content does
+    named: bool  # the user named this very file, and not a folder or a glob
+
+    @property
+    def local(self) -> bool:
+        return "://" not in self.root
+
+    @property
+    def path(self) -> str:
+        """Where it lies, with no secret."""
+        return posixpath.join(self.root if self.local else redact(self.root), self.name)
+
+    def __str__(self) -> str:
+        return self.path.removeprefix(os.getcwd() + os.sep)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Bytes of a file, which a worker reads for itself."""
+
+    start: int
+    end: int
+
+
+class Files:
+    """Access to raw input, wherever it lies."""
+
+    def __init__(self, storage_options: dict[str, Any] | None = None) -> None:
+        self._storage_options = storage_options
+        self._stores: dict[str, Store] = {}
+
+    def find(self, sources: Sequence[str]) -> list[SourceFile]:
+        """Return the files of each source in turn, sorted by name within a source."""
+        found = [
+            sorted(self._find(url), key=lambda file: file.name.split("/"))
+            for source in sources
+            for url in _expand(source.removeprefix("file://"))
+        ]
+        files = [file for group in found for file in group]
+        roots = {file.root for file in files}
+        if len(roots) > 1 and roots == {file.root for file in files if "/" not in file.name}:
+            # A shell turns photos/* into its class folders, whose names are the labels.
+            return [_seen_from_above(file) for file in files]
+        return files
+
+    def open(self, file: SourceFile) -> IO[bytes]:
+        if file.local:
+            return open(file.path, "rb")
+        return io.BufferedReader(_Ranges(self, file), _REQUEST_BYTES)
+
+    def read(self, file: SourceFile, span: Span | None = None) -> bytes:
+        start, end = (span.start, span.end) if span else (0, file.size)
+        if not file.local:
+            return self._store(file.root).read(file.name, start, end)
+        with open(file.path, "rb") as stream:
+            stream.seek(start)
+            return stream.read(end - start)
+
+    def fetch(self, file: SourceFile, content: bytes | Span) -> bytes:
+        """Return bytes that travelled either as themselves or as their place in `file`."""
+        return self.read(file, content) if isinstance(content, Span) else content
+
+    def _store(self, root: str) -> Store:
+        if root not in self._stores:
+            self._stores[root] = Store(root, self._storage_options)
+        return self._stores[root]
+
+    def _find(self, source: str) -> list[SourceFile]:
+        if not source:
+            raise OptionError("A source is an empty string. Give a file, a folder, a glob or a URL.")
+        files = list(self._find_remote(source) if "://" in source else _find_local(source))
+        if not files:
+            raise NotFoundError(
+                f"No files found at {redact(source)}. Check the name; hidden files do not count."
+            )
+        return files
+
+    def _find_remote(self, url: str) -> Iterator[SourceFile]:
+        # What surrounds the path stays with the root: a signed query, or the other links of a chain.
+        web = url.startswith(("http://", "https://"))
+        start = url.index("://") + len("://")
+        end = url.find("?" if web else "::", start) % (len(url) + 1)
+        path = url[start:end].rstrip("/")
+        pattern = None if web else _WILDCARD.search(path)
+        folder = path[: pattern.start() if pattern else None].rpartition("/")[0]
+        root, name = url[:start] + folder + url[end:], path[len(folder) :].lstrip("/")
+        if pattern:
+            yield from self._list(root, name)
+            return
+        store = self._store(url)
+        info = store.call(f"find {store.url}", lambda fs: fs.info(store.path("")))
+        if info["type"] == "directory":
+            yield from self._list(url, None)
+        else:
+            yield _remote_file(root, unquote(name) if web else name, info, named=True)
+
+    def _list(self, root: str, pattern: str | None) -> Iterator[SourceFile]:
+        store = self._store(root)
+        base = store.path("").rstrip("/")
+
+        def search(fs: Any) -> dict[str, Any]:
+            if pattern is None:
+                return dict(fs.find(base, detail=True))
+            matches = dict(fs.glob(f"{base}/{pattern}", detail=True))
+            if not pattern.endswith("**"):
+                for folder in [path for path, info in matches.items() if info["type"] == "directory"]:
+                    matches |= fs.find(folder, detail=True)
+            return matches
+
+        for path, info in store.call(f"list {store.url}", search).items():
+            name = path.removeprefix(base).lstrip("/")
+            if info["type"] != "directory" and _visible(name):
+                yield _remote_file(root, name, info, named=False)
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file, read by ranges so that a failed request repeats only itself."""
+
+    def __init__(self, files: Files, file: SourceFile) -> None:
+        self._files, self._file, self._position = files, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._file.size)
+        data = self._files.read(self._file, Span(self._position, end)) if end > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _expand(source: str) -> Iterator[str]:
+    """Yield the names that braces stand for, as in shard-{000..127}.tar."""
+    match = _BRACES.search(source)
+    if not match or os.path.lexists(source):
+        yield source
+        return
+    first, last, choices = match.groups()
+    if choices:
+        words = iter(choices.split(","))
+    else:
+        words = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
+    for word in words:
+        yield from _expand(source[: match.start()] + word + source[match.end() :])
+
+
+def _find_local(source: str) -> Iterator[SourceFile]:
+    path = os.path.abspath(os.path.expanduser(source))
+    if os.path.isdir(path):
+        yield from _walk(path, "", frozenset())
+    elif os.path.isfile(path):
+        yield _local_file(*os.path.split(path), named=True)
+    elif source == "-" or os.path.exists(path):
+        raise OptionError(f"{source} is a pipe or a device, and input is read more than once. Give a file.")
+    elif _WILDCARD.search(source):
+        root = path
+        while not os.path.isdir(root):
+            root = os.path.dirname(root)
+        names = glob.glob(os.path.relpath(path, root), root_dir=root, recursive=True)
+        yield from {file for name in names if _visible(name) for file in _walk(root, name, frozenset())}
+    else:
+        folder, name = os.path.split(path)
+        hint = suggest(name, os.listdir(folder)) if os.path.isdir(folder) else ""
+        raise NotFoundError(f"{source} does not exist.{hint}")
+
+
+def _walk(root: str, name: str, above: frozenset[str]) -> Iterator[SourceFile]:
+    path = os.path.join(root, name)
+    if not os.path.isdir(path):
+        yield _local_file(root, name, named=False)
+    elif (real := os.path.realpath(path)) not in above:  # links may form a loop
+        for entry in filter(_visible, os.listdir(path)):
+            yield from _walk(root, posixpath.join(name, entry), above | {real})
+
+
+def _local_file(root: str, name: str, named: bool) -> SourceFile:
+    path = os.path.join(root, name)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        raise NotFoundError(f"{path} is a link to nothing. Mend or remove it.") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise OptionError(f"{path} is a pipe or a device. Give a glob that leaves it out.")
+    return SourceFile(root, name, status.st_size, str(status.st_mtime_ns), named)
+
+
+def _remote_file(root: str, name: str, info: dict[str, Any], named: bool) -> SourceFile:
+    stamp = next((str(info[key]) for key in _STAMP_KEYS if info.get(key)), "")
+    file = SourceFile(root, name, info.get("size") or 0, stamp, named)
+    if info.get("size") is None:
+        raise OptionError(f"The server does not tell the size of {file}. Download it, and convert the copy.")
+    return file
+
+
+def _seen_from_above(file: SourceFile) -> SourceFile:
+    root, _, folder = file.root.rpartition("/")
+    if not folder or root.endswith(":/") or "::" in file.root or file.root.startswith("http"):
+        return file
+    return replace(file, root=root or "/", name=f"{folder}/{file.name}")
+
+
+def _visible(name: str) -> bool:
+    return not any(not part or part[0] == "." or part.lower() in _CLUTTER for part in name.split("/"))

@@ -1,0 +1,41 @@
+"""How raw input is to be read. Each field is the `streamfmt convert` option of the same name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+FORMATS = (
+    *("jsonl", "json", "csv", "tsv", "text"),
+    *("parquet", "arrow", "npy"),
+    *("images", "audio", "files"),
+    *("webdataset", "mds"),
+)
+CELL_TYPES = ("str", "int", "float", "bool", "decimal", "date", "datetime")
+SPLITS = ("line", "paragraph", "row", "file")
+LABELS = ("top", "parent", "none")
+
+#: A record of text is held in memory several times over while it is parsed.
+MAX_RECORD_SIZE = 64 << 20
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user said about the input. None leaves a matter to detection."""
+
+    format: str | None = None
+    columns: list[str] | None = None
+    max_record_size: int = MAX_RECORD_SIZE
+    encoding: str | None = None
+    split: str | None = None
+    labels: str | None = None
+    json_key: str | None = None
+    delimiter: str | None = None
+    quote: str | None = None
+    decimal: str | None = None
+    header_line: int | None = None
+    names: list[str] | None = None
+    type: dict[str, str] = field(default_factory=dict)
+    null: tuple[str, ...] = ()
+    tokenize: str | None = None
+    text_column: str | None = None
+    eos_token: str | None = None

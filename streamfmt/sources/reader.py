@@ -1,0 +1,81 @@
+"""What every input format provides: a way to cut a file into pieces, and to read one piece."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar, Generic, TypeVar
+
+from streamfmt.errors import InputError
+from streamfmt.sources.compressed import estimate_size
+from streamfmt.sources.files import Files, SourceFile
+from streamfmt.sources.options import ReadOptions
+
+Piece = TypeVar("Piece")
+
+#: Pieces never depend on the worker count, so neither does the dataset.
+PIECE_BYTES = 1 << 20
+_MOST_FILES_CUT = 64
+
+
+class AmbiguousInputError(InputError):
+    """The input can be read in several ways. Skipping does not apply: an option must settle it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bad:
+    """Stands for a record that cannot be read."""
+
+    reason: str
+
+
+#: Samples or `Bad`s, each after its line or row number, or None where the file is the record.
+Records = Iterator[tuple[int | None, Any]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What readers work with."""
+
+    options: ReadOptions
+    files: Files
+    note: Callable[[str], None]  # tells the user about a decision or an omission
+    classes: Sequence[str] = ()  # those of the dataset that is appended to
+    workers: int | None = None
+
+
+class Reader(abc.ABC, Generic[Piece]):
+    """Reads files of one format. It is built in the main process, and copied to the workers."""
+
+    #: The fields of `ReadOptions` that this format heeds, beside those that all do.
+    settings: ClassVar[tuple[str, ...]] = ()
+    #: What the numbers of its records count.
+    unit: ClassVar[str] = "line"
+    #: The columns that samples can have, if that is known without reading them.
+    columns: Collection[str] | None = None
+    #: The names that labels stand for.
+    classes: Sequence[str] = ()
+    #: What else the dataset should record.
+    metadata: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, sources: Sequence[SourceFile], context: Context) -> None:
+        self.context = context
+        self.options = context.options
+        self.files = context.files
+
+    @abc.abstractmethod
+    def cut(self, file: SourceFile) -> Iterator[Piece]:
+        """Yield small picklable pieces that can be read apart. This is serial, so it does little."""
+
+    @abc.abstractmethod
+    def read(self, file: SourceFile, piece: Piece) -> Records:
+        """Yield the records of a piece."""
+
+    def cuts(self, file: SourceFile, total_size: int) -> bool:
+        """Say if the file is to be shared among workers. One of very many is left to one worker."""
+        return file.size * _MOST_FILES_CUT > total_size
+
+    def estimate_pieces(self, file: SourceFile) -> int:
+        return 1 + estimate_size(self.files, file) // PIECE_BYTES

@@ -1,0 +1,25 @@
+"""A first pass over all the input, for formats that must see every record before they convert one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from streamfmt.sources.files import SourceFile
+from streamfmt.sources.parts import Part, Parts, pieces
+from streamfmt.sources.reader import Bad, Reader
+
+T = TypeVar("T")
+
+
+def survey(
+    reader: Reader[Any], sources: Sequence[SourceFile], measure: Callable[[SourceFile, Any], T]
+) -> Iterator[tuple[SourceFile, T]]:
+    """Yield what `measure` makes of each piece, in order. The second pass reports what is bad."""
+
+    def measure_part(part: Part) -> list[tuple[SourceFile, T]]:
+        good = (piece for piece in pieces(reader, part) if not isinstance(piece, Bad))
+        return [(part.file, measure(part.file, piece)) for piece in good]
+
+    for results in map(measure_part, Parts(reader, sources)):
+        yield from results

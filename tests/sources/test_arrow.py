@@ -1,0 +1,126 @@
+"""Parquet and Arrow."""
+
+import datetime as dt
+import decimal
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+import streamfmt.format.images
+from streamfmt.errors import InputError
+from tests.support.raw_input import picture, put, read, same
+
+
+def write_stream(table, path):
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+
+
+WRITERS = {
+    "a.parquet": lambda table, path: pq.write_table(table, path, row_group_size=2),
+    "a.feather": lambda table, path: pyarrow.feather.write_feather(table, path, chunksize=2),
+    "a.arrow": write_stream,
+}
+
+
+@pytest.fixture(params=WRITERS)
+def saved(request, tmp_path):
+    def save(columns, features=None, prefix=""):
+        metadata = features and {"huggingface": json.dumps({"info": {"features": features}})}
+        path = tmp_path / (prefix + request.param)
+        WRITERS[request.param](pa.table(columns, metadata=metadata), str(path))
+        return path
+
+    return save
+
+
+def test_nested_values_and_nulls_are_what_arrow_gives(saved):
+    moment = dt.datetime(2024, 1, 31, 10, 0, 0, 5)
+    columns = {
+        "big": pa.array([2**64 - 1, None, 0], pa.uint64()),
+        "nested": [{"a": [1, None], "b": {"c": "x"}}, None, {"a": [], "b": None}],
+        "pairs": pa.array([[("k", 1)], None, []], pa.map_(pa.string(), pa.int8())),
+        "when": [moment, None, moment],
+        "day": [moment.date(), None, None],
+        "price": [decimal.Decimal("1.10"), None, decimal.Decimal("2.00")],
+        "kind": pa.array(["a", None, "a"]).dictionary_encode(),
+        "blob": [b"\0", None, b""],
+        "nothing": [None] * 3,
+    }
+    path = saved(columns)
+    assert same(read(path).clean, pa.table(columns).to_pylist())
+    assert read(path.rename(path.with_name("bare")), columns=["blob"]).clean == [
+        {"blob": b} for b in columns["blob"]
+    ]
+
+
+def test_no_nanosecond_is_lost(saved):
+    counts = [5000, None, 5001]
+    inner = pa.list_(pa.struct([("span", pa.duration("ns"))]))
+    columns = {
+        "at": pa.array(counts, pa.timestamp("ns", "Europe/Oslo")),
+        "deep": pa.array([[{"span": count}] for count in counts], inner),
+    }
+    reading = read(saved(columns))
+    first = dt.datetime(1970, 1, 1, 0, 0, 0, 5, dt.UTC)
+    assert reading.column("at") == [first, None, np.datetime64(5001, "ns")]
+    assert reading.samples[0]["at"].utcoffset() == dt.timedelta(hours=1)
+    spans = [dt.timedelta(microseconds=5), None, np.timedelta64(5001, "ns")]
+    assert same(reading.column("deep"), [[{"span": span}] for span in spans])
+
+
+def test_tensors_keep_their_shape(saved):
+    tensors = np.arange(18, dtype=np.int16).reshape(3, 2, 3)
+    assert same(
+        read(saved({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)})).column("x"), list(tensors)
+    )
+
+
+def test_hugging_face_images_and_labels_keep_their_meaning(saved):
+    files = [{"bytes": picture(number), "path": "a.png"} for number in range(2)]
+    features = {
+        "photo": {"_type": "Image"},
+        "views": {"_type": "List", "feature": {"_type": "Image"}},
+        "sound": {"_type": "Audio"},
+        "label": {"_type": "ClassLabel", "names": ["dog", "cat"]},
+    }
+    reading = read(
+        saved({"photo": [files[0], None], "views": [files, []], "sound": files, "label": [1, 0]}, features)
+    )
+    images = [streamfmt.format.images.Image(file["bytes"]) for file in files]
+    assert reading.clean[0] == {"photo": images[0], "views": images, "sound": files[0], "label": 1}
+    assert reading.samples[1]["photo"] is None and reading.classes == ["dog", "cat"]
+
+
+def test_files_whose_labels_mean_different_things_are_refused(saved):
+    paths = [
+        saved({"label": [0]}, {"label": {"_type": "ClassLabel", "names": [name]}}, name) for name in "xy"
+    ]
+    with pytest.raises(InputError, match="other classes"):
+        read(*paths)
+
+
+def test_a_bad_value_spoils_only_its_row(saved):
+    images = [
+        {"bytes": data, "path": "a.png"} for data in (picture(0), b"junk", None, picture(1), picture(2))
+    ]
+    reading = read(saved({"image": images, "at": pa.array([0, 0, 0, 2**50, 0], pa.timestamp("ms"))}))
+    assert len(reading.samples) == 2 and reading.bad_places == [2, 3, 4]
+
+
+def test_a_damaged_file_is_reported(saved):
+    path = saved({"text": ["abc" * 100] * 9})
+    put(path, path.read_bytes()[: path.stat().st_size // 2])
+    assert "damaged" in read(path).bad[0][1]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_one_large_group_of_rows_is_shared_out(tmp_path, name):
+    write = pq.write_table if name == "a.parquet" else pyarrow.feather.write_feather
+    write(pa.table({"n": np.arange(140_001)}), tmp_path / name)
+    reading = read(tmp_path / name)
+    assert reading.parts > 1 and reading.column("n") == list(range(140_001))
