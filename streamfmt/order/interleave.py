@@ -175,4 +175,5 @@ def _scale(values: Ints, times: int, plus: Ints | int, over: int) -> Ints:
         return (values * times + plus) // over
     # Both products wrap around, but their difference is small and so comes out right.
     guess: Ints = (values * (times / over)).astype(np.int64)
-    return guess + (values * times - guess * over + plus) // over
+    guess += (values * times - guess * over + plus) // over
+    return guess

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from streamfmt.order.permutation import STRIDE, Ints, permute, subkeys
 from streamfmt.order.turns import take_turns
 
+Blocks = NDArray[np.uint32]
+
 
 class Line:
     """A dataset's blocks in a row that is cut into lanes. A block's part in one lane is a piece.
@@ -21,7 +23,8 @@ class Line:
 
     def __init__(self, sizes: Ints, bounds: Ints, key: int) -> None:
         self.sizes, self.bounds = sizes, bounds
-        blocks = np.flatnonzero(sizes).astype(np.int32 if len(sizes) < 2**31 else np.int64)
+        # This and `Routes.blocks` are most of what a plan holds, so their entries are narrow.
+        blocks: Blocks = np.flatnonzero(sizes).astype(np.uint32)
         blocks = np.roll(blocks, -(key % len(blocks)))
         cuts = [0, *(np.searchsorted(_ends(sizes, blocks), bounds[1:]) + 1).tolist()]
         # In this order, neighbouring lanes, which one node reads, have regions from all over the dataset.
@@ -96,7 +99,7 @@ class Routes:
         starts = np.repeat(starts, counts)
         lengths = np.minimum(self.edges[pieces + 1], starts + span) - np.maximum(self.edges[pieces], starts)
         table: Ints = np.repeat(pieces, lengths)
-        return table[lanes * span + (rounds - low)]
+        return table.take(lanes * span + (rounds - low))
 
     @functools.cached_property
     def _timetable(self) -> tuple[int, Ints, Ints]:
@@ -109,7 +112,8 @@ class Routes:
         return span, codes[order], (self.edges[:-1] - origins)[order]
 
 
-def _ends(sizes: Ints, blocks: NDArray[np.signedinteger]) -> Ints:
+def _ends(sizes: Ints, blocks: Blocks) -> Ints:
     """Return the samples up to the end of each block in a row of blocks."""
     ends = sizes[blocks]
-    return np.cumsum(ends, out=ends)
+    np.cumsum(ends, out=ends)
+    return ends
