@@ -6,8 +6,8 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from streamfmt.format.compress import Compressor, StoredBlock
-from streamfmt.format.contents import Contents, chunk_path, dictionary_path, join
+from streamfmt.format.compress import StoredBlock
+from streamfmt.format.contents import Contents, chunk_path, join
 from streamfmt.format.frames import content_name
 from streamfmt.storage import retry
 from streamfmt.storage.store import Store
@@ -74,9 +74,3 @@ class ChunkWriter:
         with retry.cancel_on(self._aborted):
             self._store.write(chunk_path(name), data)
         return contents.in_chunk(name)
-
-
-def store_dictionaries(store: Store, compressor: Compressor, contents: Contents) -> None:
-    """Store those of the compressor's dictionaries that the blocks use."""
-    for name in contents.dictionaries:
-        store.write(dictionary_path(name), compressor.dictionaries[name])

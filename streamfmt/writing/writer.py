@@ -6,28 +6,19 @@ import os
 import sys
 import threading
 import warnings
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 
 from streamfmt.errors import OptionError, StreamfmtWarning, UnsupportedValueError
-from streamfmt.format.compress import PILOT_BYTES, StoredBlock
-from streamfmt.format.rows import RawBlock, Row, encode_sample
+from streamfmt.format.rows import Row, encode_sample
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
-from streamfmt.writing.chunks import ChunkWriter, store_dictionaries
 from streamfmt.writing.commit import check_destination, commit
+from streamfmt.writing.pipeline import Pipeline
 from streamfmt.writing.settings import Settings
-
-_THREADS = min(4, os.cpu_count() or 1)
-_QUEUED_BYTES = 32 << 20
-
-# Narrow rows cost far more in memory than their bytes, so a pilot is bounded by rows too.
-_PILOT_ROWS = 1 << 17
 
 
 class Writer:
@@ -71,15 +62,11 @@ class Writer:
             metadata=metadata,
         )
         self._store = Store(url, storage_options, retry_seconds)
-        self._cutter = self._settings.cutter()
+        self._pipeline = Pipeline(self._store, self._settings, self._settings.compressor())
+        self._cutter = self._pipeline.cutter
         base = check_destination(self._store, mode)
         if base is not None and mode == "append":
             self._cutter.admit(list(base.columns))
-        self._compressor = self._settings.compressor()
-        self._chunks = ChunkWriter(self._store, self._settings)
-        self._pool = ThreadPoolExecutor(_THREADS, "streamfmt-compress")
-        self._pilot: list[RawBlock] = []
-        self._queue: deque[tuple[Future[StoredBlock], int]] = deque()
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._samples = 0
@@ -119,7 +106,8 @@ class Writer:
                 raise self._refusal(error, 0) from error.__cause__
             self._samples += 1
             if block is not None:
-                self._submit(block)
+                with self._aborting():
+                    self._pipeline.submit(block)
 
     def write_batch(self, batch: Mapping[str, Any]) -> None:
         """Add one sample for each row of these equally long columns, or none if one is refused.
@@ -137,9 +125,7 @@ class Writer:
                 raise self._refusal(error, len(rows)) from error.__cause__
             self._samples += len(rows)
             with self._aborting():
-                for row in rows:
-                    if block := self._cutter.add(row):
-                        self._submit(block)
+                self._pipeline.extend(rows)
 
     def close(self) -> None:
         """Store what is left, and commit. Closing again, or after `abort`, does nothing."""
@@ -148,24 +134,15 @@ class Writer:
                 return
             self._check_open()
             with self._aborting():
-                if block := self._cutter.flush():
-                    self._pilot.append(block)
-                self._end_pilot(more=False)
-                self._drain(0)
-                contents = self._chunks.finish()
-                store_dictionaries(self._store, self._compressor, contents)
+                contents = self._pipeline.finish()
                 root = commit(self._store, contents, self._settings.mode, self._settings.metadata)
             self.version, self._open = root.version, False
-            self._pool.shutdown()
 
     def abort(self) -> None:
         """Stop, and commit nothing. "streamfmt prune" deletes the chunks that were already stored."""
         if self._open and self._pid == os.getpid():
             self._open = False
-            self._pool.shutdown(cancel_futures=True)
-            self._chunks.abort()
-            self._pilot.clear()
-            self._queue.clear()
+            self._pipeline.abort()
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -188,28 +165,6 @@ class Writer:
             self._failure = error
             self.abort()
             raise
-
-    def _submit(self, block: RawBlock) -> None:
-        with self._aborting():
-            self._pilot.append(block)
-            held_bytes = sum(held.size for held in self._pilot)
-            enough = held_bytes >= PILOT_BYTES or sum(len(held.rows) for held in self._pilot) >= _PILOT_ROWS
-            if enough or not self._compressor.untrained(self._pilot[0]):
-                self._end_pilot(more=True)
-
-    def _end_pilot(self, *, more: bool) -> None:
-        self._compressor.train(self._pilot, more=more)
-        for block in self._pilot:
-            self._queue.append((self._pool.submit(self._compressor.compress, block), block.size))
-            self._drain(_THREADS + 1)
-        self._pilot.clear()
-
-    def _drain(self, leave: int) -> None:
-        queue = self._queue
-        while queue and (
-            len(queue) > leave or queue[0][0].done() or sum(size for _, size in queue) > _QUEUED_BYTES
-        ):
-            self._chunks.add(queue.popleft()[0].result())
 
 
 def _check_batch(batch: Mapping[str, Any]) -> list[Any]:

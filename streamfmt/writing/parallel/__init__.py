@@ -1,0 +1,1 @@
+"""The machinery of `optimize`: workers encode inputs into parts, and store bundles of them as chunks."""

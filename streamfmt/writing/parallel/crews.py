@@ -1,0 +1,155 @@
+"""What runs the jobs: the interface, and the crews of this process and of a user's executor."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from streamfmt.errors import WorkerError
+from streamfmt.format import codecs
+from streamfmt.writing.parallel import shipping
+from streamfmt.writing.parallel.jobs import Context
+
+#: Called with the context, an argument and a loader for each payload. Returns a result and a payload.
+Job = Callable[..., tuple[Any, bytes]]
+
+
+class WorkerLost(Exception):
+    """A worker died. `position` is the input that it was at, if that is known."""
+
+    def __init__(self, reason: str, position: int | None = None) -> None:
+        super().__init__(reason)
+        self.position = position
+
+
+class Crew(abc.ABC):
+    """Workers. A payload stays with them while its handle lives, and bytes are a handle to themselves."""
+
+    #: How many jobs can run at once.
+    size = 1
+    #: How many jobs may wait for each one that runs.
+    backlog = 1
+    #: Whether a job may run twice, and must then stop at the same input.
+    repeats = False
+
+    @abc.abstractmethod
+    def start(self, context: Context) -> None:
+        """Give the workers what all jobs need."""
+
+    @abc.abstractmethod
+    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+        """Start a job."""
+
+    def collect(self, future: Future[Any]) -> tuple[Any, Any]:
+        """Return the result of a job that is done and a handle to its payload."""
+        done: tuple[Any, Any] = future.result()
+        return done
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Stop all jobs."""
+
+
+class InlineCrew(Crew):
+    """Runs each job at once, in the caller's thread."""
+
+    backlog = 0
+
+    def start(self, context: Context) -> None:
+        self._context = context
+
+    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(job(self._context, argument, *loaders(payloads)))
+        return future
+
+    def close(self) -> None:
+        """Nothing runs between two calls."""
+
+
+class ExecutorCrew(Crew):
+    """Runs jobs on an executor, which stays its owner's. Payloads pass through the main process."""
+
+    def __init__(self, executor: Executor, workers: int | None) -> None:
+        self.size = workers or getattr(executor, "_max_workers", None) or usable_cpus()
+        self.backlog = 0 if workers else 1
+        self._executor = executor
+        self._futures: set[Future[Any]] = set()
+
+    def start(self, context: Context) -> None:
+        self._context = context
+        self._packed = None if isinstance(self._executor, ThreadPoolExecutor) else pack_context(context)
+
+    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+        try:
+            if self._packed is None:
+                future = self._executor.submit(job, self._context, argument, *loaders(payloads))
+            else:
+                call = pack_call(job, argument)
+                future = self._executor.submit(run_remotely, self._packed, call, *payloads)
+        except BrokenExecutor as error:
+            future = Future()
+            future.set_exception(error)
+        self._futures.add(future)
+        return future
+
+    def collect(self, future: Future[Any]) -> tuple[Any, Any]:
+        self._futures.discard(future)
+        if future.cancelled():
+            raise WorkerError("The executor cancelled a job. Keep it open until optimize returns.")
+        if isinstance(error := future.exception(), BrokenExecutor):
+            raise WorkerLost(str(error)) from error
+        return super().collect(future)
+
+    def close(self) -> None:
+        for future in self._futures:
+            future.cancel()
+
+
+def usable_cpus() -> int:
+    """Return the number of processors that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def loaders(payloads: Sequence[bytes]) -> list[Callable[[], bytes]]:
+    """Return payloads that are at hand as jobs take them."""
+    return [functools.partial(bytes, payload) for payload in payloads]
+
+
+def pack_context(context: Context) -> bytes:
+    """Return the context, with this process's codecs, for `run_packed`."""
+    advice = "Let fn open files, connections and locks by itself"
+    return shipping.dumps((context, codecs.registered()), "fn, or a registered codec,", advice)
+
+
+def pack_call(job: Job, argument: Any) -> bytes:
+    """Return a job with its argument, for `run_packed`."""
+    return shipping.dumps((job, argument), "An input", "Give plain values, such as paths")
+
+
+_worker = threading.local()
+
+
+def run_packed(context: bytes, call: bytes, payloads: Sequence[Any], **changes: Any) -> tuple[Any, bytes]:
+    """Run a job in a worker, which loads the context once. An error is returned, to keep its type."""
+    try:
+        if getattr(_worker, "packed", None) != context:
+            loaded, known = shipping.loads(context, "fn")
+            codecs.adopt(known)
+            _worker.packed, _worker.context = context, replace(loaded, **changes)
+        job, argument = shipping.loads(call, "its inputs")
+        done: tuple[Any, bytes] = job(_worker.context, argument, *payloads)
+    except Exception as error:  # noqa: BLE001
+        return shipping.Raised(error), b""
+    return done
+
+
+def run_remotely(context: bytes, call: bytes, *payloads: bytes) -> tuple[Any, bytes]:
+    """Run a job whose payloads have come with it."""
+    return run_packed(context, call, loaders(payloads))

@@ -1,0 +1,275 @@
+"""The two jobs of a worker: to run `fn` on some inputs, and to store some bundles."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableSequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.errors import NotFoundError, OptionError, UnsupportedValueError, WorkerError
+from streamfmt.format.compress import Compressor
+from streamfmt.format.contents import Contents
+from streamfmt.format.rows import Key, Row, encode_sample
+from streamfmt.storage.store import Store
+from streamfmt.writing.parallel.bundles import large_bytes
+from streamfmt.writing.parallel.inputs import name_input
+from streamfmt.writing.parallel.parts import ENTRY, Fault, count_rows, pack_rows, unpack_rows
+from streamfmt.writing.parallel.shipping import Raised
+from streamfmt.writing.pipeline import Pipeline
+from streamfmt.writing.settings import Settings
+from streamfmt.writing.skipped import Skipped
+
+#: A job leaves the rest of its inputs to others once it has made this many bytes.
+PART_BYTES = 8 << 20
+#: Work that makes fewer bytes a second than this costs more to do again than to save.
+SLOW_RATE = 4 << 20
+
+_CELL_BYTES = 8  # about what a packed value takes beside its own bytes
+_RUN_BYTES = 256 << 10  # rows are packed in runs of this size, which the processor's cache holds
+_SMALL_BYTES = 256 << 10
+
+
+@dataclass
+class Context:
+    """What every job of a run needs."""
+
+    fn: Callable[[Any], Any]
+    store: Store
+    settings: Settings
+    skip: bool
+    #: A file that the run has written, which shows that a worker sees the same storage.
+    witness: str
+    #: Holds the position of the input at hand, where the main process can read it after a crash.
+    at_hand: MutableSequence[int] = field(default_factory=lambda: [0])
+
+    @contextlib.contextmanager
+    def pipeline(self, compressor: Compressor) -> Iterator[Pipeline]:
+        """Open a pipeline, which is stopped on the way out."""
+        try:
+            if self.witness:
+                self.store.read(self.witness)
+        except NotFoundError:
+            raise OptionError(
+                f"A worker does not see the files that optimize wrote in {self.store.url}. "
+                "Write to storage that every worker shares, such as S3 or a network file system."
+            ) from None
+        self.witness = ""
+        pipeline = Pipeline(self.store, self.settings, compressor)
+        try:
+            yield pipeline
+        finally:
+            pipeline.abort()
+
+
+class Task(NamedTuple):
+    """Inputs to run `fn` on."""
+
+    start: int
+    items: list[Any]
+    compressor: Compressor
+    #: After how many seconds the rest of the inputs is left to others.
+    patience: float
+    #: Whether the main process wants the rows of slow work, to save them.
+    saving: bool
+
+
+class Written(NamedTuple):
+    """Chunks that a job has stored, and its compressor, which may have learnt dictionaries."""
+
+    contents: Contents
+    compressor: Compressor
+
+
+class Outcome(NamedTuple):
+    """What came of a task's inputs before `stop`. The one at `stop` may be `large`, or have `raised`."""
+
+    stop: int
+    entries: NDArray[Any]
+    faults: list[Fault]
+    rows: bytes | None
+    large: Written | None
+    raised: Raised | None
+    seconds: float
+
+
+class Order(NamedTuple):
+    """Bundles to store, each as its slices: (number of the payload, its rows, start, stop)."""
+
+    bundles: list[list[tuple[int, int, int, int]]]
+    compressor: Compressor
+    more: bool
+
+
+def run_task(context: Context, task: Task) -> tuple[Outcome, bytes]:
+    """Run `fn` on inputs until there are enough rows. Many rows are returned apart, as a payload."""
+    began = time.monotonic()
+    rows = _Rows(context, task.compressor)
+    entries = []
+    large = raised = None
+    stop = task.start
+    with rows.stack:
+        for item in task.items:
+            context.at_hand[0] = stop
+            try:
+                count, size = rows.add(stop, item)
+            except _InputFailed as failed:
+                rows.undo()
+                if not context.skip:
+                    raised = Raised(failed.args[0])
+                    break
+                reason = f"{type(failed.args[0]).__name__}: {failed.args[0]}"
+                rows.faults.append(Fault(stop, f"{name_input(stop, item)}: {reason}", True))
+            else:
+                if rows.pipeline is not None:
+                    large = rows.finish_large()
+                    break
+                if count:
+                    entries.append((stop, count, size, 0))
+            stop += 1
+            if rows.packed_bytes >= PART_BYTES or time.monotonic() - began > task.patience:
+                break
+    payload = rows.payload()
+    seconds = time.monotonic() - began
+    small = len(payload) < _SMALL_BYTES
+    inline = payload if small or (task.saving and len(payload) < SLOW_RATE * seconds) else None
+    outcome = Outcome(stop, np.array(entries, ENTRY), rows.faults, inline, large, raised, seconds)
+    # The payload never depends on the time taken, since Ray may run the job again to get it back.
+    return outcome, b"" if small else payload
+
+
+def store_bundles(context: Context, order: Order, *payloads: Callable[[], bytes]) -> tuple[Written, bytes]:
+    """Cut, compress and upload the rows of some bundles."""
+    compressor = _own(order.compressor)
+    with context.pipeline(compressor) as pipeline:
+        for slices in order.bundles:
+            for number, rows, start, stop in slices:
+                payload = payloads[number]()
+                if count_rows(payload) != rows:
+                    raise WorkerError(
+                        "Inputs ran again after a node was lost, and fn gave another number of samples "
+                        "the second time. Run again with resume=True."
+                    )
+                for run in unpack_rows(payload, start, stop):
+                    pipeline.extend(run)
+            pipeline.end_chunk(more=order.more)
+        return Written(pipeline.finish(), compressor), b""
+
+
+def _own(compressor: Compressor) -> Compressor:
+    """Return a compressor that a job may train, though others in this process got the same one."""
+    return copy.deepcopy(compressor)
+
+
+class _InputFailed(Exception):
+    """Carries an input's error. A failure of the store is no such error, and is never skipped."""
+
+
+class _Rows:
+    """The rows of one task. Those of the input at hand can be taken back, or go to chunks of their own."""
+
+    def __init__(self, context: Context, compressor: Compressor) -> None:
+        self.faults: list[Fault] = []
+        self.packed_bytes = 0
+        self.stack = contextlib.ExitStack()
+        #: Set while the input at hand is large.
+        self.pipeline: Pipeline | None = None
+        self._context = context
+        self._compressor = compressor
+        self._large = large_bytes(context.settings)
+        self._runs: list[bytes] = []
+        self._open: list[Row] = []
+        self._open_bytes = 0
+        self._keys: tuple[Key, ...] = ()
+        self._runs_before = self._open_before = self._faults_before = 0
+
+    def add(self, position: int, item: Any) -> tuple[int, int]:
+        """Add an input's rows, and return their number and their bytes."""
+        self._runs_before, self._open_before = len(self._runs), len(self._open)
+        self._faults_before = len(self.faults)
+        count = size = weight = 0
+        for row in self._encode(position, item):
+            self._open.append(row)
+            count += 1
+            size += row[2]
+            packed = row[2] + _CELL_BYTES * (len(row[0]) + 1)
+            weight += packed
+            self._open_bytes += packed
+            if self._open_bytes >= _RUN_BYTES or weight >= self._large:
+                self._spill(weight >= self._large)
+        return count, size
+
+    def undo(self) -> None:
+        """Forget all that came of the input at hand."""
+        del self._runs[self._runs_before :], self._open[self._open_before :]
+        del self.faults[self._faults_before :]
+        self.stack.close()
+        self.pipeline = None
+
+    def finish_large(self) -> Written:
+        """Store the last rows of a large input."""
+        assert self.pipeline is not None
+        return Written(self.pipeline.finish(more=True), self._compressor)
+
+    def payload(self) -> bytes:
+        """Return all the rows, packed."""
+        return b"".join([*self._runs, pack_rows(self._open) if self._open else b""])
+
+    def _encode(self, position: int, item: Any) -> Iterator[Row]:
+        try:
+            result = self._context.fn(item)
+            samples: Iterable[Any] = (
+                result if isinstance(result, Iterator) else [result][: result is not None]
+            )
+            while True:
+                try:
+                    for sample in samples:
+                        if type(sample) is Skipped:
+                            self.faults.append(Fault(position, str(sample.message), False))
+                            continue
+                        row = encode_sample(sample)
+                        if row[0] != self._keys:
+                            self._context.settings.cutter().admit(row[0])
+                            self._keys = row[0]
+                        yield row
+                    return
+                except UnsupportedValueError as error:
+                    if not isinstance(result, Generator):
+                        raise
+                    samples = _after_refusal(result, error)
+        except Exception as error:  # noqa: BLE001
+            raise _InputFailed(error) from None
+
+    def _spill(self, large: bool) -> None:
+        if self._open_before:
+            self._pack(self._open[: self._open_before])
+            del self._open[: self._open_before]
+            self._runs_before, self._open_before = len(self._runs), 0
+        if large and self.pipeline is None:
+            self._compressor = _own(self._compressor)
+            self.pipeline = self.stack.enter_context(self._context.pipeline(self._compressor))
+            while len(self._runs) > self._runs_before:
+                self.pipeline.extend(next(unpack_rows(self._runs.pop(self._runs_before))))
+        if self.pipeline is None:
+            self._pack(self._open)
+        else:
+            self.pipeline.extend(self._open)
+        self._open, self._open_bytes = [], 0
+
+    def _pack(self, rows: list[Row]) -> None:
+        self._runs.append(pack_rows(rows))
+        self.packed_bytes += len(self._runs[-1])
+
+
+def _after_refusal(generator: Generator[Any, Any, Any], error: Exception) -> Iterable[Any]:
+    """Raise a refusal where the sample was yielded, and return what the generator goes on to yield."""
+    try:
+        return itertools.chain([generator.throw(error)], generator)
+    except StopIteration:
+        return ()

@@ -1,0 +1,123 @@
+"""What comes of a run of inputs: a part, whose rows wait for a chunk, or chunks that are stored."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.format.contents import Contents
+from streamfmt.format.rows import Key, Row
+from streamfmt.format.types import ValueType
+
+#: One input that gave samples. `mark` is the hash of all the inputs before it.
+ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("mark", "<u8")])
+
+_HEAD = np.dtype([("rows", "<u8"), ("size", "<u8")])
+
+
+class Fault(NamedTuple):
+    """An input that was left out `whole`, or one bad record of it."""
+
+    position: int
+    message: str
+    whole: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """The inputs from `start` to `stop`. `mark` is the hash of all the inputs before `stop`."""
+
+    start: int
+    stop: int
+    mark: int
+    faults: list[Fault]
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Span):
+    """Inputs whose samples lie in chunks, and the dictionary that each wide column got, or ""."""
+
+    contents: Contents
+    codings: dict[Key, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Span):
+    """Inputs whose samples are packed rows, from row `first` of `payload` on."""
+
+    entries: NDArray[Any]
+    #: The packed rows, or an executor's handle to them.
+    payload: Any
+    payload_rows: int
+    first: int = 0
+
+    def clip(self, start: int, stop: int, mark: int) -> Part:
+        """Return the part for some of these inputs."""
+        low, high = self.entries["position"].searchsorted([start, stop])
+        faults = [fault for fault in self.faults if start <= fault.position < stop]
+        first = self.first + int(self.entries["rows"][:low].sum())
+        entries = self.entries[low:high]
+        return replace(self, start=start, stop=stop, mark=mark, faults=faults, entries=entries, first=first)
+
+
+def pack_rows(rows: Sequence[Row]) -> bytes:
+    """Return rows as bytes. Such runs of bytes can be joined."""
+    cells = list(itertools.chain.from_iterable(map(itemgetter(1), rows)))
+    fields = [
+        _tabulate(list(map(itemgetter(0), rows))),
+        _tabulate(list(map(itemgetter(0), cells))),
+        list(map(itemgetter(1), cells)),
+        list(map(itemgetter(2), rows)),
+    ]
+    packer = msgpack.Packer(unicode_errors="surrogatepass", autoreset=False)
+    packer.pack(fields)
+    body = packer.getbuffer()
+    return b"".join([np.array((len(rows), len(body)), _HEAD).tobytes(), body])
+
+
+def count_rows(payload: bytes) -> int:
+    """Return how many rows are packed in some bytes."""
+    return sum(rows for rows, _ in _runs(payload))
+
+
+def unpack_rows(payload: bytes, start: int = 0, stop: int | None = None) -> Iterator[list[Row]]:
+    """Yield the rows from `start` to `stop`, some at a time."""
+    first = 0
+    for count, body in _runs(payload):
+        if first + count > start and (stop is None or first < stop):
+            yield _unpack(body)[max(0, start - first) : None if stop is None else stop - first]
+        first += count
+
+
+def _runs(payload: bytes) -> Iterator[tuple[int, memoryview]]:
+    view = memoryview(payload)
+    while len(view):
+        rows, size = np.frombuffer(view, _HEAD, 1)[0].tolist()
+        yield rows, view[_HEAD.itemsize : _HEAD.itemsize + size]
+        view = view[_HEAD.itemsize + size :]
+
+
+def _tabulate(values: list[Hashable]) -> tuple[list[Hashable], list[int]]:
+    """Return the distinct values, and the number of each value among them."""
+    numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    return list(numbers), list(map(numbers.__getitem__, values))
+
+
+def _unpack(body: memoryview) -> list[Row]:
+    fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
+    (layouts, layout_of), (kinds, kind_of), values, sizes = fields
+    keys = list(map(layouts.__getitem__, layout_of))
+    cells = zip(map([ValueType(*kind) for kind in kinds].__getitem__, kind_of), values)
+    grouped: Iterator[Any]
+    if len(layouts) == 1 and layouts[0]:
+        grouped = zip(*[cells] * len(layouts[0]))
+    else:
+        grouped = (tuple(itertools.islice(cells, len(layout))) for layout in keys)
+    return list(zip(keys, grouped, sizes))

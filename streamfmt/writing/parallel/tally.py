@@ -1,0 +1,79 @@
+"""What the user learns of a run: its progress, and the inputs that failed."""
+
+from __future__ import annotations
+
+import bisect
+import logging
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from streamfmt.writing.parallel.inputs import Batch, Feed, show
+from streamfmt.writing.parallel.parts import Part, Span, Stored
+from streamfmt.writing.skipped import Failure
+
+_KEPT_BYTES = 64 << 10
+_MOST_LOGGED = 10
+
+_log = logging.getLogger("streamfmt")
+
+
+class Tally:
+    """Counts spans in any order, and shows a progress bar if asked to."""
+
+    def __init__(self, feed: Feed, progress: bool) -> None:
+        self._feed = feed
+        self._samples = 0
+        self._logged = 0
+        self._failures: list[tuple[int, Failure]] = []
+        self._bar: Any = None
+        if progress:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(total=feed.estimate, unit=" inputs", smoothing=0.05, dynamic_ncols=True)
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The failures, in the order of their inputs."""
+        return [failure for _, failure in sorted(self._failures, key=itemgetter(0))]
+
+    def note_faults(self, batch: Batch, span: Span) -> None:
+        """Keep those of a span's faults that belong to this batch."""
+        low, high = (
+            bisect.bisect_left(span.faults, edge, key=attrgetter("position"))
+            for edge in (batch.start, batch.stop)
+        )
+        shown: dict[int, Any] = {}
+        for position, message, whole in span.faults[low:high]:
+            item = batch.items[position - batch.start]
+            if position not in shown:
+                # One bad record must not keep a large input in memory to the end of the run.
+                shown[position] = item if whole or self._feed.size_of(item) < _KEPT_BYTES else show(item)
+            self._failures.append((position, Failure(shown[position], message)))
+            if whole and self._logged < _MOST_LOGGED:
+                self._logged += 1
+                more = " Further ones are only listed in the report." * (self._logged == _MOST_LOGGED)
+                _log.warning("Skipped %s%s", message, more)
+
+    def count(self, span: Stored | Part, *, recovered: bool = False) -> None:
+        """Count the inputs of a span as done."""
+        self._samples += span.contents.samples if isinstance(span, Stored) else span.entries["rows"].sum()
+        if (bar := self._bar) is None:
+            return
+        inputs = span.stop - span.start
+        if self._feed.ended:
+            bar.total = self._feed.position
+        elif bar.total is not None:
+            bar.total = max(bar.total, self._feed.position)
+        skipped = f", {len(self._failures):,} skipped" if self._failures else ""
+        bar.set_postfix_str(f"{self._samples:,} samples{skipped}", refresh=False)
+        if recovered:  # it took no time, so it must not count towards the rate
+            bar.initial += inputs
+            bar.last_print_n += inputs
+        bar.update(inputs)
+
+    def close(self) -> None:
+        """End the progress bar."""
+        if self._bar is not None:
+            if self._feed.ended and self._feed.error is None:
+                self._bar.total = self._feed.position
+            self._bar.close()

@@ -1,0 +1,88 @@
+"""Takes encoded rows all the way to stored chunks, compressing and uploading in the background."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from streamfmt.format.compress import PILOT_BYTES, Compressor, StoredBlock
+from streamfmt.format.contents import Contents, dictionary_path
+from streamfmt.format.rows import RawBlock, Row
+from streamfmt.storage.store import Store
+from streamfmt.writing.chunks import ChunkWriter
+from streamfmt.writing.settings import Settings
+
+_THREADS = min(4, os.cpu_count() or 1)
+_QUEUED_BYTES = 32 << 20
+
+# Narrow rows cost far more in memory than their bytes, so a pilot is bounded by rows too.
+_PILOT_ROWS = 1 << 17
+
+
+class Pipeline:
+    """Stores rows in order, in bounded memory. The dictionaries that `compressor` has are already stored."""
+
+    def __init__(self, store: Store, settings: Settings, compressor: Compressor) -> None:
+        self.cutter = settings.cutter()
+        self._store = store
+        self._settings = settings
+        self._compressor = compressor
+        self._stored_dictionaries = set(compressor.dictionaries)
+        self._chunks = ChunkWriter(store, settings)
+        self._pool = ThreadPoolExecutor(_THREADS, "streamfmt-compress")
+        self._pilot: list[RawBlock] = []
+        self._queue: deque[tuple[Future[StoredBlock], int]] = deque()
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        """Take the next rows."""
+        for block in filter(None, map(self.cutter.add, rows)):
+            self.submit(block)
+
+    def submit(self, block: RawBlock) -> None:
+        """Take a block that `cutter` has filled."""
+        self._pilot.append(block)
+        held_bytes = sum(held.size for held in self._pilot)
+        enough = held_bytes >= PILOT_BYTES or sum(len(held.rows) for held in self._pilot) >= _PILOT_ROWS
+        if enough or not self._compressor.untrained(self._pilot[0]):
+            self._end_pilot(more=True)
+
+    def end_chunk(self, *, more: bool) -> None:
+        """Let the next row begin a chunk. `more` says whether the dataset will get further rows."""
+        if block := self.cutter.flush():
+            self._pilot.append(block)
+        self.cutter = self._settings.cutter()
+        self._end_pilot(more=more)
+        self._drain(0)
+        self._chunks.end_chunk()
+
+    def finish(self, *, more: bool = False) -> Contents:
+        """Store what is left, and return the description of all the chunks."""
+        self.end_chunk(more=more)
+        self._pool.shutdown()
+        contents = self._chunks.finish()
+        for name in set(contents.dictionaries) - self._stored_dictionaries:
+            self._store.write(dictionary_path(name), self._compressor.dictionaries[name])
+        return contents
+
+    def abort(self) -> None:
+        """Stop compressing and uploading."""
+        self._pool.shutdown(cancel_futures=True)
+        self._chunks.abort()
+        self._pilot.clear()
+        self._queue.clear()
+
+    def _end_pilot(self, *, more: bool) -> None:
+        self._compressor.train(self._pilot, more=more)
+        for block in self._pilot:
+            self._queue.append((self._pool.submit(self._compressor.compress, block), block.size))
+            self._drain(_THREADS + 1)
+        self._pilot.clear()
+
+    def _drain(self, leave: int) -> None:
+        queue = self._queue
+        while queue and (
+            len(queue) > leave or queue[0][0].done() or sum(size for _, size in queue) > _QUEUED_BYTES
+        ):
+            self._chunks.add(queue.popleft()[0].result())
