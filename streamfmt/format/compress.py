@@ -52,7 +52,8 @@ class Compressor:
     def __init__(self, level: int | None, block_bytes: int) -> None:
         self._level = level
         self._run_bytes = min(_RUN_BYTES, max(_SMALLEST_RUN_BYTES, block_bytes // _RUNS_PER_BLOCK))
-        self._codings: dict[Key, str] = {}
+        #: For each column that was tried, its dictionary's name, or "".
+        self.codings: dict[Key, str] = {}
         self._encoders: dict[str, frames.Encoder] = {}
         #: The trained dictionaries, by name. Each is stored before the commit.
         self.dictionaries: dict[str, bytes] = {}
@@ -64,7 +65,7 @@ class Compressor:
         """Return the block's columns that might gain from a dictionary, and have not been tried."""
         if self._level is None:
             return []
-        fresh = [key for key in block.segments if key not in self._codings]
+        fresh = [key for key in block.segments if key not in self.codings]
         return [key for key in fresh if not _is_narrow(block.segments[key])]
 
     def train(self, pilot: Sequence[RawBlock], *, more: bool) -> None:
@@ -76,14 +77,14 @@ class Compressor:
             name = frames.content_name(dictionary) if dictionary else ""
             if dictionary:
                 self.dictionaries[name] = dictionary
-            self._codings[key] = name
+            self.codings[key] = name
 
     def compress(self, block: RawBlock) -> StoredBlock:
         """Return the block as it is stored."""
         entries, bodies, columns, used = [], [], {}, []
         for key, segment in block.segments.items():
             sizes, raw = self._cut(segment)
-            coding, stored = self._store(raw, "" if _is_narrow(segment) else self._codings.get(key, ""))
+            coding, stored = self._store(raw, "" if _is_narrow(segment) else self.codings.get(key, ""))
             entries.append(
                 pack_segment(key, segment.types, segment.tags, segment.lengths, coding, sizes, stored)
             )
