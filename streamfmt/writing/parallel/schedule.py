@@ -233,10 +233,10 @@ class Schedule:
         """Let later jobs share the dictionaries that this one has trained."""
         self._trained |= stored.contents.samples > 0
         known = self._compressor
-        if fresh := {key: name for key, name in stored.codings.items() if key not in known._codings}:
+        if fresh := {key: name for key, name in stored.codings.items() if key not in known.codings}:
             # Jobs on other threads may be reading the old one.
             self._compressor = self._context.settings.compressor()
-            self._compressor._codings.update({**known._codings, **fresh})
+            self._compressor.codings.update({**known.codings, **fresh})
             self._compressor.dictionaries.update(known.dictionaries)
             for name in filter(None, fresh.values()):
                 data = (
@@ -249,7 +249,7 @@ def _told(written: Written) -> tuple[Contents, dict[Key, str]]:
     """Return a job's chunks, and its choices of dictionary, less any that it did not store."""
     stored = {"", *written.contents.dictionaries}
     return written.contents, {
-        key: name for key, name in written.compressor._codings.items() if name in stored
+        key: name for key, name in written.compressor.codings.items() if name in stored
     }
 
 
