@@ -1,0 +1,1 @@
+"""Measurements of streamfmt. `python -m benchmarks --help` compares it with other loaders."""

@@ -1,0 +1,147 @@
+# mypy: disable-error-code="import-untyped"
+"""The clocks. Each function runs one job, the same way for every library, and returns its figures."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks import workloads
+from benchmarks.job import Figures, Job
+
+MEMORY_LOOKS = 16
+
+# Epochs that were cut short end with the process: closing one in good order can take seconds.
+_abandoned: list[Any] = []
+
+
+def _start_clock() -> float:
+    gc.freeze()  # No library should pay for collections that walk the harness's own objects.
+    return perf_counter()
+
+
+def _check(job: Job, marks: list[Any], whole: bool) -> None:
+    expected = workloads.expected_marks(job.workload, Path(job.raw), job.times)
+    workloads.check(np.concatenate(marks), expected, whole)
+
+
+def build(library: ModuleType, job: Job) -> Figures:
+    """Store a workload, untimed."""
+    library.write(job, workloads.samples(job.workload, Path(job.raw), job.times))
+    return {}
+
+
+def read(library: ModuleType, job: Job) -> Figures:
+    """Time one epoch, from opening the dataset to the last batch."""
+    mark = workloads.marker(job.workload)
+    marks, times, whole = [], [], True
+    start = _start_clock()
+    epoch = iter(library.batches(job))
+    for batch in epoch:
+        times.append(perf_counter() - start)
+        marks.append(mark(batch))
+        if job.cap is not None and times[-1] - times[0] > job.cap:
+            whole = False
+            _abandoned.append(epoch)
+            break
+    _check(job, marks, whole)
+    left = job.length - sum(map(len, marks))
+    seconds = times[-1] + left / job.batch_size * _best_pace(times) if left else times[-1]
+    return {"rate": job.length / seconds, "first_batch": times[0], "whole": not left}
+
+
+def _best_pace(times: list[float]) -> float:
+    """Return the seconds a batch in the faster half of a cut run, so that one stall is not multiplied."""
+    last = len(times) - 1
+    edges = (0, last // 2, last) if last >= 16 else (0, last)  # Workers deliver a few batches in bursts.
+    return min((times[end] - times[start]) / (end - start) for start, end in itertools.pairwise(edges))
+
+
+def write(library: ModuleType, job: Job) -> Figures:
+    """Time writing samples that are already in memory, one call each, until the dataset is complete."""
+    samples = list(workloads.samples(job.workload, Path(job.raw)))
+    written = 0
+
+    def slices() -> Iterator[list[workloads.Sample]]:
+        nonlocal written
+        while written < len(samples) and (job.cap is None or perf_counter() - start < job.cap):
+            some = samples[written : written + job.batch_size]
+            written += len(some)
+            yield some
+
+    start = _start_clock()
+    library.write(job, itertools.chain.from_iterable(slices()))
+    seconds = perf_counter() - start
+    if (stored := library.count(job)) != written:
+        raise ValueError(f"{written} samples were written, but {stored} are stored")
+    return {"rate": written / seconds, "whole": written == len(samples)}
+
+
+def optimize(library: ModuleType, job: Job) -> Figures:
+    """Time converting files with worker processes, then read the result back."""
+    function, inputs = workloads.conversion(job.workload, Path(job.raw))
+    start = _start_clock()
+    library.optimize(job, function, inputs)
+    seconds = perf_counter() - start
+    _check(job, list(map(workloads.marker(job.workload), library.batches(job))), whole=True)
+    return {"rate": job.length / seconds, "whole": True}
+
+
+def limit(library: ModuleType, job: Job) -> Figures:
+    """Time only slicing and decoding streamfmt's frames, from memory, on one core."""
+    from benchmarks import decoding  # The peers' environment has no streamfmt.
+
+    decode = decoding.prepare(Path(job.url), job.batch_size)
+    start = _start_clock()
+    decode()
+    return {"rate": job.length / (perf_counter() - start), "whole": True}
+
+
+def _private_bytes(worker: psutil.Process, job: Job) -> int:
+    # A mapped file that one process alone has touched counts as private, but it is only page cache.
+    areas = (area for area in worker.memory_maps() if not area.path.startswith(job.url))
+    return sum(area.private_clean + area.private_dirty for area in areas)
+
+
+def memory(library: ModuleType, job: Job) -> Figures:
+    """Find a worker's peak private memory over one epoch."""
+    mark = workloads.marker(job.workload)
+    loader = library.batches(job, persistent_workers=True)
+    looks = {len(loader) * part // MEMORY_LOOKS for part in range(MEMORY_LOOKS)} | {len(loader) - 1}
+    marks, readings = [], []
+    for step, batch in enumerate(loader):
+        marks.append(mark(batch))
+        if step in looks:
+            readings += [_private_bytes(worker, job) for worker in psutil.Process().children(recursive=True)]
+    _check(job, marks, whole=True)
+    return {"private": max(readings), "whole": True}
+
+
+def epochs(library: ModuleType, job: Job) -> Figures:
+    """Time the first batch of later epochs, and an ordinary batch, with persistent workers."""
+    mark = workloads.marker(job.workload)
+    loader = library.batches(job, persistent_workers=True)
+    marks, firsts, others = [], [], []
+    last = _start_clock()
+    for _ in range(4):
+        waits, seen = [], []
+        for batch in loader:
+            now = perf_counter()
+            waits.append(now - last)
+            seen.append(mark(batch))
+            last = now
+        marks.append(seen)
+        firsts.append(waits[0])
+        others += waits[1:]
+    for seen in marks:
+        _check(job, seen, whole=True)
+    return {"later_first": statistics.median(firsts[1:]), "ordinary": statistics.mean(others), "whole": True}

@@ -1,0 +1,56 @@
+# mypy: disable-error-code="no-untyped-call"
+"""MinIO on loopback, whose contents outlast a run, and a proxy before it that delays each request."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import s3fs
+
+from benchmarks.cases import DELAY_SECONDS
+from tests.support import servers
+from tests.support.proxy import Fault, Proxy
+
+BUCKET = "benchmarks"
+CREDENTIALS = {"AWS_ACCESS_KEY_ID": servers.KEY, "AWS_SECRET_ACCESS_KEY": servers.SECRET}
+
+
+class Store(contextlib.ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        if shutil.which("minio") is None:
+            raise SystemExit(
+                "The S3 rows need MinIO's server, `minio`, on the PATH (conda-forge's minio-server). "
+                "Install it, then continue with --resume."
+            )
+        self._folder = folder
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(servers.S3Server(folder))
+            self._files = s3fs.S3FileSystem(**server.options, use_listings_cache=False)
+            self._files.rmdir(
+                servers.BUCKET
+            )  # The server's next start makes this bucket, and needs it absent.
+            if not self._files.exists(BUCKET):
+                self._files.mkdir(BUCKET)
+            proxy = stack.enter_context(Proxy(server.endpoint))
+            proxy.delay, proxy.fault = DELAY_SECONDS, lambda _: Fault.DELAY
+            self.endpoint: str = server.endpoint
+            self.delayed_endpoint: str = proxy.endpoint
+            self.push(stack.pop_all())
+
+    def url(self, name: str) -> str:
+        return f"s3://{BUCKET}/{name}"
+
+    def folder(self, name: str) -> Path:
+        """Return the folder in which MinIO keeps the objects under `name`."""
+        return self._folder / "data" / BUCKET / name
+
+    def upload(self, source: Path, name: str) -> None:
+        """Replace what is under `name` by the files of `source`."""
+        if outdated := self._files.find(f"{self.url(name)}/"):
+            self._files.rm(outdated)
+        for path in source.rglob("*"):
+            if path.is_file():
+                self._files.put_file(str(path), f"{self.url(name)}/{path.relative_to(source)}")
