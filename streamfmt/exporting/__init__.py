@@ -1,0 +1,1 @@
+"""Datasets out to other formats: JSON Lines and Parquet."""

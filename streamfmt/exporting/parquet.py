@@ -1,0 +1,99 @@
+"""Writes a dataset as one Parquet file, a row group at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamfmt.errors import UnsupportedValueError
+from streamfmt.exporting.parquet_types import IMAGE, Plan, Survey
+from streamfmt.exporting.selection import Selection
+from streamfmt.format.images import Image
+from streamfmt.format.rows import Key
+
+_GROUP_BYTES = 16 << 20
+_GROUP_ROWS = 1 << 16
+
+# The index alone gives these kinds their type, so no first pass reads them.
+_STAND_INS = {"bool": False, "int": 0, "float": 0.0, "bytes": b"", "ints": [0], "image": Image(b"")}
+
+_WHOLE = "value"
+
+
+def write(selection: Selection, file: IO[bytes], note: Callable[[str | None, str], object]) -> None:
+    """Write every sample. `note` gets a column's name and each change of type."""
+    plans = {
+        name: survey.plan(functools.partial(note, name)) for name, survey in _survey(selection, note).items()
+    }
+    schema = pa.schema([(name, plan.type) for name, plan in plans.items()], _metadata(selection, plans))
+    size = max(1, min(_GROUP_ROWS, int(_GROUP_BYTES / max(1.0, selection.row_bytes))))
+    rows = _rows(selection, "Exporting")
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        while group := list(itertools.islice(rows, size)):
+            columns = [_column(name, plan, group) for name, plan in plans.items()]
+            writer.write_table(pa.Table.from_arrays(columns, schema=schema))
+
+
+def _has_columns(selection: Selection) -> bool:
+    return selection.schema.form in ("dict", "tuple") and bool(selection.columns)
+
+
+def _rows(selection: Selection, label: str, keys: list[Key] | None = None) -> Iterator[dict[str, Any]]:
+    samples = selection.samples(keys, label=label)
+    if not _has_columns(selection):
+        return ({_WHOLE: sample} for sample in samples)
+    if selection.schema.form == "dict":
+        return samples
+    names = list(map(str, selection.columns))
+    return (dict(zip(names, sample)) for sample in samples)
+
+
+def _survey(selection: Selection, note: Callable[[str | None, str], object]) -> dict[str, Survey]:
+    """Look at every value whose type the index does not settle."""
+    surveys = {_WHOLE: Survey()}
+    unsettled: list[Key] | None = None
+    if _has_columns(selection):
+        surveys = {str(key): Survey() for key in selection.columns}
+        unsettled = []
+        for key, column in selection.columns.items():
+            kinds = {kind.kind for kind in column.types} - {"none"}
+            if column.count < selection.count:
+                note(str(key), "missing values as null")
+            if len(kinds) == 1 and kinds <= _STAND_INS.keys() and selection.schema.form == "dict":
+                surveys[str(key)].add(_STAND_INS[kinds.pop()])
+            else:
+                unsettled.append(key)
+    if unsettled != []:
+        for row in _rows(selection, "Finding types", unsettled):
+            for name, value in row.items():
+                surveys[name].add(value)
+    return surveys
+
+
+def _metadata(selection: Selection, plans: dict[str, Plan]) -> dict[str, str]:
+    """Return the dataset's metadata, and the features by which other tools know images and labels."""
+    metadata = selection.reader.root.metadata
+    features: dict[str, Any] = {}
+    for name, plan in plans.items():
+        if plan.type in (IMAGE, pa.list_(IMAGE)):
+            features[name] = {"_type": "Image"} if plan.type == IMAGE else [{"_type": "Image"}]
+        elif name == "label" and pa.types.is_int64(plan.type) and isinstance(metadata.get("classes"), list):
+            features[name] = {"_type": "ClassLabel", "names": metadata["classes"]}
+    described = {"streamfmt": metadata, "huggingface": features and {"info": {"features": features}}}
+    return {key: json.dumps(value) for key, value in described.items() if value}
+
+
+def _column(name: str, plan: Plan, rows: list[dict[str, Any]]) -> pa.Array:
+    try:
+        return pa.array([plan.fit(row.get(name)) for row in rows], plan.type)
+    except (pa.ArrowException, OverflowError) as error:
+        raise UnsupportedValueError(
+            f"Parquet cannot hold the column {name!r} as {plan.type} ({error}). "
+            "Export JSON Lines, or leave the column out with --columns."
+        ) from error
