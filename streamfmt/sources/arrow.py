@@ -5,8 +5,10 @@ from __future__ import annotations
 import abc
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +19,7 @@ from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Piece, Reader, Records
 
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _BATCH_ROWS = 4096
 # A worker decodes a row group from its start to reach its own slice, so slices are large and few.
 _SLICE_BYTES, _SLICE_ROWS, _MOST_SLICES = 8 << 20, 1 << 16, 16
@@ -31,8 +34,15 @@ class _TableReader(Reader[Piece]):
         for file in sources:
             with contextlib.suppress(InputError):  # reading the file will tell the user
                 schema = self._schema(file)
-                self.columns, self._labels = schema.names, arrow_values.class_names(schema)
+                self.columns = [*schema.names, *_folder_values(file)]
+                self._labels = arrow_values.class_names(schema)
                 break
+        self._text_partitions = {
+            name
+            for file in sources
+            for name, text in _folder_values(file).items()
+            if text is not None and not _INTEGER.fullmatch(text)
+        }
         wanted = {name: names for name, names in self._labels.items() if self._wanted(name)}
         self.classes = wanted.get("label") or (next(iter(wanted.values())) if len(wanted) == 1 else ())
         self.metadata = {"column_classes": wanted} if len(wanted) > 1 else {}
@@ -42,6 +52,12 @@ class _TableReader(Reader[Piece]):
 
     def _wanted(self, name: str) -> bool:
         return self.options.columns is None or name in self.options.columns
+
+    def _partition(self, file: SourceFile) -> dict[str, str | int | None]:
+        return {
+            name: text if text is None or name in self._text_partitions else int(text)
+            for name, text in _folder_values(file).items()
+        }
 
     def _check(self, schema: pa.Schema) -> None:
         if len(set(schema.names)) < len(schema.names):
@@ -53,7 +69,7 @@ class _TableReader(Reader[Piece]):
                     "Convert the files apart, or leave the column out with --columns."
                 )
 
-    def _rows(self, batch: pa.RecordBatch, schema: pa.Schema, first: int) -> Records:
+    def _rows(self, file: SourceFile, batch: pa.RecordBatch, schema: pa.Schema, first: int) -> Records:
         features = arrow_values.features(schema)
         columns = {}
         unfinished = {}
@@ -67,11 +83,12 @@ class _TableReader(Reader[Piece]):
                 yield first, Bad(f"column {name!r} holds what Python cannot: {error}.")
                 return
             half = batch.num_rows // 2
-            yield from self._rows(batch.slice(0, half), schema, first)
-            yield from self._rows(batch.slice(half), schema, first + half)
+            yield from self._rows(file, batch.slice(0, half), schema, first)
+            yield from self._rows(file, batch.slice(half), schema, first + half)
             return
+        shared = {name: value for name, value in self._partition(file).items() if name not in schema.names}
         for number, *values in zip(range(first, first + batch.num_rows), *columns.values()):
-            sample = dict(zip(columns, values))
+            sample = dict(zip(columns, values)) | shared
             try:
                 for name, finish in unfinished.items():
                     if sample[name] is not None:
@@ -84,42 +101,51 @@ class _TableReader(Reader[Piece]):
 
 @dataclass(frozen=True, slots=True)
 class _Slice:
-    """Some rows of a row group."""
+    """The rows from `start` to `end` of one large row group, or of several small ones."""
 
-    group: int
-    rows_above: int  # in the groups before it
+    groups: list[int]
+    rows_above: int  # in the groups before them
     start: int
     end: int
+    batch_rows: int
 
 
 class ParquetReader(_TableReader[_Slice]):
     def cut(self, file: SourceFile) -> Iterator[_Slice]:
         with self._open(file) as parquet:
             self._check(parquet.schema_arrow)
-            groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-        above = 0
-        for index, group in enumerate(groups):
-            rows = group.num_rows
-            slices = min(max(group.total_byte_size // _SLICE_BYTES, rows // _SLICE_ROWS, 1), _MOST_SLICES)
-            step = max(math.ceil(rows / slices), 1)
-            for start in range(0, rows, step):
-                yield _Slice(index, above, start, min(start + step, rows))
-            above += rows
+            described = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+        groups: list[int] = []
+        above = rows = size = 0
+        for index, group in enumerate(described):
+            groups.append(index)
+            rows, size = rows + group.num_rows, size + group.total_byte_size
+            slices = min(max(size // _SLICE_BYTES, rows // _SLICE_ROWS), _MOST_SLICES)
+            if slices or index == len(described) - 1:
+                step = max(math.ceil(rows / max(slices, 1)), 1)
+                batch_rows = min(rows * PIECE_BYTES // max(size, 1) + 1, _BATCH_ROWS)
+                for start in range(0, rows, step):
+                    yield _Slice(groups, above, start, min(start + step, rows), batch_rows)
+                groups, above, rows, size = [], above + rows, 0, 0
 
     def read(self, file: SourceFile, piece: _Slice) -> Records:
-        with self._open(file, f"row group {piece.group}") as parquet:
-            schema, group = parquet.schema_arrow, parquet.metadata.row_group(piece.group)
-            rows = min(group.num_rows * PIECE_BYTES // (group.total_byte_size + 1) + 1, _BATCH_ROWS)
+        place = f"a part of rows {piece.rows_above + piece.start + 1} to {piece.rows_above + piece.end}"
+        # The columns of a large group are read in turns, far apart; small groups are read straight through.
+        with self._open(
+            file, place, read_ahead=len(piece.groups) > 1 and not self.options.columns
+        ) as parquet:
+            schema = parquet.schema_arrow
             wanted = list(filter(self._wanted, schema.names))
             position = 0
-            for batch in parquet.iter_batches(rows, [piece.group], wanted, use_threads=False):
-                start, end = max(piece.start, position), min(piece.end, position + batch.num_rows)
-                if start < end:
-                    own = batch.slice(start - position, end - start)
-                    yield from self._rows(own, schema, piece.rows_above + start + 1)
-                position += batch.num_rows
-                if position >= piece.end:
-                    break
+            for group in piece.groups:
+                for batch in parquet.iter_batches(piece.batch_rows, [group], wanted, use_threads=False):
+                    start, end = max(piece.start, position), min(piece.end, position + batch.num_rows)
+                    if start < end:
+                        own = batch.slice(start - position, end - start)
+                        yield from self._rows(file, own, schema, piece.rows_above + start + 1)
+                    position += batch.num_rows
+                    if position >= piece.end:
+                        return
 
     def estimate_pieces(self, file: SourceFile) -> int:
         with contextlib.suppress(InputError):
@@ -131,8 +157,10 @@ class ParquetReader(_TableReader[_Slice]):
             return parquet.schema_arrow
 
     @contextlib.contextmanager
-    def _open(self, file: SourceFile, place: str = "it") -> Iterator[pq.ParquetFile]:
-        with self.files.open(file) as stream, _blaming_the_file(place, "Parquet"):
+    def _open(
+        self, file: SourceFile, place: str = "it", read_ahead: bool = False
+    ) -> Iterator[pq.ParquetFile]:
+        with self.files.open(file, read_ahead) as stream, _blaming_the_file(place, "Parquet"):
             yield pq.ParquetFile(stream, buffer_size=PIECE_BYTES, pre_buffer=False)
 
 
@@ -154,7 +182,7 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
     def read(self, file: SourceFile, piece: tuple[int, bytes]) -> Records:
         first, data = piece
         stream = pa.ipc.open_stream(data)
-        return self._rows(stream.read_next_batch(), stream.schema, first)
+        return self._rows(file, stream.read_next_batch(), stream.schema, first)
 
     def _schema(self, file: SourceFile) -> pa.Schema:
         with self._open(file) as (schema, _):
@@ -170,6 +198,12 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
                     stream.read(4)
             batches = pa.ipc.open_stream(stream)
             yield batches.schema, iter(batches)
+
+
+def _folder_values(file: SourceFile) -> dict[str, str | None]:
+    """Return the columns that a partitioned table keeps only in its folders' names, as in year=2024/."""
+    pairs = (folder.split("=", 1) for folder in file.name.split("/")[:-1] if "=" in folder)
+    return {name: None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text) for name, text in pairs}
 
 
 @contextlib.contextmanager

@@ -92,7 +92,6 @@ def estimate_size(files: Files, file: SourceFile) -> int:
         return file.size * expanded // source.tell() if expanded else file.size
 
 
-def _opener(source: IO[bytes]) -> Any:
-    magic = source.read(10)
-    source.seek(0)
+def _opener(source: io.BufferedReader) -> Any:
+    magic = source.peek(10)
     return next((opener for pattern, opener in _OPENERS.items() if re.match(pattern, magic)), None)

@@ -76,8 +76,6 @@ def parser(type_name: str, mark: str, nulls: Collection[str]) -> Callable[[str],
     plain = str.maketrans({mark: ".", "−": "-"} | dict.fromkeys(_SPACES + ".,".replace(mark, "")))
 
     def digits(cell: str) -> str:
-        if cell.isdigit():
-            return cell
         if not _SIGNED_NUMBER[mark].fullmatch(cell):
             raise ValueError(cell)
         return cell.translate(plain)
@@ -96,7 +94,16 @@ def parser(type_name: str, mark: str, nulls: Collection[str]) -> Callable[[str],
         cell = cell.strip()
         return convert(cell) if cell and cell not in nulls else None
 
-    return parse
+    def parse_quickly(cell: str) -> Any:
+        try:
+            return parse(cell) if "_" in cell else builtin(cell)
+        except ValueError:
+            return parse(cell)
+
+    builtin = int if type_name == "int" else float
+    return (
+        parse_quickly if not nulls and (type_name == "int" or (type_name, mark) == ("float", ".")) else parse
+    )
 
 
 def _whole(text: str) -> int:

@@ -134,8 +134,8 @@ def _try(mark: str, text: str, line: int, whole: bool, options: ReadOptions) -> 
 
 
 def _is_padded(mark: str, text: str) -> bool:
-    lines = [line for line in re.sub(r'"[^"]*"', "x", text[:20_000]).splitlines()[:20] if mark in line]
-    return bool(lines) and not any(re.search(f"{re.escape(mark)}[^ ]", line) for line in lines)
+    unquoted = "\n".join(re.sub(r'"[^"]*"', '"', text[:20_000]).splitlines()[:20])
+    return set(re.findall(f'{re.escape(mark)}([^"\n])', unquoted)) == {" "}
 
 
 def _usual_width(rows: list[_Row]) -> tuple[float, int]:

@@ -11,8 +11,10 @@ from streamfmt.sources.csv_cells import look
 from streamfmt.sources.reader import AmbiguousInputError
 
 # Most columns of numbers are recognised in one pass, without a call for each cell.
-_ALL_INTS = re.compile(r"(?:-?(?:[1-9][0-9]{0,14}|0)\n)*")
-_ALL_POINTS = re.compile(r"(?:-?(?:[1-9][0-9]{0,14}|0)\.[0-9]+\n)*")
+_UNIFORM = {
+    "int": re.compile(r"(?:-?(?:[1-9][0-9]{0,14}|0)\n|\n)*"),
+    "point": re.compile(r"(?:-?(?:[1-9][0-9]{0,14}|0)\.[0-9]{1,99}(?:e[-+][0-9]{2})?\n|\n)*"),
+}
 
 _NEUTRAL = {"int": "int", "long": "int", "exponent": "float", "special": "float"}
 #: For each decimal mark, the type of every look that is a number.
@@ -34,13 +36,14 @@ class Census:
 
     @classmethod
     def of(cls, cells: Sequence[str], lines: Sequence[int], nulls: Collection[str]) -> Census:
-        joined = "\n".join(cells) + "\n"
-        uniform = _ALL_INTS.fullmatch(joined) or (look(cells[0]) == "point" and _ALL_POINTS.fullmatch(joined))
-        if uniform and not nulls and joined.count("\n") == len(cells):
-            looks = [look(cells[0])] * len(cells)
-        else:
-            known = {cell: "empty" if cell.strip() in nulls else look(cell) for cell in set(cells)}
-            looks = list(map(known.__getitem__, cells))
+        first = next((index for index, cell in enumerate(cells) if cell), 0)
+        if not nulls and (name := look(cells[first])) in _UNIFORM:
+            joined = "\n".join(cells) + "\n"
+            if joined.count("\n") == len(cells) and _UNIFORM[name].fullmatch(joined):
+                filled = collections.Counter({name: len(cells) - cells.count("")})
+                return cls(filled, {name: (lines[first], cells[first][:40])})
+        known = {cell: "empty" if cell.strip() in nulls else look(cell) for cell in set(cells)}
+        looks = list(map(known.__getitem__, cells))
         counts = collections.Counter(looks)
         del counts["empty"]
         firsts = {name: looks.index(name) for name in counts}

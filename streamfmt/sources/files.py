@@ -10,7 +10,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote
 
 from streamfmt.errors import NotFoundError, OptionError
@@ -78,10 +78,10 @@ class Files:
             return [_seen_from_above(file) for file in files]
         return files
 
-    def open(self, file: SourceFile) -> IO[bytes]:
+    def open(self, file: SourceFile, read_ahead: bool = True) -> io.BufferedReader:
         if file.local:
             return open(file.path, "rb")
-        return io.BufferedReader(_Ranges(self, file), _REQUEST_BYTES)
+        return io.BufferedReader(_Ranges(self, file), _REQUEST_BYTES if read_ahead else 1)
 
     def read(self, file: SourceFile, span: Span | None = None) -> bytes:
         start, end = (span.start, span.end) if span else (0, file.size)

@@ -66,12 +66,10 @@ def _layout(head: bytes, by_line: bool) -> str:
     if first.startswith(b"["):
         of_objects = first[1:].lstrip()[:1] in (b"{", b"") or first == b"[]"
         return "array" if of_objects or not by_line else "lines"
-    if first == b"{":
-        return "values"
-    if by_line or not first.startswith(b"{"):
-        return "lines"
     # A damaged first line of JSON Lines is followed by a whole one.
-    return "lines" if isinstance(json_values.parse(second), dict) else "values"
+    if not first.startswith(b"{") or isinstance(json_values.parse(second), dict):
+        return "lines"
+    return "lines" if by_line and first != b"{" else "values"
 
 
 def _lines(data: bytes, first_line: int) -> Records:

@@ -39,11 +39,13 @@ class Parts:
 
     def __length_hint__(self) -> int:
         """Estimate their number, for the progress bar."""
-        reader = self._reader
-        return sum(
-            reader.estimate_pieces(file) if reader.cuts(file, self._total_size) else 1
-            for file in self._sources
-        )
+        cut = [file for file in self._sources if self._reader.cuts(file, self._total_size)]
+        whole = len(self._sources) - len(cut)
+        if not cut:
+            return whole
+        largest = max(cut, key=lambda file: file.size)
+        pieces_a_byte = self._reader.estimate_pieces(largest) / largest.size
+        return whole + sum(max(round(file.size * pieces_a_byte), 1) for file in cut)
 
 
 def pieces(reader: Reader[Any], part: Part) -> Iterator[Any]:

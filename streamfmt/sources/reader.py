@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, TypeVar
@@ -43,7 +43,7 @@ class Context:
     files: Files
     note: Callable[[str], None]  # tells the user about a decision or an omission
     classes: Sequence[str] = ()  # those of the dataset that is appended to
-    workers: int | None = None
+    map: Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]] = map  # runs a first pass
 
 
 class Reader(abc.ABC, Generic[Piece]):

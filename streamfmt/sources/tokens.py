@@ -94,7 +94,6 @@ def _load(name: str) -> tuple[Any, str | None]:
 
 def _download(name: str) -> Path:
     hub = import_extra("huggingface_hub", "tokenizers", "--tokenize")
-    hub.utils.disable_progress_bars()
     try:
         path = Path(hub.hf_hub_download(name, "tokenizer.json"))
     except Exception as error:  # the hub's errors share no base class

@@ -12,6 +12,7 @@ import pytest
 
 import streamfmt.format.images
 from streamfmt.errors import InputError
+from streamfmt.storage.store import Store
 from tests.support.raw_input import picture, put, read, same
 
 
@@ -124,3 +125,22 @@ def test_one_large_group_of_rows_is_shared_out(tmp_path, name):
     write(pa.table({"n": np.arange(140_001)}), tmp_path / name)
     reading = read(tmp_path / name)
     assert reading.parts > 1 and reading.column("n") == list(range(140_001))
+
+
+def test_partition_folders_are_columns(tmp_path):
+    rows = [{"n": 1, "year": 2023, "code": "007"}, {"n": 2, "year": 2024, "code": "12"}]
+    pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path, ["year", "code"])
+    assert same(read(tmp_path).clean, rows)
+
+
+@pytest.mark.parametrize(
+    ("group_rows", "columns", "share"), [(10, None, 1.3), (500, None, 1.3), (500, ["n"], 0.3)]
+)
+def test_a_remote_file_is_downloaded_about_once(s3, proxy, group_rows, columns, share):
+    random = np.random.default_rng(0)
+    table = pa.table({"n": range(1000), "blob": [random.bytes(2000) for _ in range(1000)]})
+    pq.write_table(table, sink := pa.BufferOutputStream(), group_rows, write_statistics=False)
+    Store(s3.url, s3.options).write("a.parquet", data := sink.getvalue().to_pybytes())
+    reading = read(f"{s3.url}/a.parquet", storage_options=proxy.options, columns=columns)
+    assert reading.column("n") == list(range(1000))
+    assert proxy.bytes_served < share * len(data) and proxy.requests < 20

@@ -32,7 +32,7 @@ SAVED = {
     "padded title": f"Sales;;\n;;\n{GERMAN}",
     "remarks": f"# exported: today, 5 pm\n# by: me\n{CLEAN}",
     "separator line": f"sep=;\n{GERMAN}",
-    "spaces after commas": 'id, name, price\n1, "Ann, B", 1234.5\n2, "two\nlines", -0.25\n',
+    "spaces after commas": 'id, name, price\n1, "Ann, B", 1234.5\n2,"two\nlines", -0.25\n',
     "spaces in the header": CLEAN.replace("id,name", "id ,name "),
     "trailing delimiters": CLEAN.replace("price\n", "price,\n").replace("5\n", "5,\n"),
     "trailing delimiters below the header": CLEAN.replace("5\n", "5,\n"),

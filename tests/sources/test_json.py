@@ -69,6 +69,12 @@ def test_a_bad_line_is_named_and_its_neighbours_are_read(tmp_path, line, reason)
     assert reading.bad_places == [3] and reason in reading.bad[0][1]
 
 
+@pytest.mark.parametrize("first", ["{", '{"a": ', "[INFO] begun", "// exported"])
+def test_a_bad_first_line_does_not_hide_the_layout(tmp_path, first):
+    reading = read(put(tmp_path / "a.jsonl", f"{first}\n{LINES}"))
+    assert reading.bad_places == [1] and same(reading.samples, RECORDS)
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_line_numbers_carry_across_pieces(tmp_path, newline):
     lines = ["oops" if number % 37 == 0 else f'{{"n": {number}}}' for number in range(1, 201)]

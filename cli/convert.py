@@ -1,0 +1,193 @@
+"""`streamfmt convert`: raw files to a dataset."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+from typing import Any
+
+import click
+
+from streamfmt.errors import StateError, WorkerError
+from streamfmt.options import parse_size
+from streamfmt.sources.options import CELL_TYPES, FORMATS, LABELS, SPLITS, ReadOptions
+
+from .shared import columns_option, mode_option, parse_columns, storage_option
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_FLAGS = {
+    "resume=False": "--restart",
+    " with resume=True": "",
+    "num_workers=": "--workers=",
+    "num_workers": "--workers",
+}
+_TYPE_NAMES = {"string": "str", "text": "str", "integer": "int", "boolean": "bool"}
+
+
+def _character(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    if text is None or (text == "none" and param.name == "quote"):
+        return text
+    text = _DELIMITER_NAMES.get(text.lower(), text)
+    if len(text) != 1 or not text.isascii() or text in "\r\n\0" or text.isalnum():
+        raise click.BadParameter("Give one ASCII character that is no letter or digit.")
+    return text
+
+
+def _decimal_mark(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    marks = {None: None, "point": ".", ".": ".", "comma": ",", ",": ","}
+    if text not in marks:
+        raise click.BadParameter("Give point or comma.")
+    return marks[text]
+
+
+def _types(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    types = {}
+    for pair in pairs:
+        column, _, name = pair.rpartition("=")
+        types[column] = _TYPE_NAMES.get(name, name)
+        if not column or types[column] not in CELL_TYPES:
+            raise click.BadParameter(f"Write it as COLUMN=TYPE, with one of {', '.join(CELL_TYPES)}.")
+    return types
+
+
+def _note(message: str) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(f"Note: {message}", file=sys.stderr)
+
+
+@click.command(
+    "convert",
+    epilog="""\b
+Examples:
+  streamfmt convert reviews.jsonl.gz data/reviews
+  streamfmt convert photos/ s3://bucket/photos
+  streamfmt convert 's3://bucket/raw/*.parquet' data/text --columns id,text
+  streamfmt convert books/ data/tokens --tokenize openai-community/gpt2
+  streamfmt convert sales.csv data/sales --type zip=str --null n/a --on-error skip
+  streamfmt convert 'shards/train-{000..127}.tar' data/train --executor ray
+
+After an interruption, the same command continues where it stopped.""",
+)
+@click.argument("places", metavar="SRC... DST", nargs=-1)
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    metavar="FORMAT",
+    help=f"One of {', '.join(FORMATS)}. By default, the files' names and content decide.",
+)
+@columns_option
+@click.option(
+    "--tokenize", metavar="NAME_OR_FILE", help="Store text as token ids: a Hub name or a tokenizer.json."
+)
+@click.option("--text-column", metavar="NAME", help="The column to tokenize.  [default: text]")
+@click.option(
+    "--eos-token", metavar="TOKEN", help="The token that ends each text.  [default: the tokenizer's]"
+)
+@click.option("--workers", type=click.IntRange(min=0), metavar="N", help="Processes.  [default: one a core]")
+@click.option("--executor", type=click.Choice(["process", "ray"]), default="process", show_default=True)
+@mode_option
+@click.option("--compression", default="zstd", show_default=True, metavar="zstd[:LEVEL]|none")
+@click.option(
+    "--chunk-bytes", default="64MiB", show_default=True, metavar="SIZE", help="Data in a stored file."
+)
+@click.option(
+    "--chunk-size", type=click.IntRange(min=1), metavar="N", help="The most samples in a stored file."
+)
+@click.option(
+    "--block-bytes", default="2MiB", show_default=True, metavar="SIZE", help="The unit of download."
+)
+@click.option(
+    "--on-error",
+    type=click.Choice(["raise", "skip"]),
+    default="raise",
+    show_default=True,
+    help="Stop at a bad record, or leave it out and list it.",
+)
+@click.option("--restart", is_flag=True, help="Start afresh, and do not continue an interrupted run.")
+@click.option("--progress/--quiet", default=None, help="Show a progress bar.  [default: on a terminal]")
+@storage_option
+@click.option(
+    "--max-record-size",
+    default="64MiB",
+    show_default=True,
+    metavar="SIZE",
+    help="Text, JSON, CSV: the limit.",
+)
+@click.option("--encoding", metavar="NAME", help="Text, JSON, CSV: such as cp1251.  [default: detected]")
+@click.option("--split", type=click.Choice(SPLITS), help="Text, .npy: what makes one sample.")
+@click.option("--labels", type=click.Choice(LABELS), help="Folders: which folder names a file's class.")
+@click.option("--json-key", metavar="KEY", help="JSON: the samples are the list under this key.")
+@click.option(
+    "--delimiter", metavar="CHAR", callback=_character, help="CSV: such as ';' or tab.  [default: detected]"
+)
+@click.option("--quote", metavar="CHAR|none", callback=_character, help='CSV: the quote.  [default: "]')
+@click.option("--decimal", metavar="point|comma", callback=_decimal_mark, help="CSV: the decimal mark.")
+@click.option(
+    "--header-line", type=click.IntRange(min=0), metavar="N", help="CSV: the header's line; 0 for none."
+)
+@click.option("--names", metavar="A,B", multiple=True, callback=parse_columns, help="CSV: name the columns.")
+@click.option(
+    "--type",
+    metavar="COLUMN=TYPE",
+    multiple=True,
+    callback=_types,
+    help=f"CSV: a column's type, one of {', '.join(CELL_TYPES)}. Repeat it for more.",
+)
+@click.option("--null", metavar="TEXT", multiple=True, help="CSV: a cell that means no value, such as n/a.")
+def command(
+    places: tuple[str, ...],
+    compression: str,
+    restart: bool,
+    progress: bool | None,
+    **given: Any,
+) -> None:
+    """Turn files, folders, globs or URLs into a dataset at DST.
+
+    It reads JSON Lines, JSON arrays, CSV, TSV and text (also as .gz, .zst, .bz2 or .xz), Parquet, Arrow,
+    .npy, folders of images, audio or any files, WebDataset tar shards and MDS shards.
+    """
+    if len(places) < 2:
+        raise click.UsageError("Give what to convert, and then the folder or URL to write the dataset to.")
+    from streamfmt.sources.convert import convert
+    from streamfmt.storage.location import redact
+
+    *sources, destination = places
+    given["max_record_size"] = parse_size("--max-record-size", given["max_record_size"], minimum=16)
+    if given["delimiter"] == (given["quote"] or '"'):
+        raise click.UsageError("--delimiter and --quote must differ.")
+    options = ReadOptions(**{field.name: given.pop(field.name) for field in dataclasses.fields(ReadOptions)})
+    try:
+        report = convert(
+            sources,
+            destination,
+            options,
+            note=_note,
+            compression=None if compression.lower() == "none" else compression,
+            resume=not restart,
+            progress=sys.stderr.isatty() if progress is None else progress,
+            **given,
+        )
+    except KeyboardInterrupt as interruption:
+        interruption.add_note("Run the same command to continue.")
+        raise
+    except (StateError, WorkerError) as error:
+        raise type(error)(_in_flags(str(error))) from error
+    for failure in report.failures:
+        click.echo(f"Skipped {failure.error}", err=True)
+    skipped = f" Skipped {_count(len(report.failures), 'bad record')}." if report.failures else ""
+    wrote = f"Wrote {_count(report.samples, 'sample')} to {redact(destination)}"
+    click.echo(f"{wrote} (version {report.version}).{skipped}")
+
+
+def _in_flags(message: str) -> str:
+    """Return a message of `optimize` in the command's terms."""
+    message = re.sub(r"identity\['(.*?)'\]", r"\1", message)
+    for argument, flag in _FLAGS.items():
+        message = message.replace(argument, flag)
+    return message
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

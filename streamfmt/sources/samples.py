@@ -1,0 +1,93 @@
+"""Turns a part of the input into finished samples: chosen columns, tokens, and bad records named."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from streamfmt.errors import ColumnError, InputError, UnsupportedValueError
+from streamfmt.options import suggest
+from streamfmt.sources import tokens
+from streamfmt.sources.parts import Part, records
+from streamfmt.sources.reader import Bad, Reader
+from streamfmt.writing.skipped import Skipped
+
+#: How many records are looked at, before the work starts, for a good one and for the named columns.
+_LOOK_AHEAD = 100_000
+
+
+class SampleMaker:
+    """The function that `optimize` calls on each part."""
+
+    def __init__(self, reader: Reader[Any], tokenizer: tokens.Tokenizer | None, skip: bool) -> None:
+        self._reader = reader
+        self._tokenizer = tokenizer
+        self._skip = skip
+
+    def __call__(self, part: Part) -> Generator[Any, None, None]:
+        finishes = self._tokenizer or self._reader.options.columns
+        for number, record in records(self._reader, part):
+            sample = self._finish(record) if finishes else record
+            if type(sample) is not Bad:
+                try:
+                    yield sample
+                    continue
+                except UnsupportedValueError as refusal:  # the writer throws it back
+                    sample = Bad(str(refusal))
+            yield Skipped(self._blame(part, number, sample))
+
+    def look_ahead(self, parts: Iterable[Part]) -> None:
+        """Refuse, before anything is written, an input with no sample or without a named column."""
+        wanted = self._reader.options.columns or []
+        seen: dict[str, None] = dict.fromkeys(self._reader.columns or ())
+        count, good, problem = 0, False, ""
+        for part, number, record in itertools.islice(self._records(parts), _LOOK_AHEAD):
+            count += 1
+            if isinstance(record, dict) and self._reader.columns is None:
+                seen |= dict.fromkeys(record)
+            if isinstance(sample := self._finish(record), Bad):
+                problem = problem or self._blame(part, number, sample)
+            else:
+                good = True
+            if good and (self._reader.columns is not None or seen.keys() >= set(wanted)):
+                break
+        if not good:
+            raise InputError(
+                f"No record of the first {count:,} can be converted. {problem}"
+                if problem
+                else "The input holds no records, so nothing was written."
+            )
+        for name in wanted:
+            if name in seen:
+                continue
+            hint = suggest(name, seen)
+            if hint or count < _LOOK_AHEAD or seen.keys().isdisjoint(wanted):
+                listing = ", ".join(map(repr, itertools.islice(seen, 30))) or "none"
+                raise ColumnError(f"The input has no column {name!r}.{hint} Its columns: {listing}.")
+            self._reader.context.note(f"None of the first {count:,} records has the column {name!r}.")
+
+    def _records(self, parts: Iterable[Part]) -> Iterator[tuple[Part, int | None, Any]]:
+        return ((part, number, record) for part in parts for number, record in records(self._reader, part))
+
+    def _finish(self, record: Any) -> Any:
+        if isinstance(record, Bad):
+            return record
+        if columns := self._reader.options.columns:
+            if not isinstance(record, dict):
+                return Bad(
+                    f"it is a {type(record).__name__}, and has no columns for --columns to choose from."
+                )
+            record = {name: record[name] for name in columns if name in record}
+        try:
+            return self._tokenizer(record) if self._tokenizer else record
+        except InputError as error:
+            return Bad(str(error))
+
+    def _blame(self, part: Part, number: int | None, bad: Bad) -> str:
+        """Return what to report about a bad record, or raise it if such records are not skipped."""
+        place = f"{part.file}, {self._reader.unit} {number}" if number else part.file
+        message = f"{place}: {bad.reason}"
+        if not self._skip:
+            raise InputError(f"{message} To leave out bad records and list them, give --on-error skip.")
+        return message
