@@ -98,7 +98,9 @@ class _Blend(type):
 
 
 @functools.cache
-def _blend(original: type[BaseException]) -> type[SampleError]:
+def blended(original: type[BaseException]) -> type[SampleError]:
+    """Return the class that is both a `SampleError` and an `original`."""
+
     def initialise(self: BaseException, message: str) -> None:
         self.args = (message,)
 
@@ -108,12 +110,12 @@ def _blend(original: type[BaseException]) -> type[SampleError]:
         "__init__": initialise,
         "__reduce__": lambda self: (type(self), self.args),
     }
-    blended: Any = _Blend(original.__name__, (SampleError, original), members)
-    return blended  # type: ignore[no-any-return]
+    both: Any = _Blend(original.__name__, (SampleError, original), members)
+    return both  # type: ignore[no-any-return]
 
 
 # torch's own workers pickle an error's class, which a class made at run time must spell out.
-copyreg.pickle(_Blend, lambda cls: (_blend, (cls.original,)))  # type: ignore[arg-type,return-value]
+copyreg.pickle(_Blend, lambda cls: (blended, (cls.original,)))  # type: ignore[arg-type,return-value]
 
 
 def blame(error: Exception, where: str) -> StreamfmtError:
@@ -125,11 +127,11 @@ def blame(error: Exception, where: str) -> StreamfmtError:
         # A StopIteration would end the caller's loop silently.
         stops = isinstance(error, StopIteration | StopAsyncIteration)
         try:
-            blamed = SampleError(message) if stops else _blend(type(error))(message)
+            blamed = SampleError(message) if stops else blended(type(error))(message)
         except TypeError:  # the class cannot be subclassed, or not built from one message
             blamed = SampleError(message)
-        for name, value in vars(error).items():
-            vars(blamed).setdefault(name, value)
+    for name, value in vars(error).items():
+        vars(blamed).setdefault(name, value)
     blamed.__cause__ = error
     return blamed
 

@@ -21,6 +21,8 @@ class Codec(NamedTuple):
 class UnknownCodecError(OptionError, LookupError):
     """A stored value needs a codec that this process has not registered."""
 
+    codec = ""
+
 
 BY_NAME: dict[str, Codec] = {}
 BY_CLASS: dict[type, Codec] = {}
@@ -43,10 +45,12 @@ def register(codec: Codec) -> None:
 def find(name: str) -> Codec:
     """Return the codec of this name."""
     if name not in BY_NAME:
-        raise UnknownCodecError(
+        error = UnknownCodecError(
             f"a value was stored with the codec {name!r}. Call streamfmt.register_codec({name!r}, ...) "
             "before reading, or leave its column out with columns=."
         )
+        error.codec = name
+        raise error
     return BY_NAME[name]
 
 

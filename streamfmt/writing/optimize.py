@@ -14,6 +14,7 @@ from typing import Any
 
 from streamfmt.errors import OptionError
 from streamfmt.options import check_callable, check_choice, check_int, suggest
+from streamfmt.shipping import sending_code_of
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import commit
@@ -24,7 +25,6 @@ from streamfmt.writing.parallel.journal import Journal
 from streamfmt.writing.parallel.processes import ProcessCrew
 from streamfmt.writing.parallel.ray_crew import RayCrew
 from streamfmt.writing.parallel.schedule import Schedule
-from streamfmt.writing.parallel.shipping import sending_code_of
 from streamfmt.writing.parallel.tally import Tally
 from streamfmt.writing.settings import Settings
 from streamfmt.writing.skipped import Failure

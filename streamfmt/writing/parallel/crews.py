@@ -5,19 +5,19 @@ from __future__ import annotations
 import abc
 import functools
 import os
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+from streamfmt import shipping
 from streamfmt.errors import WorkerError
 from streamfmt.format import codecs
-from streamfmt.writing.parallel import shipping
 from streamfmt.writing.parallel.jobs import Context
+from streamfmt.writing.parallel.parts import Payload
 
 #: Called with the context, an argument and a loader for each payload. Returns a result and a payload.
-Job = Callable[..., tuple[Any, bytes]]
+Job = Callable[..., tuple[Any, Payload]]
 
 
 class WorkerLost(Exception):
@@ -117,9 +117,9 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def loaders(payloads: Sequence[bytes]) -> list[Callable[[], bytes]]:
+def loaders(payloads: Sequence[Payload]) -> list[Callable[[], Payload]]:
     """Return payloads that are at hand as jobs take them."""
-    return [functools.partial(bytes, payload) for payload in payloads]
+    return [functools.partial(memoryview, payload) for payload in payloads]
 
 
 def pack_context(context: Context) -> bytes:
@@ -133,23 +133,25 @@ def pack_call(job: Job, argument: Any) -> bytes:
     return shipping.dumps((job, argument), "An input", "Give plain values, such as paths")
 
 
-_worker = threading.local()
+@functools.lru_cache(maxsize=1)
+def _load_context(packed: bytes) -> Context:
+    context: Context
+    context, known = shipping.loads(packed, "fn")
+    codecs.adopt(known)
+    return context
 
 
-def run_packed(context: bytes, call: bytes, payloads: Sequence[Any], **changes: Any) -> tuple[Any, bytes]:
+def run_packed(context: bytes, call: bytes, payloads: Sequence[Any], **changes: Any) -> tuple[Any, Payload]:
     """Run a job in a worker, which loads the context once. An error is returned, to keep its type."""
     try:
-        if getattr(_worker, "packed", None) != context:
-            loaded, known = shipping.loads(context, "fn")
-            codecs.adopt(known)
-            _worker.packed, _worker.context = context, replace(loaded, **changes)
+        loaded = replace(_load_context(context), **changes)
         job, argument = shipping.loads(call, "its inputs")
-        done: tuple[Any, bytes] = job(_worker.context, argument, *payloads)
+        done: tuple[Any, Payload] = job(loaded, argument, *payloads)
     except Exception as error:  # noqa: BLE001
         return shipping.Raised(error), b""
     return done
 
 
-def run_remotely(context: bytes, call: bytes, *payloads: bytes) -> tuple[Any, bytes]:
+def run_remotely(context: bytes, call: bytes, *payloads: Payload) -> tuple[Any, Payload]:
     """Run a job whose payloads have come with it."""
     return run_packed(context, call, loaders(payloads))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, MutableSequence
@@ -17,11 +18,11 @@ from streamfmt.errors import NotFoundError, OptionError, UnsupportedValueError, 
 from streamfmt.format.compress import Compressor
 from streamfmt.format.contents import Contents
 from streamfmt.format.rows import Key, Row, encode_sample
+from streamfmt.shipping import Raised
 from streamfmt.storage.store import Store
 from streamfmt.writing.parallel.bundles import large_bytes
 from streamfmt.writing.parallel.inputs import name_input
-from streamfmt.writing.parallel.parts import ENTRY, Fault, count_rows, pack_rows, unpack_rows
-from streamfmt.writing.parallel.shipping import Raised
+from streamfmt.writing.parallel.parts import ENTRY, Fault, Payload, count_rows, pack_rows, unpack_rows
 from streamfmt.writing.pipeline import Pipeline
 from streamfmt.writing.settings import Settings
 from streamfmt.writing.skipped import Skipped
@@ -48,19 +49,19 @@ class Context:
     witness: str
     #: Holds the position of the input at hand, where the main process can read it after a crash.
     at_hand: MutableSequence[int] = field(default_factory=lambda: [0])
+    #: Called when a job has only its uploads left to wait for.
+    on_idle: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
     def pipeline(self, compressor: Compressor) -> Iterator[Pipeline]:
         """Open a pipeline, which is stopped on the way out."""
         try:
-            if self.witness:
-                self.store.read(self.witness)
+            _look_once(self.store, self.witness)
         except NotFoundError:
             raise OptionError(
                 f"A worker does not see the files that optimize wrote in {self.store.url}. "
                 "Write to storage that every worker shares, such as S3 or a network file system."
             ) from None
-        self.witness = ""
         pipeline = Pipeline(self.store, self.settings, compressor)
         try:
             yield pipeline
@@ -107,7 +108,7 @@ class Order(NamedTuple):
     more: bool
 
 
-def run_task(context: Context, task: Task) -> tuple[Outcome, bytes]:
+def run_task(context: Context, task: Task) -> tuple[Outcome, Payload]:
     """Run `fn` on inputs until there are enough rows. Many rows are returned apart, as a payload."""
     began = time.monotonic()
     rows = _Rows(context, task.compressor)
@@ -133,18 +134,18 @@ def run_task(context: Context, task: Task) -> tuple[Outcome, bytes]:
                 if count:
                     entries.append((stop, count, size, 0))
             stop += 1
-            if rows.packed_bytes >= PART_BYTES or time.monotonic() - began > task.patience:
+            if len(rows.payload) >= PART_BYTES or time.monotonic() - began > task.patience:
                 break
-    payload = rows.payload()
+    payload = rows.finish()
     seconds = time.monotonic() - began
     small = len(payload) < _SMALL_BYTES
-    inline = payload if small or (task.saving and len(payload) < SLOW_RATE * seconds) else None
+    inline = bytes(payload) if small or (task.saving and len(payload) < SLOW_RATE * seconds) else None
     outcome = Outcome(stop, np.array(entries, ENTRY), rows.faults, inline, large, raised, seconds)
     # The payload never depends on the time taken, since Ray may run the job again to get it back.
     return outcome, b"" if small else payload
 
 
-def store_bundles(context: Context, order: Order, *payloads: Callable[[], bytes]) -> tuple[Written, bytes]:
+def store_bundles(context: Context, order: Order, *payloads: Callable[[], Payload]) -> tuple[Written, bytes]:
     """Cut, compress and upload the rows of some bundles."""
     compressor = _own(order.compressor)
     with context.pipeline(compressor) as pipeline:
@@ -159,7 +160,13 @@ def store_bundles(context: Context, order: Order, *payloads: Callable[[], bytes]
                 for run in unpack_rows(payload, start, stop):
                     pipeline.extend(run)
             pipeline.end_chunk(more=order.more)
+        context.on_idle()
         return Written(pipeline.finish(), compressor), b""
+
+
+@functools.lru_cache(maxsize=1)
+def _look_once(store: Store, name: str) -> None:
+    store.read(name)
 
 
 def _own(compressor: Compressor) -> Compressor:
@@ -176,22 +183,21 @@ class _Rows:
 
     def __init__(self, context: Context, compressor: Compressor) -> None:
         self.faults: list[Fault] = []
-        self.packed_bytes = 0
+        self.payload = bytearray()
         self.stack = contextlib.ExitStack()
         #: Set while the input at hand is large.
         self.pipeline: Pipeline | None = None
         self._context = context
         self._compressor = compressor
         self._large = large_bytes(context.settings)
-        self._runs: list[bytes] = []
         self._open: list[Row] = []
         self._open_bytes = 0
         self._keys: tuple[Key, ...] = ()
-        self._runs_before = self._open_before = self._faults_before = 0
+        self._packed_before = self._open_before = self._faults_before = 0
 
     def add(self, position: int, item: Any) -> tuple[int, int]:
         """Add an input's rows, and return their number and their bytes."""
-        self._runs_before, self._open_before = len(self._runs), len(self._open)
+        self._packed_before, self._open_before = len(self.payload), len(self._open)
         self._faults_before = len(self.faults)
         count = size = weight = 0
         for row in self._encode(position, item):
@@ -207,7 +213,7 @@ class _Rows:
 
     def undo(self) -> None:
         """Forget all that came of the input at hand."""
-        del self._runs[self._runs_before :], self._open[self._open_before :]
+        del self.payload[self._packed_before :], self._open[self._open_before :]
         del self.faults[self._faults_before :]
         self.stack.close()
         self.pipeline = None
@@ -217,9 +223,11 @@ class _Rows:
         assert self.pipeline is not None
         return Written(self.pipeline.finish(more=True), self._compressor)
 
-    def payload(self) -> bytes:
+    def finish(self) -> bytearray:
         """Return all the rows, packed."""
-        return b"".join([*self._runs, pack_rows(self._open) if self._open else b""])
+        if self._open:
+            pack_rows(self._open, self.payload)
+        return self.payload
 
     def _encode(self, position: int, item: Any) -> Iterator[Row]:
         try:
@@ -248,23 +256,20 @@ class _Rows:
 
     def _spill(self, large: bool) -> None:
         if self._open_before:
-            self._pack(self._open[: self._open_before])
+            pack_rows(self._open[: self._open_before], self.payload)
             del self._open[: self._open_before]
-            self._runs_before, self._open_before = len(self._runs), 0
+            self._packed_before, self._open_before = len(self.payload), 0
         if large and self.pipeline is None:
             self._compressor = _own(self._compressor)
             self.pipeline = self.stack.enter_context(self._context.pipeline(self._compressor))
-            while len(self._runs) > self._runs_before:
-                self.pipeline.extend(next(unpack_rows(self._runs.pop(self._runs_before))))
+            packed, self.payload = self.payload, self.payload[: self._packed_before]
+            for run in unpack_rows(memoryview(packed)[self._packed_before :]):
+                self.pipeline.extend(run)
         if self.pipeline is None:
-            self._pack(self._open)
+            pack_rows(self._open, self.payload)
         else:
             self.pipeline.extend(self._open)
         self._open, self._open_bytes = [], 0
-
-    def _pack(self, rows: list[Row]) -> None:
-        self._runs.append(pack_rows(rows))
-        self.packed_bytes += len(self._runs[-1])
 
 
 def _after_refusal(generator: Generator[Any, Any, Any], error: Exception) -> Iterable[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -19,7 +20,10 @@ from streamfmt.format.types import ValueType
 #: One input that gave samples. `mark` is the hash of all the inputs before it.
 ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("mark", "<u8")])
 
-_HEAD = np.dtype([("rows", "<u8"), ("size", "<u8")])
+#: Packed rows.
+Payload = bytes | bytearray | memoryview
+
+_HEAD = struct.Struct("<QQ")  # the rows and the bytes of the run that follows
 
 
 class Fault(NamedTuple):
@@ -67,8 +71,8 @@ class Part(Span):
         return replace(self, start=start, stop=stop, mark=mark, faults=faults, entries=entries, first=first)
 
 
-def pack_rows(rows: Sequence[Row]) -> bytes:
-    """Return rows as bytes. Such runs of bytes can be joined."""
+def pack_rows(rows: Sequence[Row], payload: bytearray) -> None:
+    """Add rows to the end of a payload."""
     cells = list(itertools.chain.from_iterable(map(itemgetter(1), rows)))
     fields = [
         _tabulate(list(map(itemgetter(0), rows))),
@@ -78,16 +82,17 @@ def pack_rows(rows: Sequence[Row]) -> bytes:
     ]
     packer = msgpack.Packer(unicode_errors="surrogatepass", autoreset=False)
     packer.pack(fields)
-    body = packer.getbuffer()
-    return b"".join([np.array((len(rows), len(body)), _HEAD).tobytes(), body])
+    with packer.getbuffer() as body:
+        payload += _HEAD.pack(len(rows), len(body))
+        payload += body
 
 
-def count_rows(payload: bytes) -> int:
-    """Return how many rows are packed in some bytes."""
+def count_rows(payload: Payload) -> int:
+    """Return how many rows are packed in a payload."""
     return sum(rows for rows, _ in _runs(payload))
 
 
-def unpack_rows(payload: bytes, start: int = 0, stop: int | None = None) -> Iterator[list[Row]]:
+def unpack_rows(payload: Payload, start: int = 0, stop: int | None = None) -> Iterator[list[Row]]:
     """Yield the rows from `start` to `stop`, some at a time."""
     first = 0
     for count, body in _runs(payload):
@@ -96,12 +101,12 @@ def unpack_rows(payload: bytes, start: int = 0, stop: int | None = None) -> Iter
         first += count
 
 
-def _runs(payload: bytes) -> Iterator[tuple[int, memoryview]]:
+def _runs(payload: Payload) -> Iterator[tuple[int, memoryview]]:
     view = memoryview(payload)
     while len(view):
-        rows, size = np.frombuffer(view, _HEAD, 1)[0].tolist()
-        yield rows, view[_HEAD.itemsize : _HEAD.itemsize + size]
-        view = view[_HEAD.itemsize + size :]
+        rows, size = _HEAD.unpack_from(view)
+        yield rows, view[_HEAD.size : _HEAD.size + size]
+        view = view[_HEAD.size + size :]
 
 
 def _tabulate(values: list[Hashable]) -> tuple[list[Hashable], list[int]]:

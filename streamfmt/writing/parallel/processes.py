@@ -11,17 +11,19 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamfmt.errors import WorkerError
 from streamfmt.writing.parallel.bundles import large_bytes
 from streamfmt.writing.parallel.crews import Crew, Job, WorkerLost, pack_call, pack_context, usable_cpus
 from streamfmt.writing.parallel.jobs import PART_BYTES, Context
 from streamfmt.writing.parallel.spool import Place, Spool
+from streamfmt.writing.parallel.worker import Message
 
 # A new interpreter, since a fork would inherit locks that threads hold, and multiprocessing's own
 # start would run the user's script again.
@@ -40,19 +42,26 @@ class _Spooled:
         weakref.finalize(self, spool.release, place.pages)
 
 
+class _Queued(NamedTuple):
+    future: Future[Any]
+    call: bytes
+    payloads: Sequence[Any]
+
+
 class ProcessCrew(Crew):
     """Starts its workers at once, so that they load while the run is being set up."""
+
+    backlog = 2  # a worker may be uploading for one job while it runs the next
 
     def __init__(self, workers: int) -> None:
         self.size = workers
         self._spool = Spool()
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], bytes, Sequence[Any]] | None] = queue.SimpleQueue()
-        self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
-        self._threads: list[threading.Thread] = []
+        self._jobs: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
+        self._workers: list[_Worker] = []
         self._unfinished = 0
         try:
             for number in range(workers):
-                self._workers.append(self._launch(number))
+                self._workers.append(_Worker(number, self._spool, max(1, usable_cpus() // workers)))
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -60,16 +69,13 @@ class ProcessCrew(Crew):
             raise
 
     def start(self, context: Context) -> None:
-        self._payload_bytes = PART_BYTES + large_bytes(context.settings)
         greeting = (sys.argv, pack_context(context))
-        for number in range(self.size):
-            thread = threading.Thread(target=self._attend, args=(number, greeting), daemon=True)
-            thread.start()
-            self._threads.append(thread)
+        for worker in self._workers:
+            worker.attend(greeting, self._jobs, PART_BYTES + large_bytes(context.settings))
 
     def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         future: Future[Any] = Future()
-        self._jobs.put((future, pack_call(job, argument), payloads))
+        self._jobs.put(_Queued(future, pack_call(job, argument), payloads))
         self._unfinished += 1
         return future
 
@@ -79,74 +85,123 @@ class ProcessCrew(Crew):
 
     def close(self) -> None:
         try:
-            for _ in self._threads:
+            for _ in self._workers:
                 self._jobs.put(None)
             # Idle workers end by themselves, which flushes the files that `fn` has left open.
-            if self._threads and not self._unfinished:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    for process, _ in self._workers:
-                        process.wait(_EXIT_SECONDS)
+            deadline = time.monotonic() + (0 if self._unfinished else _EXIT_SECONDS)
+            for worker in self._workers:
+                worker.wait(deadline)
         finally:
-            for process, _ in self._workers:
-                if process.returncode is None:
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-            for thread in self._threads:
-                thread.join(1)
-            for _, connection in self._workers[len(self._threads) :]:
-                connection.close()
+            for worker in self._workers:
+                worker.kill()
+            for worker in self._workers:
+                worker.close()
             self._spool.close()
 
-    def _launch(self, number: int) -> tuple[subprocess.Popen[bytes], Connection]:
-        # Libraries would otherwise start a thread for each processor in every worker.
-        threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // self.size))}
+
+class _Worker:
+    """A process, with one thread that brings it jobs and one that takes its answers."""
+
+    def __init__(self, number: int, spool: Spool, cpus: int) -> None:
+        self._number = number
+        self._spool = spool
+        self._threads: list[threading.Thread] = []
+        self._free = threading.Semaphore(0)
+        self._lock = threading.Lock()
+        self._pending: dict[int, tuple[_Queued, list[int]]] = {}
+        self._lost: Exception | None = None
         path = json.dumps([os.fspath(folder) for folder in sys.path])
         ours, theirs = socket.socketpair()
         with ours, theirs:
             for end in (ours, theirs):
                 end.setblocking(True)  # whatever socket.setdefaulttimeout says
-            shared = (theirs.fileno(), self._spool.descriptor)
-            process = subprocess.Popen(
+            shared = (theirs.fileno(), spool.descriptor)
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, path, *map(str, (os.getpid(), number, *shared))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=shared,
-                env={**threads, **os.environ},
+                # Libraries would otherwise start a thread for each processor in every worker.
+                env={"OMP_NUM_THREADS": str(cpus), **os.environ},
                 process_group=0,  # Ctrl-C then reaches only the main process, which stops the workers
             )
-            return process, Connection(ours.detach())
+            self._connection = Connection(ours.detach())
 
-    def _attend(self, number: int, greeting: Any) -> None:
-        """Bring jobs to one worker, and their results back."""
-        with self._workers[number][1] as connection:
-            with contextlib.suppress(OSError):  # its first job will report that it is dead
-                connection.send(greeting)
-            while job := self._jobs.get():
-                try:
-                    job[0].set_result(self._exchange(number, job[1], job[2]))
-                except Exception as error:  # noqa: BLE001
-                    job[0].set_exception(error)
-                    return
-                del job
+    def attend(self, greeting: Any, jobs: queue.SimpleQueue[_Queued | None], room: int) -> None:
+        """Begin to take jobs from the queue. Each may leave a payload of `room` bytes in the spool."""
+        for target, args in ((self._feed, (greeting, jobs, room)), (self._listen, ())):
+            thread = threading.Thread(target=target, args=args, name="streamfmt-worker", daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
-    def _exchange(self, number: int, call: bytes, payloads: Sequence[Any]) -> tuple[Any, Any]:
-        process, connection = self._workers[number]
-        pages = [] if payloads else self._spool.reserve(self._payload_bytes)
-        places = [payload.place if isinstance(payload, _Spooled) else payload for payload in payloads]
+    def wait(self, deadline: float) -> None:
+        """Wait for the process to end, if it has been told to."""
+        if self._threads:
+            self._threads[-1].join(max(0, deadline - time.monotonic()))
+
+    def kill(self) -> None:
+        """End the process, and those that it has started."""
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """Free what a process that has ended still holds."""
+        self._process.wait()
+        for thread in self._threads:
+            thread.join()
+        self._connection.close()
+
+    def _feed(self, greeting: Any, jobs: queue.SimpleQueue[_Queued | None], room: int) -> None:
+        self._send(greeting)
+        for number, job in enumerate(iter(jobs.get, None)):
+            pages = [] if job.payloads else self._spool.reserve(room)
+            with self._lock:
+                if self._lost is not None:
+                    job.future.set_exception(self._lost)
+                    continue
+                self._pending[number] = job, pages
+            places = [held.place if isinstance(held, _Spooled) else held for held in job.payloads]
+            self._send(Message(number, job.call, places, pages))
+            self._free.acquire()
+        self._send(None)
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # `_listen` reports the death
+            self._connection.send(message)
+
+    def _listen(self) -> None:
+        lost: Exception
         try:
-            connection.send((call, places, pages))
-            # A child that `fn` has forked may keep the socket open after the worker's death.
-            while not connection.poll(0.5):
-                if process.poll() is not None:
-                    raise EOFError
-            result, payload = connection.recv()
+            while True:
+                self._take(self._receive())
         except (EOFError, OSError):
-            raise WorkerLost(_obituary(process), self._spool.position_of(number)) from None
+            lost = WorkerLost(_obituary(self._process), self._spool.position_of(self._number))
+        except Exception as error:  # noqa: BLE001
+            lost = error
+        with self._lock:
+            self._lost = lost
+            # One failure ends the run, and it is the last job that names the culprit.
+            for job, _ in list(self._pending.values())[-1:]:
+                job.future.set_exception(lost)
+        self._free.release()
+
+    def _receive(self) -> Any:
+        # A child that `fn` has forked may keep the socket open after the worker's death.
+        while not self._connection.poll(0.25):
+            if self._process.poll() is not None and not self._connection.poll():
+                raise EOFError
+        return self._connection.recv()
+
+    def _take(self, answer: Any) -> None:
+        if answer is None:
+            self._free.release()
+            return
+        number, result, payload = answer
+        job, pages = self._pending.pop(number)
         if isinstance(payload, Place):
-            self._spool.release(pages[len(payload.pages) :])
-            return result, _Spooled(self._spool, payload)
+            pages, payload = pages[len(payload.pages) :], _Spooled(self._spool, payload)
         self._spool.release(pages)
-        return result, payload
+        job.future.set_result((result, payload))
 
 
 def _obituary(process: subprocess.Popen[bytes]) -> str:

@@ -17,6 +17,7 @@ from streamfmt.errors import WorkerError, blame
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.rows import Key
 from streamfmt.reading import catalog
+from streamfmt.shipping import Raised
 from streamfmt.writing.parallel import jobs
 from streamfmt.writing.parallel.bundles import Bundle, Bundler, large_bytes
 from streamfmt.writing.parallel.crews import Crew, WorkerLost
@@ -25,7 +26,6 @@ from streamfmt.writing.parallel.jobs import Context, Order, Outcome, Task, Writt
 from streamfmt.writing.parallel.journal import Journal
 from streamfmt.writing.parallel.parts import Part, Stored
 from streamfmt.writing.parallel.replay import Replay
-from streamfmt.writing.parallel.shipping import Raised
 from streamfmt.writing.parallel.tally import Tally
 
 _TASK_SECONDS = 0.1

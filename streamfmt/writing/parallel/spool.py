@@ -9,6 +9,10 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
+import numpy as np
+
+from streamfmt.writing.parallel.parts import Payload
+
 PAGE_BYTES = 1 << 20
 
 
@@ -60,7 +64,7 @@ def position_cell(descriptor: int, worker: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, PAGE_BYTES)).cast("q")[worker : worker + 1]
 
 
-def write(descriptor: int, pages: list[int], data: bytes) -> Place | None:
+def write(descriptor: int, pages: list[int], data: Payload) -> Place | None:
     """Write data to as many of the pages as it needs, if there is room."""
     view, starts = memoryview(data), range(0, len(data), PAGE_BYTES)
     if not 0 < len(starts) <= len(pages):
@@ -75,7 +79,9 @@ def write(descriptor: int, pages: list[int], data: bytes) -> Place | None:
     return Place(pages[: len(starts)], len(data)) if written == len(data) else None
 
 
-def read(descriptor: int, place: Place) -> bytes:
+def read(descriptor: int, place: Place) -> memoryview:
     """Return what `write` wrote."""
-    sizes = (min(PAGE_BYTES, place.size - start) for start in range(0, place.size, PAGE_BYTES))
-    return b"".join([os.pread(descriptor, size, page * PAGE_BYTES) for page, size in zip(place.pages, sizes)])
+    view = np.empty(place.size, np.uint8).data
+    for page, start in zip(place.pages, range(0, place.size, PAGE_BYTES)):
+        os.preadv(descriptor, [view[start : start + PAGE_BYTES]], page * PAGE_BYTES)
+    return view

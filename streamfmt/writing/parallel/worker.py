@@ -5,41 +5,105 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import signal
 import sys
 import threading
 import time
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamfmt.writing.parallel import spool
 from streamfmt.writing.parallel.crews import run_packed
+from streamfmt.writing.parallel.parts import Payload
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Message(NamedTuple):
+    """A job, with the payloads that it reads and the pages of the spool that it may write."""
+
+    number: int
+    call: bytes
+    payloads: list[Payload | spool.Place]
+    pages: list[int]
 
 
 def serve(parent: int, number: int, socket: int, spooled: int) -> None:
-    """Run jobs until the parent closes the socket."""
+    """Run jobs until the parent sends None."""
     _die_with(parent)
+    _reuse_memory()
     for descriptor in (socket, spooled):
         os.set_inheritable(descriptor, False)
-    connection = Connection(socket)
-    at_hand = spool.position_cell(spooled, number)
-    with contextlib.suppress(EOFError, ConnectionError):
-        sys.argv[:], context = connection.recv()
-        while True:
-            call, payloads, pages = connection.recv()
-            loaders = [functools.partial(_load, spooled, payload) for payload in payloads]
-            result, payload = run_packed(context, call, loaders, at_hand=at_hand)
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(OSError, ValueError, AttributeError):
-                    stream.flush()
-            connection.send((result, spool.write(spooled, pages, payload) or payload))
+    try:
+        _Server(Connection(socket), spooled, number).run()
+    except (EOFError, ConnectionError):
+        os._exit(1)
+    except BaseException as error:  # noqa: BLE001
+        # Threads that `fn` has started would keep the process, and the parent's wait, going.
+        traceback.print_exc()
+        os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
 
 
-def _load(spooled: int, payload: Any) -> bytes:
-    return payload if isinstance(payload, bytes) else spool.read(spooled, payload)
+class _Server:
+    """Answers each job with its result, and says None when it can take the next, which may be sooner."""
+
+    def __init__(self, connection: Connection, spooled: int, number: int) -> None:
+        self._connection = connection
+        self._spooled = spooled
+        self._at_hand = spool.position_cell(spooled, number)
+        self._sending = threading.Lock()
+        self._storing: Future[None] | None = None
+        self._pool = ThreadPoolExecutor(2)
+        sys.argv[:], self._context = connection.recv()
+
+    def run(self) -> None:
+        while job := self._connection.recv():
+            if job.payloads:
+                self._store(job)
+            else:
+                self._answer(job)
+            self._send(None)
+
+    def _store(self, job: Message) -> None:
+        """Run a job that stores rows, and leave its upload to go on beside the next job."""
+        idle, earlier = threading.Event(), self._storing
+        collecting = gc.isenabled()
+        gc.disable()  # no code of the user's runs now, and rows are many small tuples in no cycle
+        self._storing = self._pool.submit(self._answer, job, on_idle=idle.set)
+        self._storing.add_done_callback(lambda _: idle.set())
+        idle.wait()
+        if collecting:
+            gc.enable()
+        if earlier is not None:
+            earlier.result()
+
+    def _answer(self, job: Message, **changes: Any) -> None:
+        loaders = [functools.partial(_load, self._spooled, payload) for payload in job.payloads]
+        result, payload = run_packed(self._context, job.call, loaders, at_hand=self._at_hand, **changes)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        self._send((job.number, result, spool.write(self._spooled, job.pages, payload) or payload))
+
+    def _send(self, answer: Any) -> None:
+        with self._sending:
+            self._connection.send(answer)
+
+
+def _load(spooled: int, payload: Payload | spool.Place) -> Payload:
+    return spool.read(spooled, payload) if isinstance(payload, spool.Place) else payload
+
+
+def _reuse_memory() -> None:
+    """Have glibc keep freed memory for the next job. Fresh pages cost a fifth of the time on images."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _die_with(parent: int) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import cloudpickle
 
-from streamfmt.errors import WorkerError
+from streamfmt.errors import WorkerError, blended
 
 
 def dumps(value: Any, what: str, advice: str) -> bytes:
@@ -25,6 +27,14 @@ def dumps(value: Any, what: str, advice: str) -> bytes:
             f"{advice}, or give num_workers=0."
         ) from error
     return data
+
+
+def dumps_by_name(value: Any, what: str, advice: str) -> bytes:
+    """Like `dumps`, for a worker that imports the main script: what it can import stays the same object."""
+    try:
+        return bytes(ForkingPickler.dumps(value))
+    except Exception:  # noqa: BLE001 - a lambda, perhaps
+        return dumps(value, what, advice)
 
 
 def loads(data: bytes, what: str) -> Any:
@@ -78,6 +88,8 @@ class Raised:
         error = _try_loads(state["whole"])
         if not isinstance(error, BaseException) or str(error) != state["message"]:
             error = _rebuild(state)
+        for name, data in state["fields"].items():
+            vars(error).setdefault(name, _try_loads(data))
         error.__cause__ = WorkerError(state["trace"])
         self.error = error
 
@@ -94,9 +106,29 @@ def _rebuild(state: dict[str, Any]) -> BaseException:
     return WorkerError(state["message"])
 
 
+class _ErrorPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type) or not issubclass(value, BaseException):
+            return super().reducer_override(value)
+        if "original" in vars(value):
+            return blended, (vars(value)["original"],)
+        return _find_class, (id(value), value.__qualname__, cloudpickle.dumps(value))
+
+
+def _find_class(address: int, name: str, copy: bytes) -> Any:
+    """Return the class itself if a forked worker inherited it: `except` would not catch a copy."""
+    classes: list[type] = [BaseException]
+    for cls in classes:
+        if id(cls) == address and cls.__qualname__ == name:
+            return cls
+        classes += type.__subclasses__(cls)
+    return pickle.loads(copy)
+
+
 def _try_dumps(value: Any) -> Any:
-    with contextlib.suppress(Exception):
-        return cloudpickle.dumps(value)
+    with contextlib.suppress(Exception), io.BytesIO() as file:
+        _ErrorPickler(file).dump(value)
+        return file.getvalue()
     return b""
 
 
