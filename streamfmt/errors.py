@@ -126,8 +126,9 @@ def blame(error: Exception, where: str) -> StreamfmtError:
         message = f"{where}: {type(error).__name__}: {error}"
         # A StopIteration would end the caller's loop silently.
         stops = isinstance(error, StopIteration | StopAsyncIteration)
+        kind: Any = type(error)
         try:
-            blamed = SampleError(message) if stops else blended(type(error))(message)
+            blamed = SampleError(message) if stops else blended(kind)(message)
         except TypeError:  # the class cannot be subclassed, or not built from one message
             blamed = SampleError(message)
     for name, value in vars(error).items():

@@ -58,6 +58,13 @@ def check_choice(name: str, value: T, choices: Sequence[T]) -> T:
     return value
 
 
+def check_flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool. A string such as "false" would otherwise count as true."""
+    if isinstance(value, str | bytes) or not (value is None or value in (True, False)):
+        raise OptionError(f"{name}={value!r} is not allowed. Give True or False.")
+    return bool(value)
+
+
 def check_callable(name: str, value: T, optional: bool = True) -> T:
     """Return `value`, if it can be called."""
     if not callable(value) and not (optional and value is None):

@@ -21,7 +21,7 @@ Coding = str | None
 
 Numbers = NDArray[np.integer[Any]]
 
-_WIDTHS = {1: np.dtype("<u1"), 2: np.dtype("<u2"), 4: np.dtype("<u4")}
+_WIDTHS = {1: "<u1", 2: "<u2", 4: "<u4"}
 
 
 @dataclass(eq=False)

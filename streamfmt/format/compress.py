@@ -168,7 +168,7 @@ class Compressor:
 
 
 def _is_narrow(segment: RawSegment) -> bool:
-    return bool(segment.lengths.sum() < NARROW_BYTES * max(1, np.count_nonzero(segment.lengths)))
+    return bool(segment.lengths.sum() < NARROW_BYTES * max(1, int(np.count_nonzero(segment.lengths))))
 
 
 def _size(parts: Sequence[Data]) -> int:

@@ -65,6 +65,11 @@ class ValueType(NamedTuple):
         return self.dtype is not None and self.dtype.kind in "biufc" and self.dtype.str[0] != ">"
 
     @property
+    def tensor_dtype(self) -> str:
+        """The name of the torch dtype that a batch of such numbers has."""
+        return self.name if self.kind == "tensor" else str(self.dtype)
+
+    @property
     def is_vector(self) -> bool:
         """Whether the value is a run of numbers, whose elements the index counts."""
         return self.is_numeric and (self.kind == "ints" or self.shape == (None,))

@@ -18,12 +18,12 @@ Ints = NDArray[np.int64]
 
 
 class Choice(NamedTuple):
-    """The rows that are wanted of a block. Packing wants only `count` elements of each, from `first`."""
+    """The rows that are wanted of a block. Packing wants only `length` elements of each, from `first`."""
 
     items: Ints  # which of the read's items each row belongs to
     rows: Ints
     first: Ints | None = None
-    count: Ints | None = None
+    length: Ints | None = None
 
 
 class Spread(NamedTuple):
@@ -92,10 +92,10 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
 def _byte_ranges(segment: Segment, choice: Choice) -> tuple[Ints, Ints]:
     starts = segment.value_starts[choice.rows].astype(np.int64)
     lengths = segment.lengths[choice.rows].astype(np.int64)
-    if choice.first is None or choice.count is None:
+    if choice.first is None or choice.length is None:
         return starts, lengths
     itemsizes = segment.itemsizes[choice.rows]
-    return starts + choice.first * itemsizes, choice.count * itemsizes
+    return starts + choice.first * itemsizes, choice.length * itemsizes
 
 
 def _is_decoded_whole(block: OpenBlock, segment: Segment, choice: Choice) -> bool:

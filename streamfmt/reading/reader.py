@@ -62,7 +62,7 @@ class Reader:
         return Search(self, blocks, lambda _, items: Choice(items, rows[items]), keys, outlook).begin()
 
     def scan(self, columns: Sequence[Key] | None = None, stop: int | None = None) -> Iterator[Any]:
-        """Yield the first samples, or all, with image files left encoded. It needs no torch but for tensors."""
+        """Yield the first samples, or all, with image files left encoded. Only tensors need torch."""
         schema = Schema.of(self.root, columns, self.store.url)
         count = self.root.samples if stop is None else min(stop, self.root.samples)
         step = max(1, min(_SCAN_ROWS, int(_SCAN_BYTES / max(1.0, self.row_bytes(schema.keys)))))

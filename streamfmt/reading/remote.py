@@ -104,7 +104,10 @@ class RemoteSource(Source):
         def run(places: list[int], open_blocks: Callable[[], list[OpenBlock]]) -> list[tuple[int, T]]:
             return list(map(serve, places, open_blocks()))
 
-        sizes, cancelled = self.contents.blocks["size"], request.outlook and request.outlook.cancelled
+        sizes, cancelled = (
+            self.contents.blocks["size"],
+            request.outlook.cancelled if request.outlook else None,
+        )
         futures = [
             downloads.submit(
                 functools.partial(run, *task), sum(int(sizes[request.blocks[p]]) for p in task[0]), cancelled
@@ -236,7 +239,7 @@ class RemoteSource(Source):
         return _Range(self.contents.chunk_name(chunk), start + segment.start + first, end - first, check)
 
     def _times(self, request: Request, place: int) -> tuple[float, ...]:
-        times = request.outlook and request.outlook.times
+        times = request.outlook.times if request.outlook else None
         return () if times is None else tuple(times[place].tolist())
 
     def _fetch(

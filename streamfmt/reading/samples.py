@@ -19,28 +19,17 @@ from streamfmt.format.types import MISSING, ValueType
 from streamfmt.options import suggest
 from streamfmt.reading.cells import Values
 
-_PLAIN_KINDS = {
-    "missing",
-    "none",
-    "bool",
-    "int",
-    "bigint",
-    "float",
-    "str",
-    "bytes",
-    "ints",
-    "array",
-    "scalar",
-}
+# These are, or may hold, an image or a codec's value.
+_FALLIBLE_KINDS = {"image", "pixels", "codec", "list", "tuple", "dict"}
 
 
 @dataclass(frozen=True)
 class Schema:
     """The outer form of every sample, and each column's type and shape where a batch of it is a tensor."""
 
-    form: str  # "dict", "tuple", "value", or "mixed"
+    form: str  # "dict", "tuple" or "value"; "mixed" if there are several; "any" if the user's code decides
     columns: Mapping[Key, ValueType | None]
-    #: Whether decoding is cheap, and gives values about as large as their stored bytes.
+    #: Whether decoding runs none of the user's code, and fails only on damage.
     plain: bool = True
 
     @classmethod
@@ -54,7 +43,9 @@ class Schema:
             form = "tuple" if form == "tuple" else "dict"
         stored = {key: root.columns[key] for key in keys if key in root.columns}
         kinds = {kind.kind for column in stored.values() for kind in column.types}
-        return cls(form, {key: c.stacked(root.samples) for key, c in stored.items()}, kinds <= _PLAIN_KINDS)
+        return cls(
+            form, {key: c.stacked(root.samples) for key, c in stored.items()}, not kinds & _FALLIBLE_KINDS
+        )
 
     @property
     def keys(self) -> list[Key]:
@@ -116,4 +107,4 @@ class Samples:
         if column.tags is not None or (column.lengths != width_of(kind)).any():
             raise CorruptDataError(f"the column {key!r} is not what the index says")
         shape: Any = kind.shape
-        return column.joined().view(kind.dtype).reshape(len(column.lengths), *shape)
+        return np.frombuffer(column.joined(), kind.dtype).reshape(len(column.lengths), *shape)

@@ -109,7 +109,7 @@ class Source(ABC):
 
     def decoder(self, block: int, coding: Coding) -> frames.Decoder | None:
         """Return what decodes a segment of that block, or None if it is raw."""
-        if coding not in self._decoders:
+        if coding is not None and coding not in self._decoders:
             if coding not in self.contents.dictionaries:
                 raise self.damaged(block, "it names a dictionary that the index does not")
             with self._open.loading:

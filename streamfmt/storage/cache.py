@@ -29,7 +29,7 @@ __all__ = ["Cache", "Clock", "Held", "Usage", "Wanted"]
 
 Buffer = bytes | bytearray | memoryview | Bytes
 Download = Callable[[list[int]], Sequence[Buffer]]
-Check = Callable[[int, Bytes], None]
+Check = Callable[[int, Bytes], object]
 
 LARGEST_DEFAULT_LIMIT = 32 * 2**30
 

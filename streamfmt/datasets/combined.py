@@ -1,0 +1,169 @@
+"""CombinedStreamingDataset: datasets mixed by weight."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.sequence import SampleSequence, address, check_index, fetch
+from streamfmt.datasets.streaming import StreamingDataset
+from streamfmt.datasets.view import Transform
+from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
+from streamfmt.options import check_callable, check_int, suggest
+from streamfmt.order.recipe import Recipe
+
+Weights = Sequence[float] | Mapping[str, float]
+
+
+class CombinedStreamingDataset(SampleSequence):
+    """Datasets interleaved by counting, so that every stretch of training has their exact shares.
+
+    >>> mix = sf.CombinedStreamingDataset({"web": web, "code": code}, weights={"web": 0.7, "code": 0.3})
+
+    Args:
+        datasets: StreamingDatasets or their views, in a list or by name.
+        weights: One for each source, or a schedule of these by samples since the start of training.
+            Without weights, an epoch holds every sample once.
+        epoch_size: A number of samples, "first_exhausted" or "all_exhausted". By default, the summed
+            lengths of the sources with weight.
+        run_length: Draw this many samples from one source at a time.
+        source_key: Add each sample's source, by name or number, under this key.
+    """
+
+    def __init__(
+        self,
+        datasets: Iterable[StreamingDataset] | Mapping[str, StreamingDataset],
+        weights: Weights | Mapping[int, Weights | None] | None = None,
+        epoch_size: int | str | None = None,
+        *,
+        run_length: int = 1,
+        source_key: str | None = None,
+    ) -> None:
+        if type(self).__getitem__ is not CombinedStreamingDataset.__getitem__:
+            raise OptionError("The loader would bypass a mixture's own __getitem__. Use mix.map(fn) instead.")
+        names, sources = _check_sources(datasets)
+        views = [source._view for source in sources]
+        recipe = Recipe(list(map(len, views)), _in_order(weights, names), epoch_size, run_length, names)
+        self._blend = Blend(views, recipe, names, source_key)
+        self._warned = recipe.covers_all
+        if source_key is not None:
+            _check_source_key(self._blend, source_key)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self._blend.views)} sources, {len(self):,} samples an epoch>"
+
+    def __getitem__(self, index: int | tuple[int | str, int]) -> Any:
+        """Return a sample of the unshuffled epoch, or that of a (source, index) pair from `indices_at`."""
+        blend = self._blend
+        if isinstance(index, slice):
+            _refuse("a slice")
+        if not isinstance(index, tuple) or len(index) != 2:
+            position = check_index(index, len(self))
+            self._warn()
+            return fetch(blend, *address(blend, position))[0]
+        label, own = index
+        named = blend.names is not None and label in blend.names
+        source = (
+            list(blend.names or ()).index(str(label))
+            if named
+            else check_int("source", label, 0, len(blend.views) - 1)
+        )
+        return fetch(blend, np.array([source]), check_index(own, len(blend.views[source])))[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """Return many samples of the unshuffled epoch at once."""
+        self._warn()
+        return super().__getitems__(indices)
+
+    def map(self, fn: Transform) -> CombinedStreamingDataset:
+        """Return the same mixture, whose samples go through `fn` when they are read."""
+        mapped = copy.copy(self)
+        mapped._blend = replace(
+            self._blend, maps=(*self._blend.maps, check_callable("fn", fn, optional=False))
+        )
+        return mapped
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("select", "split", "filter", "pack"):
+            _refuse(name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _warn(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "Indexing this mixture always gives its one unshuffled epoch, so a stock sampler would never "
+                "reach the rest of a down-sampled source, nor follow a schedule. "
+                "Train with streamfmt.StreamingDataLoader.",
+                StreamfmtWarning,
+                stacklevel=3,
+            )
+
+
+class _NoSuchView(OptionError, AttributeError):
+    """A mixture lacks a view that its sources have."""
+
+
+def _refuse(view: str) -> NoReturn:
+    raise _NoSuchView(
+        f"A mixture cannot take {view}: each epoch holds other samples. Apply it to each source and mix the "
+        "results, or shorten the epoch with epoch_size."
+    )
+
+
+def _check_sources(datasets: Any) -> tuple[list[str] | None, list[StreamingDataset]]:
+    if isinstance(datasets, SampleSequence | str) or not isinstance(datasets, Iterable):
+        raise OptionError(
+            f"datasets={datasets!r} is not allowed. Give a list or a dict of StreamingDatasets."
+        )
+    names = list(datasets) if isinstance(datasets, Mapping) else None
+    sources = list(datasets.values() if isinstance(datasets, Mapping) else datasets)
+    for name in names or ():
+        if not isinstance(name, str):
+            raise OptionError(f"The source name {name!r} is not a str. Give names, or a list of datasets.")
+    for label, source in zip(names or range(len(sources)), sources):
+        if isinstance(source, CombinedStreamingDataset):
+            raise OptionError(
+                f"Source {label!r} is a mixture. List its sources here, with their weights times its own."
+            )
+        if not isinstance(source, StreamingDataset):
+            raise OptionError(
+                f"Source {label!r} is a {type(source).__name__}. Give a StreamingDataset, or a view of one."
+            )
+    return names, sources
+
+
+def _in_order(weights: Any, names: list[str] | None) -> Any:
+    """Return weights, or a schedule of them, with lists in place of dicts by name."""
+    if not isinstance(weights, Mapping):
+        return weights
+    if not any(isinstance(key, str) for key in weights):
+        return {start: _in_order(phase, names) for start, phase in weights.items()}
+    for key in weights:
+        if key not in (names or ()):
+            known = f"The sources are {names}." if names else "Give the datasets as a dict to name them."
+            raise OptionError(
+                f"The weights name {key!r}, which is no source.{suggest(key, names or ())} {known}"
+            )
+    if lacking := [name for name in names or () if name not in weights]:
+        raise OptionError(f"The source {lacking[0]!r} has no weight. Give it one, or 0 to leave it out.")
+    return [weights[name] for name in names or ()]
+
+
+def _check_source_key(blend: Blend, key: object) -> None:
+    if not isinstance(key, str):
+        raise OptionError(f'source_key={key!r} is not allowed. Give a new column\'s name, such as "source".')
+    for source, view in enumerate(blend.views):
+        schema, label = view.rows.schema, blend.label(source)
+        if not view.functions and schema.form not in ("dict", "any"):
+            raise ColumnError(
+                f"source_key needs samples that are dicts. Make them so with map on source {label!r}."
+            )
+        if not view.functions and key in schema.columns:
+            raise ColumnError(f"Source {label!r} already has a column {key!r}. Give another source_key.")

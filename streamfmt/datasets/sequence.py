@@ -1,0 +1,115 @@
+"""What every dataset is: an immutable, map-style sequence of samples."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch.utils.data
+
+from streamfmt import shipping
+from streamfmt.datasets.ahead import Pace, ReadAhead
+from streamfmt.datasets.blend import Blend, Blended, warn_of
+from streamfmt.errors import OptionError, OutOfRangeError
+from streamfmt.format import codecs
+from streamfmt.order.permutation import Ints
+from streamfmt.reading.source import Outlook
+
+_CODECS = "_shipped_codecs"
+
+
+class SampleSequence(torch.utils.data.Dataset[Any]):
+    """The base of StreamingDataset and CombinedStreamingDataset."""
+
+    #: How the loader, iteration and `__getitems__` read this dataset.
+    _blend: Blend
+
+    def __len__(self) -> int:
+        return len(self._blend)
+
+    def __iter__(self) -> Iterator[Any]:
+        return scan(self._blend)
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """Return many samples at once, which is faster than one by one."""
+        return fetch(self._blend, *address(self._blend, check_indices(indices, len(self))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker, ours or torch's, has not run the lines that registered them.
+        registered = shipping.dumps_by_name(codecs.registered(), "A codec", "Define it in a module")
+        return {**vars(self), _CODECS: registered}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        codecs.adopt(shipping.loads(state.pop(_CODECS), "a codec"))
+        vars(self).update(state)
+
+
+def address(blend: Blend, indices: Ints) -> tuple[Ints, Ints]:
+    """Return the source of each sample, and its index there."""
+    return (np.zeros_like(indices), indices) if blend.recipe is None else blend.recipe.unshuffled(indices)
+
+
+def fetch(blend: Blend, sources: Ints, indices: Ints) -> list[Any]:
+    """Return some samples by random access."""
+    if not len(indices):
+        return []
+    window = blend.fetch(sources, indices)
+    warn_of(blend.troubles())
+    return list(map(window.sample, range(len(indices))))
+
+
+def scan(blend: Blend) -> Iterator[Any]:
+    """Yield every sample in order, reading ahead."""
+    pace, start, size = Pace.of(blend), 0, 1
+    with contextlib.closing(ReadAhead[Blended](blend, threads=1)) as ahead:
+        while start < len(blend) or ahead.spans:
+            # Spans start short, so that a look at the first samples downloads little.
+            while start < len(blend) and ahead.spans < pace.depth:
+                count = min(size, len(blend) - start)
+                cuts = range(0, count, pace.window)
+                windows = [(cut, min(cut + pace.window, count), lambda rows: rows) for cut in cuts]
+                ahead.add(
+                    *address(blend, np.arange(start, start + count)), Outlook(np.ones(count, bool)), windows
+                )
+                start, size = start + count, min(8 * size, pace.span)
+            window, _ = ahead.take()
+            warn_of(blend.troubles())
+            yield from map(window.sample, range(len(window)))
+
+
+def check_index(index: Any, length: int) -> Ints:
+    """Return one index, counted from the start, as an array."""
+    try:
+        number = operator.index(index)
+    except TypeError:
+        raise OptionError(
+            f"{index!r:.60} is not an index. Give an int or a slice; for a list of ints, use select, "
+            "and to choose columns, columns=."
+        ) from None
+    if not -length <= number < length:
+        raise OutOfRangeError(f"Index {number} is outside a dataset of {length:,} samples.")
+    return np.array([number % length])
+
+
+def check_indices(indices: Any, length: int) -> Ints:
+    """Return indices, counted from the start, as an array of their own."""
+    if (
+        isinstance(indices, str | bytes)
+        or not isinstance(indices, Iterable)
+        or getattr(indices, "ndim", 1) != 1
+    ):
+        raise OptionError(f"{indices!r:.60} is not a list of indices. Give a flat list or array of ints.")
+    if isinstance(indices, torch.Tensor):
+        indices = indices.cpu().numpy()
+    listed = indices if isinstance(indices, np.ndarray) else list(indices)
+    kinds = {listed.dtype.type} if isinstance(listed, np.ndarray) else set(map(type, listed))
+    if len(listed) and kinds & {bool, np.bool_}:
+        raise OptionError("The indices hold True or False. For a mask, give numpy.flatnonzero(mask).")
+    array = np.asarray(listed) if all(issubclass(kind, int | np.integer) for kind in kinds) else None
+    if array is None or array.dtype.kind not in "iu" or ((array < -length) | (array >= length)).any():
+        # One at a time, to name the bad one.
+        return np.array([check_index(index, length)[0] for index in listed], np.int64)
+    return array.astype(np.int64) % max(length, 1)

@@ -1,0 +1,102 @@
+"""Feeds: a plan's batches in order, built in this process or by workers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from streamfmt.datasets.blend import warn_of
+from streamfmt.loader.batches import Builder
+from streamfmt.loader.parcels import Parcel
+from streamfmt.loader.plan import Plan, Span, Step
+from streamfmt.loader.pool import Pool, stall
+from streamfmt.loader.stats import Stats
+
+
+class Feed(ABC):
+    """Keeps its readers supplied with spans, which they take step by step in turn."""
+
+    def __init__(self, plan: Plan, readers: int, stats: Stats, timeout: float | None) -> None:
+        self.plan = plan
+        self._stats, self._timeout = stats, timeout
+        self._ready: list[deque[Any]] = [deque() for _ in range(readers)]
+        self._planned = self._delivered = 0
+
+    def next(self) -> tuple[Any, Step]:
+        """Return the next batch."""
+        readers = len(self._ready)
+        while span := self.plan.next_span():
+            for reader in range(readers):
+                if share := span if readers == 1 else span.share((reader - self._planned) % readers, readers):
+                    self._send(reader, share)
+            self._planned += len(span.sizes)
+        reader = self._delivered % readers
+        ready = self._ready[reader]
+        if not ready:
+            parcel = self._receive(reader)
+            ready.extend(parcel.batches)
+            self._stats.count_parcel(parcel)
+            if parcel.troubles:
+                self.plan.crowded = True
+                warn_of(parcel.troubles)
+        self._delivered += 1
+        return ready.popleft(), self.plan.deliver()
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop whatever has been read ahead."""
+
+    @abstractmethod
+    def _send(self, reader: int, span: Span) -> None: ...
+
+    @abstractmethod
+    def _receive(self, reader: int) -> Parcel:
+        """Return a reader's next parcel, unpacked."""
+
+
+class LocalFeed(Feed):
+    """Builds the batches in this process."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        builder: Builder,
+        unpack: Callable[[Parcel], object],
+        stats: Stats,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(plan, 1, stats, timeout)
+        self._builder, self._unpack = builder, unpack
+
+    def close(self) -> None:
+        self._builder.close()
+
+    def _send(self, reader: int, span: Span) -> None:
+        self._builder.add(span)
+
+    def _receive(self, reader: int) -> Parcel:
+        if self._timeout and not self._builder.wait(self._timeout):
+            raise stall(self._timeout, "the store")
+        parcel = self._builder.next_parcel()
+        self._unpack(parcel)
+        return parcel
+
+
+class WorkerFeed(Feed):
+    """Has workers build the batches."""
+
+    def __init__(self, plan: Plan, pool: Pool, workers: int, stats: Stats, timeout: float | None) -> None:
+        super().__init__(plan, workers, stats, timeout)
+        self._pool = pool
+
+    def close(self) -> None:
+        if self._pool.usable:
+            self._pool.forget()
+
+    def _send(self, reader: int, span: Span) -> None:
+        self._pool.send(reader, span)
+
+    def _receive(self, reader: int) -> Parcel:
+        return self._pool.receive(reader, self._timeout)

@@ -1,0 +1,236 @@
+"""StreamingDataLoader: exact batches on any ranks and workers, and a state that resumes on any others."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.context import BaseContext
+from typing import Any, Literal
+
+from streamfmt.datasets.sequence import SampleSequence
+from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
+from streamfmt.loader import state
+from streamfmt.loader.batches import Batching, Builder
+from streamfmt.loader.cluster import check_place, find_cluster
+from streamfmt.loader.passes import Pass, Progress
+from streamfmt.loader.plan import Plan, Span
+from streamfmt.loader.state import Place, Shuffling
+from streamfmt.loader.stats import Stats
+from streamfmt.loader.supply import Supply, Workers, check_start_method, check_timeout
+from streamfmt.options import check_callable, check_choice, check_flag, check_int
+from streamfmt.order.order import Order
+from streamfmt.order.steps import Steps
+
+_FEWEST_LANES_A_NODE = 16
+
+
+class StreamingDataLoader:
+    """Batches of a StreamingDataset or a mixture. It shards itself: give it no sampler.
+
+    It is not a torch DataLoader, which trainers would take apart and shard again.
+
+    >>> loader = sf.StreamingDataLoader(ds, batch_size=64, shuffle=True, num_workers=4)
+    >>> for batch in loader:
+    ...     checkpoint["loader"] = loader.state_dict()
+
+    Args:
+        dataset: A StreamingDataset, a view of one, or a CombinedStreamingDataset.
+        batch_size: Samples in each rank's batch.
+        shuffle: Whether each epoch has its own order.
+        seed: Fixes the order and the random transforms. Give every rank the same.
+        drop_last: Leave out a last step that is not full.
+        pad_last: Fill the last step with repeats.
+        shuffle_blocks: How many blocks the whole cluster reads from at a time.
+        rank: With `world_size`, the data-parallel rank. By default, that of torch.distributed or `RANK`.
+        world_size: The number of data-parallel ranks.
+        ranks_per_node: How many consecutive ranks share a cache. By default, what the launcher says.
+        on_error: "raise", or "skip" to refill the slot of a sample that fails to decode or transform.
+
+    The other options are as in torch's DataLoader.
+    """
+
+    #: Lightning looks for it on whatever has a `sampler`.
+    batch_sampler = None
+
+    def __init__(
+        self,
+        dataset: SampleSequence,
+        batch_size: int = 64,
+        shuffle: bool = False,
+        *,
+        seed: int = 0,
+        drop_last: bool = False,
+        pad_last: bool = False,
+        shuffle_blocks: int = 256,
+        rank: int | None = None,
+        world_size: int | None = None,
+        ranks_per_node: int | None = None,
+        on_error: str = "raise",
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: BaseContext | str | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        timeout: float = 0,
+    ) -> None:
+        if not isinstance(dataset, SampleSequence):
+            raise OptionError(
+                f"The dataset is a {type(dataset).__name__}. Give a StreamingDataset or a mixture; "
+                "their select, split and map replace torch's Subset and other wrappers."
+            )
+        if check_flag("drop_last", drop_last) & check_flag("pad_last", pad_last):
+            raise OptionError("drop_last=True and pad_last=True exclude each other. Give one of them.")
+        self._dataset = dataset
+        self._batch_size = check_int("batch_size", batch_size, 1)
+        self._remainder: Literal["drop", "pad", "short"] = (
+            "drop" if drop_last else "pad" if pad_last else "short"
+        )
+        self._shuffling = Shuffling(
+            check_flag("shuffle", shuffle),
+            check_int("seed", seed, None),
+            check_int("shuffle_blocks", shuffle_blocks, 1),
+        )
+        self._given_place = check_place(rank, world_size)
+        self._ranks_per_node = (
+            None if ranks_per_node is None else check_int("ranks_per_node", ranks_per_node, 1)
+        )
+        skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
+        self._batching = Batching(check_callable("collate_fn", collate_fn), skip, self._shuffling.seed)
+        self._workers = Workers(
+            count=check_int("num_workers", num_workers),
+            prefetch=2 if prefetch_factor is None else check_int("prefetch_factor", prefetch_factor, 1),
+            persistent=check_flag("persistent_workers", persistent_workers) and num_workers > 0,
+            start_method=check_start_method(multiprocessing_context),
+            init_fn=check_callable("worker_init_fn", worker_init_fn),
+            pin_memory=check_flag("pin_memory", pin_memory),
+            timeout=check_timeout(timeout),
+        )
+        self._progress = Progress()
+        self._stats = Stats(dataset._blend)
+        self._supply = Supply(dataset, self._batching, self._workers, self._stats)
+        self._advised = False
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, on every rank."""
+        return self._steps().count()
+
+    def __iter__(self) -> Iterator[Any]:
+        return Pass(self._progress, self._supply, self._stats, self._begin)
+
+    def __repr__(self) -> str:
+        return f"<StreamingDataLoader of {self._dataset!r}, batch_size={self._batch_size}>"
+
+    @property
+    def dataset(self) -> SampleSequence:
+        """The dataset or mixture."""
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The samples in each rank's batch."""
+        return self._batch_size
+
+    @property
+    def num_workers(self) -> int:
+        """The number of worker processes."""
+        return self._workers.count
+
+    @property
+    def sampler(self) -> Progress:
+        """An object for trainers that call `loader.sampler.set_epoch`."""
+        return self._progress
+
+    @property
+    def padding(self) -> int:
+        """How many rows at the end of the batch just delivered are repeats."""
+        return self._progress.padding
+
+    @property
+    def remaining(self) -> int:
+        """The steps that are left in the present epoch."""
+        return self._steps().count(self._progress.shown.position)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A loaded position is kept if it lies in that epoch."""
+        self._progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a small JSON-safe dict, the same on every rank, that counts the batches delivered so far."""
+        return state.save(self._dataset._blend, self._shuffling, self._order, self._progress.shown)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a state, which any ranks, workers and batch size may have saved."""
+        self._order, place = state.restore(self._dataset._blend, self._shuffling, state_dict)
+        self._progress.move(place)
+
+    def batch_at(self, step: int, *, epoch: int | None = None) -> Any:
+        """Return this rank's batch at a step of an epoch, by default the present one. It changes nothing."""
+        with contextlib.closing(Builder(self._dataset._blend, self._batching, threads=1)) as builder:
+            builder.add(self._span_at(step, epoch))
+            return builder.next_parcel().unpack(pin=False)[0]
+
+    def indices_at(self, step: int, *, epoch: int | None = None) -> list[Any]:
+        """Return that batch's indices, or for a mixture (source, index) pairs. It reads no sample."""
+        span, blend = self._span_at(step, epoch), self._dataset._blend
+        indices: list[int] = span.indices.tolist()
+        return (
+            indices if blend.recipe is None else list(zip(map(blend.label, span.sources.tolist()), indices))
+        )
+
+    def stats(self) -> dict[str, Any]:
+        """Return times and counts since the loader was made, for this rank and its workers."""
+        return self._stats.report()
+
+    def close(self) -> None:
+        """End the workers now, persistent ones too. A later pass starts new ones."""
+        self._supply.close()
+
+    @functools.cached_property
+    def _order(self) -> Order:
+        return self._shuffling.order(self._dataset._blend)
+
+    def _steps(self) -> Steps:
+        cluster = find_cluster(self._given_place, self._ranks_per_node)
+        return Steps(self._order, cluster, self._batch_size, self._remainder)
+
+    def _span_at(self, step: int, epoch: int | None) -> Span:
+        steps = self._steps()
+        count = steps.count()
+        if not -count <= check_int("step", step, None) < count:
+            raise OutOfRangeError(f"Step {step} is outside an epoch of {count:,} steps.")
+        epoch = self._progress.shown.epoch if epoch is None else check_int("epoch", epoch)
+        place = Place(epoch, steps.position(0, int(step) % count))
+        return Plan(self._dataset._blend, steps, place, self._shuffling.seed).cut_span()
+
+    def _begin(self) -> Steps:
+        steps = self._steps()
+        if not self._advised:
+            self._advised = True
+            for advice in _advice(steps):
+                warnings.warn(advice, StreamfmtWarning, stacklevel=3)
+        return steps
+
+
+def _advice(steps: Steps) -> Iterator[str]:
+    """Yield what is probably not as the user intends."""
+    order, cluster = steps.order, steps.cluster
+    nodes = -(-cluster.world_size // cluster.ranks_per_node)
+    if order.shuffle and nodes > 1 and steps.lanes_per_node < _FEWEST_LANES_A_NODE:
+        yield (
+            f"Each of {nodes} nodes draws on only {steps.lanes_per_node} blocks at a time, which "
+            f"is a weak shuffle. Give shuffle_blocks={_FEWEST_LANES_A_NODE * nodes} or more, or "
+            "ranks_per_node if ranks share machines."
+        )
+    if (
+        not order.shuffle
+        and order.recipe
+        and order.recipe.describe()["weights"][-1][0] >= max(1, order.length)
+    ):
+        yield (
+            "Without shuffle, every epoch is the first, so the schedule's changes past one epoch of "
+            f"{order.length:,} samples never happen. Give shuffle=True."
+        )

@@ -1,0 +1,150 @@
+"""Turns the order into spans: the next steps of one rank, with what its readers need to know of them."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.datasets.ahead import Pace
+from streamfmt.datasets.blend import Blend
+from streamfmt.loader.state import Place
+from streamfmt.order.permutation import Ints, derive
+from streamfmt.order.steps import Dealt, Steps
+from streamfmt.reading.cuts import ranges
+from streamfmt.storage.cache import Clock
+
+# Spans start at one step and grow by this factor, so that the first batch waits for little.
+_GROWTH = 8
+
+# On several nodes, planning looks at every rank's positions.
+_MOST_POSITIONS = 1 << 20
+
+
+class Step(NamedTuple):
+    """What the training process knows of a batch before it arrives."""
+
+    after: Place
+    last: bool
+    padding: int
+    sources: Ints  # of its rows that are not repeats
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some steps for one reader. It is all that a worker is told."""
+
+    epoch: int
+    rank: int
+    positions: Ints  # [steps]: where each step starts in the epoch
+    sizes: Ints  # [steps]
+    sources: Ints  # [rows]
+    indices: Ints  # [rows]
+    home: NDArray[np.bool_]  # [rows]
+    times: NDArray[np.float64] | None  # [rows, 2]
+    clock: Clock | None
+    window: int  # steps
+    by_source: bool  # whether a step of one source takes that source's own form
+
+    def share(self, first: int, readers: int) -> Span | None:
+        """Return every `readers`-th step from `first`, if there is one."""
+        steps = np.arange(first, len(self.sizes), readers)
+        if not len(steps):
+            return None
+        rows = ranges((np.cumsum(self.sizes) - self.sizes)[steps], self.sizes[steps])
+        return replace(
+            self,
+            positions=self.positions[steps],
+            sizes=self.sizes[steps],
+            sources=self.sources[rows],
+            indices=self.indices[rows],
+            home=self.home[rows],
+            times=None if self.times is None else self.times[rows],
+        )
+
+
+class Plan:
+    """The steps of a pass from a place on, and with `endless` those of the later epochs too."""
+
+    def __init__(
+        self, blend: Blend, steps: Steps, place: Place, seed: int, readers: int = 1, *, endless: bool = False
+    ) -> None:
+        self._planned: deque[Step] = deque()
+        self._blend, self._steps = blend, steps
+        self._at = self._place = place  # of the next step to deliver, and of the next to plan
+        self._readers, self._endless = readers, endless
+        self._size = 1  # steps in the next span, for each reader
+        self._spans: deque[int] = deque()  # the steps in each span that is not yet wholly delivered
+        self._job = derive(*(view.fingerprint for view in blend.views), steps.order.shuffle, seed)
+        self._depth = 1
+        #: Whether a reader has found its cache too small.
+        self.crowded = False
+
+    def deliver(self) -> Step:
+        """Return the next step, which is being delivered."""
+        self._spans[0] -= 1
+        if not self._spans[0]:
+            self._spans.popleft()
+        step = self._planned.popleft()
+        self._at = Place(step.after.epoch + 1, 0) if step.last else step.after
+        return step
+
+    def continues(self, steps: Steps, place: Place) -> bool:
+        """Tell whether the next step to deliver is the one at that place."""
+        return place == self._at and steps.order is self._steps.order and steps.cluster == self._steps.cluster
+
+    def next_span(self) -> Span | None:
+        """Return another span, if the readers should have one now."""
+        wanted = len(self._spans) < self._depth and self._steps.count(self._place.position)
+        return self.cut_span() if wanted else None
+
+    def cut_span(self) -> Span:
+        """Return the next span. The first is one step for each reader."""
+        steps, (epoch, start) = self._steps, self._place
+        left = steps.count(start)
+        width = steps.batch_size * steps.cluster.world_size
+        pace = Pace.of(self._blend, self._readers * len(steps.cluster.node_ranks), crowded=self.crowded)
+        longest = max(1, min(pace.span // steps.batch_size, _MOST_POSITIONS // (width * self._readers)))
+        count = min(left, min(self._size, longest) * self._readers)
+        dealt = steps.take(epoch, start, 0, count)
+        self._size, self._depth = min(self._size * _GROWTH, longest), pace.depth
+        self._spans.append(count)
+        ends = np.cumsum(dealt.sizes).tolist()
+        for step, (size, end, padding) in enumerate(
+            zip(dealt.sizes.tolist(), ends, dealt.padding.tolist()), 1
+        ):
+            position = steps.order.length if step == left else start + step * width
+            self._planned.append(
+                Step(Place(epoch, position), step == left, padding, dealt.source[end - size : end - padding])
+            )
+        self._place = self._planned[-1].after
+        if count == left and self._endless:
+            self._place, self._size = Place(epoch + 1, 0), _GROWTH
+        clock = Clock(self._job, float(epoch * steps.order.length + start)) if self._blend.caches else None
+        recipe = self._blend.recipe
+        by_source = recipe is not None and recipe.run_length > 1 and recipe.run_length % width == 0
+        # A batch of columns whose values may fail to decode is built on its own.
+        fallible = not self._blend.transformed and not self._blend.schema.plain
+        return Span(
+            epoch=epoch,
+            rank=steps.cluster.rank,
+            positions=start + width * np.arange(count),
+            sizes=dealt.sizes,
+            sources=dealt.source,
+            indices=dealt.index,
+            home=dealt.home,
+            times=self._forecast(epoch, dealt) if clock else None,
+            clock=clock,
+            window=1 if by_source or fallible else max(1, pace.window // steps.batch_size),
+            by_source=by_source,
+        )
+
+    def _forecast(self, epoch: int, dealt: Dealt) -> NDArray[np.float64]:
+        """Return each row's times, from the last row of its block."""
+        blocks = dealt.block * len(self._blend.views) + dealt.source
+        _, last, inverse = np.unique(blocks[::-1], return_index=True, return_inverse=True)
+        times = np.stack(self._steps.order.forecast(epoch, dealt.position[::-1][last]), axis=1)
+        return times[inverse[::-1]]

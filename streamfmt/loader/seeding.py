@@ -1,0 +1,32 @@
+"""Seeds the global random generators for one batch, and puts them back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+def seed_all(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's CPU generators from 64 bits."""
+    random.seed(seed)
+    # Not the words that Python's generator got: it is the same algorithm, and would give the same numbers.
+    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
+    # torch.manual_seed would seed the trainer's accelerator too.
+    torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Run a block under `seed`, and leave the generators as they were."""
+    python, numpy, tensors = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    try:
+        seed_all(seed)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensors)

@@ -1,0 +1,172 @@
+"""A worker process: it builds the batches of whatever spans it is sent, and holds no state of the order."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import worker as torch_worker
+
+from streamfmt import shipping
+from streamfmt.datasets.sequence import SampleSequence
+from streamfmt.errors import WorkerError, blame
+from streamfmt.loader import wire
+from streamfmt.loader.batches import Batching, Builder
+from streamfmt.loader.parcels import Parcel
+from streamfmt.loader.plan import Span
+from streamfmt.loader.seeding import seed_all
+from streamfmt.order.permutation import derive
+
+_PARENT_CHECK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every worker of a loader is started with."""
+
+    dataset: SampleSequence
+    batching: Batching
+    workers: int
+    worker_init_fn: Callable[[int], object] | None
+    seed: int
+
+
+class Shipped:
+    """Hands a job to a worker: as it is under fork, and else pickled, so that failures can be reported."""
+
+    def __init__(self, job: Job | bytes) -> None:
+        self._job = job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        what = "The dataset, with its transforms, collate_fn and worker_init_fn,"
+        return Shipped, (
+            shipping.dumps_by_name(self._job, what, "Create what cannot be pickled on first use"),
+        )
+
+    def open(self) -> Job:
+        """Return the job."""
+        return (
+            self._job
+            if isinstance(self._job, Job)
+            else shipping.loads(self._job, "the dataset or a function")
+        )
+
+
+def serve(connection: socket.socket, shipped: Shipped, number: int) -> None:
+    """Answer (generation, span) messages with (generation, parcel or error), until the connection closes.
+
+    A new generation means that the spans before it are no longer wanted.
+    """
+    # Ctrl-C reaches the whole process group, and is the training process's to handle. So are its handlers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    # Collecting what was inherited would copy its pages.
+    gc.freeze()
+    worker = _Worker(connection)
+    threading.Thread(target=worker.listen, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    try:
+        job = _set_up(shipped.open(), number)
+    except Exception as error:  # noqa: BLE001 - the training process raises it
+        worker.report(None, shipping.Raised(error))
+    else:
+        worker.work(job)
+
+
+class _Worker:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._messages: queue.SimpleQueue[tuple[int, Span | None] | None] = queue.SimpleQueue()
+        self._newest = -1
+        self._builder: Builder | None = None
+
+    def listen(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                generation, span = wire.unpack(wire.receive(self._connection))
+                if generation != self._newest:
+                    self._newest = generation
+                    self._cancel()
+                self._messages.put((generation, span))
+        self._newest = -1
+        self._cancel()
+        self._messages.put(None)
+
+    def work(self, job: Job) -> None:
+        generation = -1
+        while True:
+            builder = self._builder
+            if builder is not None and builder.has_work and self._messages.empty():
+                self._build(builder, generation)
+                continue
+            if (message := self._messages.get()) is None:
+                return
+            if message[0] != generation:
+                if builder is not None:
+                    builder.close()
+                generation, self._builder = message[0], Builder(job.dataset._blend, job.batching, threads=1)
+            if self._builder is not None and message[1] is not None:
+                self._builder.add(message[1])
+
+    def report(self, generation: int | None, result: Parcel | shipping.Raised) -> None:
+        try:
+            message = wire.pack((generation, result))
+        except Exception as error:  # noqa: BLE001 - pickling runs the user's code
+            failure = WorkerError(
+                f"A batch cannot be pickled to leave its worker ({type(error).__name__}: {error}). "
+                "Have the transform and collate_fn return plain data, or give num_workers=0."
+            )
+            message = wire.pack((generation, shipping.Raised(failure)))
+        with contextlib.suppress(OSError):  # the training process has left, as `listen` finds too
+            wire.send(self._connection, message)
+
+    def _build(self, builder: Builder, generation: int) -> None:
+        result: Parcel | shipping.Raised
+        try:
+            result = builder.next_parcel()
+        except Exception as error:  # noqa: BLE001 - the training process raises it
+            builder.close()
+            self._builder, result = None, shipping.Raised(error)
+        if generation == self._newest:
+            self.report(generation, result)
+
+    def _cancel(self) -> None:
+        if (builder := self._builder) is not None:
+            builder.cancel()
+
+
+def _set_up(job: Job, number: int) -> Job:
+    seed = derive("worker", job.seed, number) >> 1
+    torch.set_num_threads(1)
+    seed_all(seed)
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=number, num_workers=job.workers, seed=seed, dataset=job.dataset
+    )
+    # Where it sees a worker, torch's own rule stacks tensors in /dev/shm, which may be small.
+    if torch_collate.default_collate_fn_map[torch.Tensor] is torch_collate.collate_tensor_fn:
+        torch_collate.default_collate_fn_map[torch.Tensor] = lambda batch, **_: torch.stack(list(batch))
+    if job.worker_init_fn is not None:
+        try:
+            job.worker_init_fn(number)
+        except Exception as error:
+            raise blame(error, f"worker_init_fn({number})") from error
+    return job
+
+
+def _end_with_parent(parent: int) -> NoReturn:
+    """A forked sibling may keep the connection open after the training process is killed."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_CHECK_SECONDS)
+    os._exit(1)
