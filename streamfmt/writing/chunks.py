@@ -6,6 +6,8 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
+
 from streamfmt.format.compress import StoredBlock
 from streamfmt.format.contents import Contents, chunk_path, join
 from streamfmt.format.frames import content_name
@@ -68,7 +70,8 @@ class ChunkWriter:
 
     def _upload(self, blocks: list[StoredBlock]) -> Contents:
         contents = join([block.contents for block in blocks])
-        data = b"".join([block.data for block in blocks])
+        # NumPy asks for huge pages, which halves the cost of filling fresh memory.
+        data = np.concatenate([np.frombuffer(block.data, np.uint8) for block in blocks]).data
         blocks.clear()
         name = content_name(data)
         with retry.cancel_on(self._aborted):

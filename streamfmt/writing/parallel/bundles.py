@@ -15,6 +15,7 @@ _LARGE_BYTES = 32 << 20
 
 # The share of a bundle that may stay empty so that it ends between two inputs.
 _SLACK = 1 / 16
+_MOST_CHUNKS = 64
 
 
 def large_bytes(settings: Settings) -> int:
@@ -94,8 +95,12 @@ class Bundler:
 
     def _is_full(self, rows: int, size: int) -> bool:
         fill = self._fill()
-        overflows = self._rows > 0 and self._fill(rows, size) > math.ceil(fill)
-        return overflows and (math.ceil(fill) - fill <= fill * _SLACK or self._size >= self._large)
+        if not self._rows or self._fill(rows, size) <= math.ceil(fill):
+            return False
+        # Whoever gives chunk_size expects just that many samples, so wait for an input that ends a chunk.
+        counted = fill > self._size / self._chunk_bytes
+        slack = 0 if counted else fill * _SLACK
+        return math.ceil(fill) - fill <= slack or self._size >= self._large or fill > _MOST_CHUNKS
 
     def _take(self, part: Part, start: int, stop: int) -> None:
         self._rows += stop - start

@@ -178,6 +178,8 @@ class _Worker:
             lost = WorkerLost(_obituary(self._process), self._spool.position_of(self._number))
         except Exception as error:  # noqa: BLE001
             lost = error
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
+            ours.shutdown(socket.SHUT_RDWR)  # or a send might wait for ever
         with self._lock:
             self._lost = lost
             # One failure ends the run, and it is the last job that names the culprit.

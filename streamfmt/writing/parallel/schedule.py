@@ -248,9 +248,7 @@ class Schedule:
 def _told(written: Written) -> tuple[Contents, dict[Key, str]]:
     """Return a job's chunks, and its choices of dictionary, less any that it did not store."""
     stored = {"", *written.contents.dictionaries}
-    return written.contents, {
-        key: name for key, name in written.compressor.codings.items() if name in stored
-    }
+    return written.contents, {key: name for key, name in written.compressor.codings.items() if name in stored}
 
 
 def _size(span: Stored | Part) -> int:
