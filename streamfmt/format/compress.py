@@ -33,6 +33,8 @@ _RUNS_PER_BLOCK = 32
 
 _DICTIONARY_BYTES = 256 << 10
 _LARGEST_DICTIONARY_FRAME = 16 << 10
+# Fixed parameters spare zstd its search for them: 0.1 s for a dictionary, and no larger frames.
+_TRAINING: dict[str, Any] = {"k": 512, "d": 8, "f": 18, "accel": 3, "split_point": 0.95}
 
 # Decompressing costs more than a smaller saving is worth.
 _WORTHWHILE = 0.96
@@ -94,14 +96,14 @@ class Compressor:
         header = pack_header(entries, None if self._level is None else self._encoder(""))
         data = b"".join(itertools.chain([header], *bodies))
         record = (
-            len(block.rows),
+            block.rows,
             len(data),
             len(header),
             frames.checksums([data])[0],
             frames.checksum(header),
         )
         forms: Counter[str] = Counter()
-        for keys, count in block.layouts.items():
+        for keys, count in block.layouts:
             forms[form_of(keys)] += count
         contents = Contents(
             blocks=np.array([record], BLOCK),
@@ -158,7 +160,7 @@ class Compressor:
         size = min(_DICTIONARY_BYTES, total // (16 if more else 100))
         training: Any = [bytes(sample) for sample in samples]
         try:
-            dictionary = zstandard.train_dictionary(size, training, k=1024, d=8, dict_id=1 << 15).as_bytes()
+            dictionary = zstandard.train_dictionary(size, training, dict_id=1 << 15, **_TRAINING).as_bytes()
         except zstandard.ZstdError:  # too little, or too uniform, to train on
             return None
         alone = min(_size(self._encoder("").compress(held_out)), _size(held_out))
@@ -191,7 +193,7 @@ def _elements(segment: RawSegment) -> NDArray[np.uint32]:
 
 def _fingerprint(block: RawBlock) -> int:
     """Return the hash of a block's content, whatever its frames and the order of its keys."""
-    digest = xxhash.xxh3_128(len(block.rows).to_bytes(4, "little"))
+    digest = xxhash.xxh3_128(block.rows.to_bytes(4, "little"))
     heads = {
         msgpack.packb([key, s.types], unicode_errors="surrogatepass"): s for key, s in block.segments.items()
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +13,16 @@ from numpy.typing import NDArray
 from streamfmt.errors import UnsupportedValueError
 from streamfmt.format import limits
 from streamfmt.format.types import MISSING, ValueType
-from streamfmt.format.values import Encoded, encode
+from streamfmt.format.values import encode
 
 #: A column's key: a dict's key, a place in a tuple, or None for a sample that is one value.
 Key = str | int | None
 
-#: A sample's keys, its encoded values, and their bytes in all. It can be pickled.
-Row = tuple[tuple[Key, ...], Sequence[Encoded], int]
+#: A sample's keys; each value's type and then its bytes, in turn; and those bytes in all.
+#: The list is flat because millions of small pairs would keep the garbage collector busy.
+Row = tuple[tuple[Key, ...], Sequence[Any], int]
 
-_ABSENT = (MISSING, b"")
+_ONLY_STR = frozenset({str})
 
 
 def encode_sample(sample: Any) -> Row:
@@ -30,19 +30,18 @@ def encode_sample(sample: Any) -> Row:
     keys: tuple[Key, ...] = (None,)
     values: Any = (sample,)
     if type(sample) is dict:
-        if {str}.issuperset(map(type, sample)):
+        if _ONLY_STR.issuperset(map(type, sample)):
             keys, values = tuple(sample), sample.values()
     elif type(sample) is tuple and sample:
         keys, values = tuple(range(len(sample))), sample
-    cells = []
+    cells: list[Any] = []
     size = 0
     try:
         for value in values:
-            cell = encode(value)
-            size += len(cell[1])
-            cells.append(cell)
+            cells += encode(value)
+            size += len(cells[-1])
     except UnsupportedValueError as error:
-        if (key := keys[len(cells)]) is None:
+        if (key := keys[len(cells) // 2]) is None:
             raise
         raise UnsupportedValueError(f"key {key!r}: {error}") from error.__cause__
     if size > limits.MAX_SAMPLE_BYTES:
@@ -74,30 +73,36 @@ class RawSegment:
 class RawBlock:
     """A run of rows, which becomes columns when first asked."""
 
-    rows: list[Row]
+    rows: int
     size: int
+    #: The rows' cells, joined.
+    cells: list[Any]
+    #: The first row of each run of rows with the same keys, and those keys.
+    runs: list[tuple[int, tuple[Key, ...]]]
 
     @functools.cached_property
-    def layouts(self) -> Counter[tuple[Key, ...]]:
-        """How many rows have each tuple of keys."""
-        return Counter([row[0] for row in self.rows])
+    def layouts(self) -> list[tuple[tuple[Key, ...], int]]:
+        """Each run's keys, and its number of rows."""
+        ends = [*(first for first, _ in self.runs[1:]), self.rows]
+        return [(keys, end - first) for (first, keys), end in zip(self.runs, ends)]
 
     @functools.cached_property
     def segments(self) -> dict[Key, RawSegment]:
         """The columns, in the order of their first appearance."""
-        columns: dict[Key, Sequence[Encoded]]
-        if len(self.layouts) == 1:
-            columns = dict(zip(self.rows[0][0], zip(*[row[1] for row in self.rows])))
-        else:
-            by_key = [dict(zip(keys, cells)) for keys, cells, _ in self.rows]
-            every_key = dict.fromkeys(key for keys in self.layouts for key in keys)
-            columns = {key: [row.get(key, _ABSENT) for row in by_key] for key in every_key}
-        return {key: _segment(cells) for key, cells in columns.items()}
+        every_key = dict.fromkeys(key for _, keys in self.runs for key in keys)
+        kinds = {key: [MISSING] * self.rows for key in every_key}
+        values = {key: [b""] * self.rows for key in every_key}
+        row = cell = 0
+        for keys, count in self.layouts:
+            stride, end = 2 * len(keys), cell + 2 * len(keys) * count
+            for first, key in zip(range(cell, end, 2), keys):
+                kinds[key][row : row + count] = self.cells[first:end:stride]
+                values[key][row : row + count] = self.cells[first + 1 : end : stride]
+            row, cell = row + count, end
+        return {key: _segment(kinds[key], values[key]) for key in every_key}
 
 
-def _segment(cells: Sequence[Encoded]) -> RawSegment:
-    kinds = [cell[0] for cell in cells]
-    values = [cell[1] for cell in cells]
+def _segment(kinds: list[ValueType], values: list[bytes]) -> RawSegment:
     if kinds.count(kinds[0]) == len(kinds):
         types, tags = kinds[:1], np.zeros(len(kinds), np.int64)
     else:
@@ -117,8 +122,9 @@ class BlockCutter:
         self._period = period
         self._known = set(keys)
         self._total = 0
-        self._rows: list[Row] = []
-        self._size = 0
+        self._rows = self._size = 0
+        self._cells: list[Any] = []
+        self._runs: list[tuple[int, tuple[Key, ...]]] = []
         self._keys: set[Key] = set()
         self._last_keys: tuple[Key, ...] | None = None
         self._room = 0  # the most rows that the open block may hold
@@ -140,28 +146,32 @@ class BlockCutter:
 
     def add(self, row: Row) -> RawBlock | None:
         """Take a row, and return the block that it did not fit into, if any."""
-        keys, _, size = row
+        keys, cells, size = row
         if keys != self._last_keys:
             self.admit(keys)
             self._widen(keys)
         full = None
-        if len(self._rows) >= self._room or self._size + size > self._block_bytes:
+        if self._rows >= self._room or self._size + size > self._block_bytes:
             full = self.flush()
             self._widen(keys)
-        self._rows.append(row)
+        if keys != self._last_keys:
+            self._last_keys = keys
+            self._runs.append((self._rows, keys))
+        self._cells += cells
+        self._rows += 1
         self._size += size
         return full
 
     def flush(self) -> RawBlock | None:
         """Return the open block, if it has any rows."""
-        block = RawBlock(self._rows, self._size) if self._rows else None
-        self._total += len(self._rows)
-        self._rows, self._size, self._keys, self._last_keys = [], 0, set(), None
+        block = RawBlock(self._rows, self._size, self._cells, self._runs) if self._rows else None
+        self._total += self._rows
+        self._rows = self._size = 0
+        self._cells, self._runs, self._keys, self._last_keys = [], [], set(), None
         return block
 
     def _widen(self, keys: tuple[Key, ...]) -> None:
         self._keys.update(keys)
-        self._last_keys = keys
         self._room = min(limits.MAX_BLOCK_ROWS, limits.MAX_BLOCK_CELLS // max(1, len(self._keys)))
         if self._period:
             self._room = min(self._room, self._period - self._total % self._period)

@@ -44,7 +44,7 @@ class Pipeline:
         """Take a block that `cutter` has filled."""
         self._pilot.append(block)
         held_bytes = sum(held.size for held in self._pilot)
-        enough = held_bytes >= PILOT_BYTES or sum(len(held.rows) for held in self._pilot) >= _PILOT_ROWS
+        enough = held_bytes >= PILOT_BYTES or sum(held.rows for held in self._pilot) >= _PILOT_ROWS
         if enough or not self._compressor.untrained(self._pilot[0]):
             self._end_pilot(more=True)
 

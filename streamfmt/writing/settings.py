@@ -16,7 +16,8 @@ from streamfmt.options import check_choice, check_int, format_size, parse_size
 
 MODES = ("create", "append", "overwrite")
 
-_DEFAULT_LEVEL = 3
+# With a dictionary, level 3 takes up to twice as long, and saves 0 to 6%.
+_DEFAULT_LEVEL = 2
 _HIGHEST_LEVEL = 22
 
 

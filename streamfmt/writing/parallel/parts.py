@@ -76,8 +76,8 @@ def pack_rows(rows: Sequence[Row], payload: bytearray) -> None:
     cells = list(itertools.chain.from_iterable(map(itemgetter(1), rows)))
     fields = [
         _tabulate(list(map(itemgetter(0), rows))),
-        _tabulate(list(map(itemgetter(0), cells))),
-        list(map(itemgetter(1), cells)),
+        _tabulate(cells[::2]),
+        cells[1::2],
         list(map(itemgetter(2), rows)),
     ]
     packer = msgpack.Packer(unicode_errors="surrogatepass", autoreset=False)
@@ -119,10 +119,11 @@ def _unpack(body: memoryview) -> list[Row]:
     fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
     (layouts, layout_of), (kinds, kind_of), values, sizes = fields
     keys = list(map(layouts.__getitem__, layout_of))
-    cells = zip(map([ValueType(*kind) for kind in kinds].__getitem__, kind_of), values)
+    types = map([ValueType(*kind) for kind in kinds].__getitem__, kind_of)
+    cells = itertools.chain.from_iterable(zip(types, values))
     grouped: Iterator[Any]
     if len(layouts) == 1 and layouts[0]:
-        grouped = zip(*[cells] * len(layouts[0]))
+        grouped = zip(*[cells] * (2 * len(layouts[0])))
     else:
-        grouped = (tuple(itertools.islice(cells, len(layout))) for layout in keys)
+        grouped = (tuple(itertools.islice(cells, 2 * len(layout))) for layout in keys)
     return list(zip(keys, grouped, sizes))
