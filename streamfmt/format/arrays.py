@@ -49,8 +49,9 @@ def encode_tensor(tensor: torch.Tensor) -> tuple[ValueType, bytes]:
 
 def decode_array(kind: ValueType, data: memoryview | bytes) -> NDArray[Any]:
     """Return a new, writable array."""
-    array: NDArray[Any] = np.frombuffer(data, kind.dtype).reshape(kind.shape_for(len(data))).copy()
-    if array.dtype.kind == "U" and array.size:
+    shape, dtype = _layout(kind, len(data))
+    array: NDArray[Any] = np.ndarray(shape, dtype, data).copy()
+    if dtype.kind == "U":
         # NumPy trusts its code points, and would build a broken str from a bad one.
         str(data, "utf-32-le" if kind.name[0] == "<" else "utf-32-be", "surrogatepass")
     return array
@@ -65,8 +66,13 @@ def to_tensor(array: NDArray[Any], kind: ValueType) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
+def _layout(kind: ValueType, length: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    return kind.shape_for(length), np.dtype(kind.dtype)
+
+
+@functools.lru_cache(maxsize=4096)
 def _array_type(dtype: np.dtype[Any], shape: tuple[int, ...]) -> ValueType:
-    if not storable(dtype) or not dtype.itemsize:
+    if not storable(dtype):
         raise UnsupportedValueError(
             f"NumPy's dtype {dtype} cannot be stored. Use tolist(), or one array for each field."
         )

@@ -10,8 +10,8 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from streamfmt.errors import CorruptDataError
-from streamfmt.format import frames, limits
+from streamfmt.errors import CorruptDataError, UnsupportedValueError
+from streamfmt.format import frames, limits, messages
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType, parse_type
@@ -88,6 +88,11 @@ def pack_segment(
 def pack_header(entries: list[list[Any]], encoder: frames.Encoder | None) -> bytes:
     """Return a block's header: its uncompressed size, or 0 if it is not compressed, and the entries."""
     raw: bytes = msgpack.packb(entries, unicode_errors="surrogatepass")
+    if len(raw) > limits.MAX_HEADER_BYTES:
+        raise UnsupportedValueError(
+            "A block's values have so many types that its header is past the limit of 64 MiB. "
+            "Write with a smaller block_bytes."
+        )
     if encoder is not None and len(packed := encoder.compress([raw])[0]) < len(raw):
         return len(raw).to_bytes(4, "little") + packed
     return bytes(4) + raw
@@ -99,9 +104,9 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     _require(raw_size <= min(limits.MAX_HEADER_BYTES, len(header) * limits.MAX_EXPANSION), "is too large")
     body = frames.join_into([header[4:]], frames.PLAIN, raw_size).data if raw_size else header[4:]
     try:
-        entries = msgpack.unpackb(body, unicode_errors="surrogatepass", max_array_len=limits.MAX_BLOCK_ROWS)
+        entries = messages.unpack(body)
     except (ValueError, TypeError) as error:
-        raise CorruptDataError(f"the block's header is malformed ({error!r})") from error
+        raise CorruptDataError(f"the block's header is malformed ({messages.fault(error)})") from error
     _require(type(entries) is list, "is no list")
     _require(len(entries) <= min(limits.MAX_COLUMNS, limits.MAX_BLOCK_CELLS // rows), "has too many columns")
     segments: dict[Key, Segment] = {}
@@ -123,15 +128,16 @@ def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
     _require(type(types) is list and type(checksums) is bytes and len(checksums) % 4 == 0, "is malformed")
     _require(coding is None or type(coding) is str, "has an unknown coding")
     count = len(checksums) // 4
-    tags, top_tag = _parse_numbers(tags, rows, np.max)
-    lengths, raw_size = _parse_numbers(lengths, rows, np.sum)
-    raw, framed = (lengths, raw_size) if raw_sizes is None else _parse_numbers(raw_sizes, count, np.sum)
-    stored, size = (raw, framed) if coding is None else _parse_numbers(stored_sizes, count, np.sum)
-    _require(top_tag < len(types), "has a value of no type")
+    tags, top_tag = _parse_numbers(tags, rows, np.maximum)
+    lengths, raw_size = _parse_numbers(lengths, rows, np.add)
+    raw, framed = (lengths, raw_size) if raw_sizes is None else _parse_numbers(raw_sizes, count, np.add)
+    stored, size = (raw, framed) if coding is None else _parse_numbers(stored_sizes, count, np.add)
+    _require(top_tag < len(types) <= rows, "has types that do not fit its values")
     _require(len(raw) == count and framed == raw_size, "has frames that do not cover the values")
+    _require(raw_sizes is None or count <= raw_size, "has empty frames")
     _require(raw_size <= min(limits.MAX_BLOCK_BYTES, size * limits.MAX_EXPANSION), "claims too many bytes")
     table = np.zeros((count, 4), np.uint32)
-    np.cumsum(stored[:-1], dtype=np.uint32, out=table[1:, START])
+    stored[:-1].cumsum(dtype=np.uint32, out=table[1:, START])
     table[:, STORED], table[:, RAW], table[:, CHECKSUM] = stored, raw, np.frombuffer(checksums, "<u4")
     kinds = [parse_type(kind) for kind in types]
     return Segment(key, kinds, tags, lengths, coding, table, raw_sizes is None, start, size, raw_size)
@@ -145,16 +151,16 @@ def _pack_numbers(numbers: Numbers) -> int | bytes:
     return numbers.astype(_WIDTHS[1 if top < 1 << 8 else 2 if top < 1 << 16 else 4]).tobytes()
 
 
-def _parse_numbers(stored: Any, count: int, reduce: Any) -> tuple[Numbers, int]:
+def _parse_numbers(stored: Any, count: int, fold: np.ufunc) -> tuple[Numbers, int]:
     """Return what `_pack_numbers` stored, and its sum or maximum."""
     if type(stored) is int and 0 <= stored < 1 << 32:
         # A stride of 0 repeats the number without memory.
         repeated: Numbers = np.ndarray((count,), "<u4", stored.to_bytes(4, "little"), strides=(0,))
-        return repeated, stored * count if reduce is np.sum else stored
+        return repeated, stored * count if fold is np.add else stored
     width, rest = divmod(len(stored), count) if type(stored) is bytes and count else (0, 0)
     _require(width in _WIDTHS and not rest, "has a malformed list of numbers")
     numbers = np.frombuffer(stored, _WIDTHS[width])
-    return numbers, int(reduce(numbers))
+    return numbers, int(fold.reduce(numbers))
 
 
 def _starts(sizes: Numbers) -> NDArray[np.uint32]:

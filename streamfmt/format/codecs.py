@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from streamfmt.errors import OptionError
+from streamfmt.format.types import is_codec_name
 from streamfmt.options import check_callable
 
 
@@ -30,7 +31,7 @@ BY_CLASS: dict[type, Codec] = {}
 
 def register(codec: Codec) -> None:
     """Add a codec, in place of any of the same name."""
-    if not isinstance(codec.name, str) or not 0 < len(codec.name) <= 200 or not codec.name.isprintable():
+    if not is_codec_name(codec.name):
         raise OptionError(f"name={codec.name!r} is not allowed. Give the codec a short, printable name.")
     if not isinstance(codec.cls, type):
         raise OptionError(f"cls={codec.cls!r} is not a class. Give the class that the codec stores.")
@@ -39,6 +40,8 @@ def register(codec: Codec) -> None:
     # A notebook that defines a class again keeps writing its old instances under the new codec.
     for cls in [codec.cls, *(cls for cls, old in BY_CLASS.items() if old.name == codec.name)]:
         BY_CLASS[cls] = codec
+    # It goes last, so that a worker that adopts the codecs in order writes with the same one.
+    BY_NAME.pop(codec.name, None)
     BY_NAME[codec.name] = codec
 
 

@@ -8,14 +8,33 @@ import numbers
 import os
 from typing import TYPE_CHECKING, Any
 
-from streamfmt.errors import CorruptDataError, InputError, NotFoundError, OptionError, import_extra
-from streamfmt.format.limits import MAX_SAMPLE_BYTES
+from streamfmt.errors import (
+    CorruptDataError,
+    InputError,
+    NotFoundError,
+    OptionError,
+    UnsupportedValueError,
+    import_extra,
+)
+from streamfmt.format.limits import MAX_EMPTY_IMAGE_SIDE, MAX_SAMPLE_BYTES
 
 if TYPE_CHECKING:
     import PIL.Image
 
 # Pillow hands these to another program, or to whichever decoder they name.
 _UNSAFE_FORMATS = ("EPS", "IPTC", "WMF")
+
+_PIXEL_BITS = {
+    mode: bits
+    for bits, modes in {
+        1: "1",
+        8: "L P",
+        16: "LA La PA I;16 I;16L I;16B",
+        24: "RGB YCbCr LAB HSV",
+        32: "RGBA RGBa RGBX CMYK I F",
+    }.items()
+    for mode in modes.split()
+}
 
 
 class Image:
@@ -64,23 +83,47 @@ def open_image(data: memoryview | bytes) -> PIL.Image.Image:
 
 def to_pixels(image: PIL.Image.Image) -> list[Any]:
     """Return an image as plain values: mode, width, height, palette mode, palette, info and pixels."""
+    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+        raise UnsupportedValueError("the image has several frames. Store its file with streamfmt.Image.")
+    if _pixel_bytes(image.mode, image.width, image.height) is None:
+        raise UnsupportedValueError(
+            f"a PIL image of mode {image.mode} and {image.width} x {image.height} pixels cannot be stored. "
+            "Convert it to a common mode, and keep it under 1 GiB."
+        )
     pixels = image.tobytes()
-    palette_mode = image.palette.mode if image.palette is not None and image.mode[0] == "P" else None
+    palette_mode = None
+    if image.palette is not None and image.mode[0] == "P":
+        palette_mode = "RGBA" if image.palette.mode == "RGBA" else "RGB"
     palette = bytes(image.getpalette(palette_mode) or ()) if palette_mode else None
-    info = {key: plain for key, value in image.info.items() if (plain := _plain(value)) is not None}
+    info = {key: _plain(value) for key, value in image.info.items()}
+    info = {key: value for key, value in info.items() if value is not None or image.info[key] is None}
     return [image.mode, image.width, image.height, palette_mode, palette, info, pixels]
 
 
 def from_pixels(fields: list[Any]) -> PIL.Image.Image:
     """Return the image that `to_pixels` described."""
     mode, width, height, palette_mode, palette, info, pixels = fields
-    if max(1, width) * max(1, height) > (8 * len(pixels) if width and height else MAX_SAMPLE_BYTES >> 10):
-        raise CorruptDataError(f"{len(pixels)} bytes are no image of {width} x {height} pixels")
+    if list(map(type, (mode, width, height, info, pixels))) != [str, int, int, dict, bytes]:
+        raise CorruptDataError("a stored image has a malformed field")
+    if len(pixels) != _pixel_bytes(mode, width, height):
+        raise CorruptDataError(f"a stored image's {len(pixels)} bytes do not fit its mode and size")
     image: PIL.Image.Image = _pillow().frombytes(mode, (width, height), pixels)
-    if palette_mode:
+    if palette_mode is not None:
+        if mode[0] != "P" or palette_mode not in ("RGB", "RGBA") or type(palette) is not bytes:
+            raise CorruptDataError("a stored image has a malformed palette")
         image.putpalette(palette, palette_mode)
-    image.info = dict(info)
+    image.info = info
     return image
+
+
+def _pixel_bytes(mode: str, width: int, height: int) -> int | None:
+    """Return the bytes of such an image's pixels, or None if the format has no such image."""
+    if mode not in _PIXEL_BITS or min(width, height) < 0:
+        return None
+    size = (width * _PIXEL_BITS[mode] + 7) // 8 * height
+    # Pillow spends memory on each row, even on an empty one.
+    fits = size <= MAX_SAMPLE_BYTES if size else max(width, height) <= MAX_EMPTY_IMAGE_SIDE
+    return size if fits else None
 
 
 def _plain(value: Any) -> Any:

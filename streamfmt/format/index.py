@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from streamfmt.format.columns import Column, width_of
 from streamfmt.format.contents import BLOCK, CHUNK, MODULUS, Contents
 from streamfmt.format.frames import content_name
 from streamfmt.format.rows import Key, form_of
-from streamfmt.format.types import parse_type
+from streamfmt.format.types import MISSING, parse_type
 
 FORMAT_VERSION = 1
 
@@ -116,6 +117,7 @@ def seal(rest: bytes) -> bytes:
 
 def parse_root(data: bytes) -> Root:
     """Return the root that these bytes hold, if they are sound and this release can read it."""
+    _require(len(data) <= limits.MAX_ROOT_BYTES, "it is too large")
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -125,16 +127,20 @@ def parse_root(data: bytes) -> Root:
     # A later format may seal its root in another way, so its number is looked at first.
     version, required = fields.get("format_version"), fields.get("required_features")
     if type(version) is int and version > FORMAT_VERSION:
-        raise FormatVersionError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+        raise FormatVersionError(
+            f"it has format version {version!s:.20}, and this release reads {FORMAT_VERSION}"
+        )
     if required and isinstance(required, list):
-        raise FormatVersionError(f"it needs the features {required!r:.200}, which this release lacks")
+        raise FormatVersionError(
+            f"it needs the features {reprlib.repr(required):.200}, which this release lacks"
+        )
     if seal(data.partition(b"\n")[2]) != data:
         raise CorruptDataError("checksum mismatch")
     try:
         return _build_root(fields)
     except CorruptDataError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CorruptDataError(f"a field is missing or malformed ({error!r})") from error
 
 
@@ -153,12 +159,26 @@ def parse_table(root: Root, data: bytes) -> Contents:
     _require(rows.max(initial=0) <= limits.MAX_BLOCK_ROWS, "a block has too many samples")
     _require(blocks["size"].max(initial=0) <= 2 * limits.MAX_BLOCK_BYTES, "a block is too large")
     _require((blocks["header_size"] <= blocks["size"]).all(), "a header is larger than its block")
+    _require((blocks["header_size"] > 4).all(), "a block has no header")
+    _require(blocks["header_size"].max(initial=0) <= 4 + limits.MAX_HEADER_BYTES, "a header is too large")
+    _require(counts.max(initial=0) <= limits.MAX_BLOCK_BYTES, "a block has too many elements")
     elements = dict(zip(keys, counts))
     return Contents(chunks, blocks, root.columns, elements, root.forms, root.dictionaries, root.fingerprint)
 
 
+def is_too_deep(metadata: Mapping[str, Any]) -> bool:
+    """Return whether metadata is nested past the limit."""
+    level: list[Any] = [metadata]
+    for _ in range(limits.MAX_NESTING):
+        items = (item for outer in level for item in (outer if type(outer) is list else outer.values()))
+        if not (level := [item for item in items if type(item) in (list, dict)]):
+            return False
+    return True
+
+
 def _build_root(fields: dict[str, Any]) -> Root:
-    _require(fields["format_version"] == FORMAT_VERSION, "the format version is unknown")
+    known = fields["format"] == "streamfmt" and _count(fields["format_version"]) == FORMAT_VERSION
+    _require(known and fields["required_features"] == [], "the format is unknown")
     root = Root(
         version=_count(fields["version"]),
         created=_typed(fields["created"], str),
@@ -166,21 +186,28 @@ def _build_root(fields: dict[str, Any]) -> Root:
         metadata=_typed(fields["metadata"], dict),
         fingerprint=int(_name(fields["fingerprint"]), 16) % MODULUS,
         forms={form: _count(count) for form, count in fields["forms"].items()},
-        columns={_key(column["key"]): _build_column(column) for column in fields["columns"]},
+        columns={_key(column["key"]): _build_column(column) for column in _typed(fields["columns"], list)},
         dictionaries={_name(name): _count(size) for name, size in fields["dictionaries"].items()},
         table=_name(fields["table"]),
         chunks=_count(fields["chunks"]),
         blocks=_count(fields["blocks"]),
-        optional_features=tuple(_typed(name, str) for name in fields["optional_features"]),
+        optional_features=tuple(_typed(name, str) for name in _typed(fields["optional_features"], list)),
     )
-    _require(root.version > 0 and root.samples == fields["samples"], "the counts do not agree")
-    _require(set(root.forms) <= {"dict", "tuple", "value"}, "a form is unknown")
-    _require(all(form_of([key]) in root.forms for key in root.columns), "a column belongs to no sample")
+    _require(root.version > 0 and root.samples == _count(fields["samples"]), "the counts do not agree")
+    _require(not is_too_deep(root.metadata), "the metadata is nested too deeply")
+    _require(
+        set(root.forms) <= {"dict", "tuple", "value"} and all(root.forms.values()), "a form is malformed"
+    )
     _require(len(fields["columns"]) == len(root.columns) <= limits.MAX_COLUMNS, "there are too many columns")
     _require(root.table_size <= limits.MAX_TABLE_BYTES, "the table is too large")
     _require(max(root.dictionaries.values(), default=0) <= limits.MAX_DICTIONARY_BYTES, "a size is too large")
-    for column in root.columns.values():
+    for key, column in root.columns.items():
+        _require(0 < column.count <= root.forms.get(form_of([key]), 0), "a column does not fit the samples")
+        _require(column.raw_bytes <= root.blocks * limits.MAX_BLOCK_BYTES, "a column is too large")
         if kind := column.stacked(root.samples):
+            _require(
+                all(len(own.shape) == len(kind.shape) for own in column.types), "a column's shape is wrong"
+            )
             _require(
                 width_of(parse_type(kind)) * root.samples == column.raw_bytes, "a column's size is wrong"
             )
@@ -188,25 +215,27 @@ def _build_root(fields: dict[str, Any]) -> Root:
 
 
 def _build_column(fields: dict[str, Any]) -> Column:
-    types = {parse_type(entry[:3]): _count(entry[3]) for entry in map(_entry, fields["types"])}
-    shape = None if fields["shape"] is None else tuple(map(_count, fields["shape"]))
+    types = {parse_type(_typed(entry, list)[:3]): _count(entry[3]) for entry in fields["types"]}
+    _require(len(types) == len(fields["types"]) and all(types.values()), "a column's types are malformed")
+    _require(MISSING not in types, "a column counts the samples that lack it")
+    shape = None if fields["shape"] is None else tuple(map(_count, _typed(fields["shape"], list)))
+    _require(len(shape or ()) <= limits.MAX_DIMENSIONS, "a column has too many dimensions")
     return Column(types, shape, _count(fields["raw_bytes"]), _count(fields["stored_bytes"]))
 
 
-def _entry(value: Any) -> Any:
-    _require(len(_typed(value, list)) == 4, "a column's type is malformed")
-    return value
-
-
 def _key(value: Any) -> Key:
-    sound = value is None or type(value) is str or (type(value) is int and 0 <= value < limits.MAX_COLUMNS)
+    if type(value) is str:
+        sound = len(value.encode("utf-8", "surrogatepass")) <= limits.MAX_NAME_BYTES
+    else:
+        sound = value is None or (type(value) is int and 0 <= value < limits.MAX_COLUMNS)
     _require(sound, "a column's key is malformed")
     key: Key = value
     return key
 
 
 def _typed(value: Any, cls: type) -> Any:
-    _require(type(value) is cls, f"{value!r:.40} is no {cls.__name__}")
+    if type(value) is not cls:
+        raise CorruptDataError(f"{reprlib.repr(value):.40} is no {cls.__name__}")
     return value
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import re
+import reprlib
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamfmt.errors import CorruptDataError
-from streamfmt.format.limits import MAX_DIMENSIONS, MAX_SAMPLE_BYTES
+from streamfmt.format.limits import MAX_CODEC_NAME, MAX_DIMENSIONS, MAX_SAMPLE_BYTES
 
 #: The NumPy dtype that holds each tensor dtype. Those that NumPy lacks are held as integers.
 TENSOR_DTYPES = {
@@ -33,7 +34,8 @@ TENSOR_DTYPES = {
     "float8_e5m2": "|u1",
 }
 _NUMPY_DTYPE = re.compile(
-    r"\|b1|\|[iu]1|[<>]([iuf][248]|c8|c16|U\d{1,8}|[Mm]8(\[\d{0,9}[a-zA-Z]{1,2}\])?)|\|S\d{1,9}"
+    r"\|(b1|[iu]1|S[1-9][0-9]{0,8})"
+    r"|[<>]([iuf][248]|c8|c16|U[1-9][0-9]{0,7}|[Mm]8(\[([1-9][0-9]{0,8})?([YMWDhm]|[munpfa]?s)\])?)"
 )
 _NUMBERS = {"bool": "|b1", "int": "<i8", "float": "<f8", "ints": "<i4"}
 _PLAIN_KINDS = frozenset(
@@ -98,7 +100,12 @@ NONE = ValueType("none")
 
 def storable(dtype: np.dtype[Any]) -> bool:
     """Return whether a NumPy dtype means the same on every machine."""
-    return _NUMPY_DTYPE.fullmatch(dtype.str) is not None
+    return dtype.fields is None and _NUMPY_DTYPE.fullmatch(dtype.str) is not None
+
+
+def is_codec_name(name: object) -> bool:
+    """Return whether a codec may have this name."""
+    return isinstance(name, str) and 0 < len(name) <= MAX_CODEC_NAME and name.isprintable()
 
 
 def parse_type(stored: Any) -> ValueType:
@@ -106,11 +113,16 @@ def parse_type(stored: Any) -> ValueType:
     match stored:
         case [str(kind), str(name), [*shape]] if _known(kind, name) and _sound(kind, shape):
             return ValueType(kind, name, tuple(shape))
-    raise CorruptDataError(f"unknown value type {stored!r:.80}")
+    raise CorruptDataError(f"unknown value type {reprlib.repr(stored):.80}")
 
 
 def _known(kind: str, name: str) -> bool:
-    return kind == "codec" or (not name if kind in _PLAIN_KINDS else _dtype(kind, name) is not None)
+    if kind in _PLAIN_KINDS:
+        return not name
+    # The length first, so that no long name stays in the cache.
+    return (
+        is_codec_name(name) if kind == "codec" else len(kind + name) < 32 and _dtype(kind, name) is not None
+    )
 
 
 def _sound(kind: str, shape: list[Any]) -> bool:
@@ -127,9 +139,6 @@ def _sound(kind: str, shape: list[Any]) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _dtype(kind: str, name: str) -> np.dtype[Any] | None:
     if kind in ("array", "scalar"):
-        try:
-            return np.dtype(name) if _NUMPY_DTYPE.fullmatch(name) else None
-        except (TypeError, ValueError):
-            return None
+        return np.dtype(name) if _NUMPY_DTYPE.fullmatch(name) else None
     text = TENSOR_DTYPES.get(name) if kind == "tensor" else _NUMBERS.get(kind)
     return None if text is None else np.dtype(text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import datetime as dt
 import decimal
+import functools
 import struct
 import sys
 import uuid
@@ -15,7 +16,7 @@ import msgpack
 import numpy as np
 
 from streamfmt.errors import CorruptDataError, OptionError, StreamfmtError, UnsupportedValueError
-from streamfmt.format import arrays, codecs, images, times
+from streamfmt.format import arrays, codecs, images, messages, times
 from streamfmt.format.limits import MAX_NESTING
 from streamfmt.format.types import MISSING, NONE, ValueType, parse_type
 
@@ -30,6 +31,9 @@ _SPAN = struct.Struct("<iii")
 # What msgpack gives back unchanged. It passes an int past 64 bits to `default`.
 _NATIVE = frozenset({type(None), bool, int, float, str, bytes})
 _EXTENSION = 0
+
+# The caller's context could change the spelling, or turn malformed text into NaN.
+_DECIMALS = decimal.Context(capitals=1, traps=[decimal.InvalidOperation])
 
 
 def register_codec(name: str, cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
@@ -77,7 +81,11 @@ def decode(kind: ValueType, data: Data, *, open_images: bool = True, depth: int 
     try:
         return _DECODERS[kind.kind](kind, data)
     except (ValueError, TypeError, ArithmeticError, struct.error) as error:
-        raise CorruptDataError(f"a stored {kind.label} is malformed ({error})") from error
+        raise _malformed(kind, error) from error
+
+
+def _malformed(kind: ValueType, error: Exception) -> CorruptDataError:
+    return CorruptDataError(f"a stored {kind.label} is malformed ({messages.fault(error)})")
 
 
 def _encode_int(value: int) -> Encoded:
@@ -104,27 +112,35 @@ def _run_codec(codec: codecs.Codec, value: Any) -> Any:
 
 
 def _load_pixels(image: Any) -> list[Any]:
-    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-        raise UnsupportedValueError("the image has several frames. Store its file with streamfmt.Image.")
     try:
         return images.to_pixels(image)
-    except (OSError, ValueError) as error:
-        raise UnsupportedValueError(f"the PIL image cannot be loaded ({error}).") from error
+    except UnsupportedValueError:
+        raise
+    except Exception as error:  # Pillow reads a file lazily, and fails in many ways
+        raise UnsupportedValueError(
+            f"the PIL image cannot be loaded ({messages.fault(error)}). "
+            "Write it while its file is open and whole."
+        ) from error
 
 
 def _refusal(value: Any) -> str:
     cls = type(value)
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
-    plain = next((base for base in (*_ENCODERS, list, tuple, dict) if isinstance(value, base)), None)
+    tensor = getattr(sys.modules.get("torch"), "Tensor", dict)
+    plain = next((base for base in (*_ENCODERS, list, tuple, tensor) if isinstance(value, base)), None)
     plain = dict if isinstance(value, Mapping) else plain
     convert = f"a plain {plain.__name__}" if plain else "a supported type, such as a list, dict or array"
     return f"type {name} cannot be stored. Convert it to {convert}, or call streamfmt.register_codec."
 
 
 def _pack(value: Any, depth: int) -> bytes:
-    packed: bytes = msgpack.packb(
-        _lower(value, depth), default=_extension, strict_types=True, unicode_errors="surrogatepass"
-    )
+    lowered = _lower(value, depth)
+    try:
+        packed: bytes = msgpack.packb(
+            lowered, default=_extension, strict_types=True, unicode_errors="surrogatepass"
+        )
+    except ValueError as error:  # one item is past MessagePack's 4 GiB
+        raise UnsupportedValueError("the value is past the limit of 1 GiB a sample. Split it.") from error
     return packed
 
 
@@ -139,9 +155,31 @@ def _lower(value: Any, depth: int) -> Any:
         raise UnsupportedValueError(
             f"the value is nested more than {MAX_NESTING} levels deep, or holds itself. Flatten it."
         )
-    if cls is dict:
-        return {_lower(key, depth + 1): _lower(item, depth + 1) for key, item in value.items()}
-    return value if _NATIVE.issuperset(map(type, value)) else [_lower(item, depth + 1) for item in value]
+    flat = _NATIVE.issuperset(map(type, value))
+    if cls is list:
+        return value if flat else [_lower(item, depth + 1) for item in value]
+    if flat:
+        return {
+            key: item if type(item) in _NATIVE else _lower(item, depth + 1) for key, item in value.items()
+        }
+    _check_keys(value, depth + 1)
+    return {_lower(key, depth + 1): _lower(item, depth + 1) for key, item in value.items()}
+
+
+def _check_keys(value: dict[Any, Any], depth: int) -> None:
+    """Refuse keys such as tensors and images, which no copy equals, so that no entry is lost."""
+    for key in value:
+        if type(key) not in _NATIVE:
+            encoded = encode(key, depth)
+            try:
+                found = decode(*encoded) in {key}
+            except Exception:  # noqa: BLE001 - it does not decode, or has no hash
+                found = False
+            if not found:
+                raise UnsupportedValueError(
+                    f"a dict's key of type {type(key).__name__} would not come back equal. "
+                    "Use str or int keys."
+                )
 
 
 def _extension(value: Any, depth: int = 0) -> Any:
@@ -150,9 +188,13 @@ def _extension(value: Any, depth: int = 0) -> Any:
     return msgpack.ExtType(_EXTENSION, len(described).to_bytes(2, "little") + described + data)
 
 
-def _unpack(data: Data, expected: type, extension: Callable[[int, bytes], Any] | None = None) -> Any:
-    hooks = {"ext_hook": extension} if extension else {}
-    value = msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass", **hooks)
+@functools.lru_cache(maxsize=256)
+def _extension_type(described: bytes) -> ValueType:
+    return parse_type(messages.unpack(described))
+
+
+def _unpack(data: Data, expected: type, extension: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
+    value = messages.unpack(data, extension)
     if type(value) is not expected:
         raise CorruptDataError(f"a stored {expected.__name__} holds a {type(value).__name__}")
     return value
@@ -167,7 +209,7 @@ def _decode_nested(kind: ValueType, data: Data, open_images: bool, depth: int) -
         if code != _EXTENSION or depth >= MAX_NESTING:
             raise CorruptDataError("a stored value has an unknown extension, or is nested too deeply")
         end = 2 + int.from_bytes(payload[:2], "little")
-        inner = parse_type(msgpack.unpackb(payload[2:end]))
+        inner = _extension_type(payload[2:end])
         try:
             return decode(inner, memoryview(payload)[end:], open_images=open_images, depth=depth + 1)
         except Exception as error:
@@ -184,7 +226,7 @@ def _decode_nested(kind: ValueType, data: Data, open_images: bool, depth: int) -
     except StreamfmtError:
         raise
     except (ValueError, TypeError, ArithmeticError, LookupError) as error:
-        raise CorruptDataError(f"a stored {kind.label} is malformed ({error!r})") from error
+        raise _malformed(kind, error) from error
     if kind.kind == "codec":
         return codecs.find(kind.name).decode(value)
     return tuple(value) if kind.kind == "tuple" else value
@@ -209,7 +251,7 @@ _ENCODERS: dict[type, Callable[[Any], Encoded]] = {
         ValueType("timedelta"),
         _SPAN.pack(span.days, span.seconds, span.microseconds),
     ),
-    decimal.Decimal: lambda value: (ValueType("decimal"), str(value).encode()),
+    decimal.Decimal: lambda value: (ValueType("decimal"), _DECIMALS.to_sci_string(value).encode()),
     uuid.UUID: lambda value: (ValueType("uuid"), value.bytes),
 }
 
@@ -232,6 +274,6 @@ _DECODERS: dict[str, Callable[[ValueType, Data], Any]] = {
     "time": lambda kind, data: times.from_fields(dt.time, _unpack(data, list)),
     "datetime": lambda kind, data: times.from_fields(dt.datetime, _unpack(data, list)),
     "timedelta": lambda kind, data: dt.timedelta(*_SPAN.unpack(data)),
-    "decimal": lambda kind, data: decimal.Decimal(str(data, "ascii")),
+    "decimal": lambda kind, data: decimal.Decimal(str(data, "ascii"), _DECIMALS),
     "uuid": lambda kind, data: uuid.UUID(bytes=bytes(data)),
 }

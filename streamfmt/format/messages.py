@@ -1,0 +1,28 @@
+"""MessagePack, read so that a false length costs no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+# msgpack sizes a list by its stated length, if the message is that long, at each of up to 1,024 levels.
+_LARGEST_UNCHECKED = 8192
+
+
+def unpack(data: memoryview | bytes, extension: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
+    """Return the one object that `data` holds. Malformed bytes raise a ValueError or a TypeError."""
+    if len(data) > _LARGEST_UNCHECKED:
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        try:
+            walker.skip()
+        except msgpack.OutOfData:
+            raise ValueError("a length is larger than what follows it") from None
+    return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=extension)
+
+
+def fault(error: Exception) -> str:
+    """Return what was wrong with some bytes. The error's repr would hold all of them."""
+    return f"{error!s:.200}" or type(error).__name__
