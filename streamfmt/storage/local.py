@@ -7,15 +7,13 @@ import errno
 import fcntl
 import os
 import secrets
-import shutil
-from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from typing import Any
 
 from streamfmt.storage.backend import Backend, Entry
 from streamfmt.storage.retry import Attempt
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EXDEV)
-_COPY_BYTES = 4 << 20
 
 
 class LocalBackend(Backend):
@@ -42,9 +40,7 @@ class LocalBackend(Backend):
         return self.run("read", name, request)
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
-        return self.run(
-            "write", name, lambda _: _put(self.path(name), lambda file: file.write(data), replace)
-        )
+        return self.run("write", name, lambda _: _put(self.path(name), data, replace))
 
     def list(self, folder: str) -> list[Entry]:
         def request(_: Attempt) -> list[Entry]:
@@ -64,30 +60,18 @@ class LocalBackend(Backend):
     def delete(self, name: str) -> None:
         self.run("delete", name, lambda _: os.unlink(self.path(name)))
 
-    def copy_directly(self, source: Backend, name: str) -> bool:
-        # Not a hard link: that would share damage, and give a new file an old file's age.
-        def request(_: Attempt) -> bool:
-            with open(source.path(name), "rb") as original:
-                return _put(
-                    self.path(name), lambda file: shutil.copyfileobj(original, file, _COPY_BYTES), True
-                )
-
-        if not isinstance(source, LocalBackend):
-            return False
-        return self.run(f"copy {source.location.show(name)} to", name, request)
-
 
 def _open_at_once(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # a named pipe in a dataset must not hang its reader
 
 
-def _put(path: str, fill: Callable[[BinaryIO], object], replace: bool) -> bool:
+def _put(path: str, data: memoryview, replace: bool) -> bool:
     folder = os.path.dirname(path)
     _make_folder(folder)
     temporary = f"{path}.{secrets.token_hex(8)}.tmp"
     try:
         with open(temporary, "xb") as file:
-            fill(file)
+            file.write(data)
             file.flush()
             _sync(file.fileno())
         if replace:

@@ -142,10 +142,9 @@ class Store:
         with contextlib.suppress(NotFoundError):
             self._session.backend.delete(check_name(name))
 
-    def copy_from(self, other: Store, name: str) -> None:
-        """Copy a file of another store to the same name here, within the server if it can."""
-        if not self._session.backend.copy_directly(other._session.backend, check_name(name)):
-            self.write(name, other.read(name))
+    def copy_from(self, other: Store, name: str) -> bool:
+        """Have the server copy a file of another store to the same name here, and tell whether it could."""
+        return self._session.backend.copy_directly(other._session.backend, check_name(name))
 
     def call(self, what: str, operation: Callable[[Any], T]) -> T:
         """Return `operation(filesystem)` under the retry policy. `what` completes "Could not ..."."""

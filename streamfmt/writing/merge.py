@@ -160,9 +160,7 @@ def _copy_files(sources: Sequence[Store], contents: Sequence[Contents], store: S
         source = origins[name]
         try:
             # A copy within the server is not checked, so it must not replace a file that a version may need.
-            if name not in present and all(end.url.startswith("s3://") for end in (source, store)):
-                store.copy_from(source, name)
-            else:
+            if name in present or not store.copy_from(source, name):
                 store.write(name, sweep.read_whole(source, name, sizes[name]))
         except CorruptDataError as error:
             raise catalog.damaged(source, name, error) from None

@@ -199,12 +199,17 @@ def test_a_listing_has_the_files_directly_inside_and_is_never_stale(store):
 
 
 @pytest.mark.parametrize("kind", ["local", "s3"])
-def test_a_file_is_copied_from_any_store(filled, kind, request):
-    target = make_store(kind, request)
-    target.copy_from(filled, "chunks/a")
-    assert target.read("chunks/a") == DATA
-    with pytest.raises(NotFoundError, match="chunks/b"):
-        target.copy_from(filled, "chunks/b")
+def test_a_file_is_copied_only_within_a_server(filled, kind, request):
+    other = make_store(kind, request)
+    target = Store(f"{other.url}-copy", other.storage_options)
+    if kind == "s3" and filled.url.startswith("s3://"):
+        assert target.copy_from(filled, "chunks/a")
+        assert target.read("chunks/a") == DATA
+        with pytest.raises(NotFoundError, match="chunks/b"):
+            target.copy_from(filled, "chunks/b")
+    else:
+        assert not target.copy_from(filled, "chunks/a")
+        assert target.list("chunks") == []
 
 
 def test_http_is_read_only_and_has_no_listing(http_server):

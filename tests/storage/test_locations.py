@@ -75,7 +75,7 @@ def test_only_secrets_are_left_out_of_a_url(text, shown):
 def test_a_store_inside_an_archive_on_s3_is_read(tmp_path, s3):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.writestr("data/chunks/a", b"0123456789")
-    Store(s3.url, s3.options).copy_from(Store(tmp_path), "all.zip")
+    Store(s3.url, s3.options).write("all.zip", (tmp_path / "all.zip").read_bytes())
     store = Store(f"zip://data::{s3.url}/all.zip", {"s3": s3.options})
     assert store.read("chunks/a", 2, 5) == b"234"
     assert [entry.name for entry in store.list("chunks")] == ["chunks/a"]
