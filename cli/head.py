@@ -49,18 +49,18 @@ def command(
     storage_options: dict[str, Any] | None,
 ) -> None:
     """Print the first samples: shortened on a terminal, and as whole JSON Lines to a pipe or a file."""
+    from streamfmt.exporting.extract import Extract
     from streamfmt.exporting.json_lines import to_line
-    from streamfmt.exporting.selection import Selection
     from streamfmt.storage.store import Store
 
-    selection = Selection(Store(dataset, storage_options), version, columns)
+    extract = Extract(Store(dataset, storage_options), version, columns)
     if as_json or not sys.stdout.isatty():
-        for sample in selection.samples(stop=samples):
+        for sample in extract.samples(stop=samples):
             sys.stdout.buffer.write(to_line(sample, lambda column, change: None))
         return
-    for index, sample in enumerate(selection.samples(stop=samples)):
+    for index, sample in enumerate(extract.samples(stop=samples)):
         click.echo(_show_sample(index, sample))
-    click.echo(f"{min(samples, selection.count):,} of {count(selection.count, 'sample')}")
+    click.echo(f"{min(samples, extract.count):,} of {count(extract.count, 'sample')}")
 
 
 def _show_sample(index: int, sample: Any) -> str:
@@ -86,6 +86,8 @@ def _describe(value: Any, room: int) -> str:
     cls = type(value)
     if cls is str:
         return repr(value[:room])
+    if cls is int and value.bit_length() > 4 * room:
+        return f"<an int of {value.bit_length():,} bits>"
     if cls is bytes or cls is bytearray:
         return f"<{format_size(len(value))}> {bytes(value[:room])!r}"
     if cls in (list, tuple, dict):
@@ -95,7 +97,7 @@ def _describe(value: Any, room: int) -> str:
             text += f": {_describe(value[item], room)}" if cls is dict else ""
             if len(text) > room:
                 break
-        return {list: f"[{text}]", tuple: f"({text})", dict: f"{{{text}}}"}[cls]
+        return f"[{text}]" if cls is list else f"({text})" if cls is tuple else f"{{{text}}}"
     if cls is Image:
         return _describe_file(value.data)
     if (array := as_array(value)) is not None:

@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple
 import zstandard
 
 from streamfmt.errors import OptionError, import_extra
+from streamfmt.exporting.extract import Extract
 from streamfmt.exporting.json_lines import to_line
 from streamfmt.exporting.output import open_output
-from streamfmt.exporting.selection import Selection
 from streamfmt.reading import sweep
 from streamfmt.storage.location import redact
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
@@ -51,7 +51,7 @@ def export(
     if form == "parquet":
         import_extra("pyarrow.parquet", "arrow", "Exporting Parquet")
     source, target = sweep.open_stores([url, destination], storage_options, DEFAULT_RETRY_SECONDS)
-    selection = Selection(source, version, columns)
+    extract = Extract(source, version, columns)
     changes: dict[str | None, dict[str, None]] = {}
 
     def note(column: str | None, change: str) -> None:
@@ -66,18 +66,18 @@ def export(
         if form == "parquet":
             from streamfmt.exporting import parquet
 
-            parquet.write(selection, file, note)
+            parquet.write(extract, file, note)
         else:
-            for sample in selection.samples(label="Exporting"):
+            for sample in extract.samples(label="Exporting"):
                 file.write(to_line(sample, note))
     notes = [
         f"In {'the samples' if column is None else f'the column {column!r}'}, wrote {'; '.join(found)}."
         for column, found in changes.items()
     ]
-    notes += [f"Values of the codec {name!r} are written as it stored them." for name in selection.codecs]
-    if form == "jsonl" and selection.reader.root.metadata:
+    notes += [f"Values of the codec {name!r} are written as it stored them." for name in extract.codecs]
+    if form == "jsonl" and extract.reader.root.metadata:
         notes.append('JSON Lines has no place for the metadata, which "streamfmt info --json" shows.')
-    return Exported(selection.count, notes)
+    return Exported(extract.count, notes)
 
 
 def _choose_format(destination: str, form: str | None) -> tuple[str, str | None]:

@@ -45,7 +45,15 @@ def to_json(value: Any, note: Note) -> bytes:
 
 
 def _dump(plain: Any) -> bytes:
-    text = _encode(plain)
+    try:
+        text = _encode(plain)
+    except ValueError:  # an int of more digits than Python prints unasked
+        limit = sys.get_int_max_str_digits()
+        sys.set_int_max_str_digits(0)
+        try:
+            text = _encode(plain)
+        finally:
+            sys.set_int_max_str_digits(limit)
     if not text.isascii():
         # Some readers end a line at these too.
         text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamfmt.errors import UnsupportedValueError
+from streamfmt.exporting.extract import Extract
 from streamfmt.exporting.parquet_types import IMAGE, Plan, Survey
-from streamfmt.exporting.selection import Selection
 from streamfmt.format.images import Image
 from streamfmt.format.rows import Key
 
@@ -26,59 +26,59 @@ _STAND_INS = {"bool": False, "int": 0, "float": 0.0, "bytes": b"", "ints": [0], 
 _WHOLE = "value"
 
 
-def write(selection: Selection, file: IO[bytes], note: Callable[[str | None, str], object]) -> None:
+def write(extract: Extract, file: IO[bytes], note: Callable[[str | None, str], object]) -> None:
     """Write every sample. `note` gets a column's name and each change of type."""
     plans = {
-        name: survey.plan(functools.partial(note, name)) for name, survey in _survey(selection, note).items()
+        name: survey.plan(functools.partial(note, name)) for name, survey in _survey(extract, note).items()
     }
-    schema = pa.schema([(name, plan.type) for name, plan in plans.items()], _metadata(selection, plans))
-    size = max(1, min(_GROUP_ROWS, int(_GROUP_BYTES / max(1.0, selection.row_bytes))))
-    rows = _rows(selection, "Exporting")
+    schema = pa.schema([(name, plan.type) for name, plan in plans.items()], _metadata(extract, plans))
+    size = max(1, min(_GROUP_ROWS, int(_GROUP_BYTES / max(1.0, extract.row_bytes))))
+    rows = _rows(extract, "Exporting")
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         while group := list(itertools.islice(rows, size)):
             columns = [_column(name, plan, group) for name, plan in plans.items()]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
 
-def _has_columns(selection: Selection) -> bool:
-    return selection.schema.form in ("dict", "tuple") and bool(selection.columns)
+def _has_columns(extract: Extract) -> bool:
+    return extract.schema.form in ("dict", "tuple") and bool(extract.columns)
 
 
-def _rows(selection: Selection, label: str, keys: list[Key] | None = None) -> Iterator[dict[str, Any]]:
-    samples = selection.samples(keys, label=label)
-    if not _has_columns(selection):
+def _rows(extract: Extract, label: str, keys: list[Key] | None = None) -> Iterator[dict[str, Any]]:
+    samples = extract.samples(keys, label=label)
+    if not _has_columns(extract):
         return ({_WHOLE: sample} for sample in samples)
-    if selection.schema.form == "dict":
+    if extract.schema.form == "dict":
         return samples
-    names = list(map(str, selection.columns))
+    names = list(map(str, extract.columns))
     return (dict(zip(names, sample)) for sample in samples)
 
 
-def _survey(selection: Selection, note: Callable[[str | None, str], object]) -> dict[str, Survey]:
+def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict[str, Survey]:
     """Look at every value whose type the index does not settle."""
     surveys = {_WHOLE: Survey()}
     unsettled: list[Key] | None = None
-    if _has_columns(selection):
-        surveys = {str(key): Survey() for key in selection.columns}
+    if _has_columns(extract):
+        surveys = {str(key): Survey() for key in extract.columns}
         unsettled = []
-        for key, column in selection.columns.items():
+        for key, column in extract.columns.items():
             kinds = {kind.kind for kind in column.types} - {"none"}
-            if column.count < selection.count:
+            if column.count < extract.count:
                 note(str(key), "missing values as null")
-            if len(kinds) == 1 and kinds <= _STAND_INS.keys() and selection.schema.form == "dict":
+            if len(kinds) == 1 and kinds <= _STAND_INS.keys() and extract.schema.form == "dict":
                 surveys[str(key)].add(_STAND_INS[kinds.pop()])
             else:
                 unsettled.append(key)
     if unsettled != []:
-        for row in _rows(selection, "Finding types", unsettled):
+        for row in _rows(extract, "Finding types", unsettled):
             for name, value in row.items():
                 surveys[name].add(value)
     return surveys
 
 
-def _metadata(selection: Selection, plans: dict[str, Plan]) -> dict[str, str]:
+def _metadata(extract: Extract, plans: dict[str, Plan]) -> dict[str, str]:
     """Return the dataset's metadata, and the features by which other tools know images and labels."""
-    metadata = selection.reader.root.metadata
+    metadata = extract.reader.root.metadata
     features: dict[str, Any] = {}
     for name, plan in plans.items():
         if plan.type in (IMAGE, pa.list_(IMAGE)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,13 +14,12 @@ from streamfmt.reading.samples import Schema
 from streamfmt.storage.store import Store
 
 
-class Selection:
+class Extract:
     """Some or all columns of one version. Image files stay encoded, and a codec's values stay as stored."""
 
     def __init__(self, store: Store, version: int | None, names: Sequence[str] | None) -> None:
         self.reader = Reader(store, version)
         root = self.reader.root
-        sys.set_int_max_str_digits(0)  # an int of any size can be stored, and must be printed
         self.count = root.samples
         self._chosen: list[Key] | None = None
         if names is not None:
@@ -31,20 +30,26 @@ class Selection:
         self.row_bytes = self.reader.row_bytes(self.schema.keys)
         #: The codecs that were met, and that this process lacks.
         self.codecs: list[str] = []
-        for column in self.columns.values():
-            for kind in column.types:
-                if kind.kind == "codec" and kind.name not in codecs.BY_NAME:
-                    self._stand_in_for(kind.name)
 
     def samples(
         self, keys: list[Key] | None = None, *, label: str = "", stop: int | None = None
     ) -> Iterator[Any]:
         """Yield the first samples or all, with only `keys` if given. A `label` asks for a progress bar."""
+        done = 0
         with sweep.progress_bar(label, self.count, " samples") as bar:
-            for sample in self.reader.scan(keys or self._chosen, stop):
-                bar.update()
-                yield sample
+            while True:
+                try:
+                    for sample in itertools.islice(self.reader.scan(keys or self._chosen, stop), done, None):
+                        done += 1
+                        bar.update()
+                        yield sample
+                    return
+                except codecs.UnknownCodecError as error:
+                    # The index does not name a codec inside a list or a dict, so each is found by trying.
+                    self._stand_in_for(error)
 
-    def _stand_in_for(self, name: str) -> None:
-        self.codecs.append(name)
-        codecs.register(codecs.Codec(name, type(name, (), {}), repr, lambda stored: stored))
+    def _stand_in_for(self, error: codecs.UnknownCodecError) -> None:
+        while isinstance(error.__cause__, codecs.UnknownCodecError):
+            error = error.__cause__
+        self.codecs.append(error.codec)
+        codecs.register(codecs.Codec(error.codec, type("StandIn", (), {}), repr, lambda stored: stored))
