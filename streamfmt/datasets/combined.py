@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -15,7 +15,7 @@ from streamfmt.datasets.sequence import SampleSequence, address, check_index, fe
 from streamfmt.datasets.streaming import StreamingDataset
 from streamfmt.datasets.view import Transform
 from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
-from streamfmt.options import check_callable, check_int, suggest
+from streamfmt.options import check_callable, check_choice, check_int, suggest
 from streamfmt.order.recipe import Recipe
 
 Weights = Sequence[float] | Mapping[str, float]
@@ -51,7 +51,7 @@ class CombinedStreamingDataset(SampleSequence):
         views = [source._view for source in sources]
         recipe = Recipe(list(map(len, views)), _in_order(weights, names), epoch_size, run_length, names)
         self._blend = Blend(views, recipe, names, source_key)
-        self._warned = recipe.covers_all
+        self._warned = False
         if source_key is not None:
             _check_source_key(self._blend, source_key)
 
@@ -67,13 +67,7 @@ class CombinedStreamingDataset(SampleSequence):
             position = check_index(index, len(self))
             self._warn()
             return fetch(blend, *address(blend, position))[0]
-        label, own = index
-        named = blend.names is not None and label in blend.names
-        source = (
-            list(blend.names or ()).index(str(label))
-            if named
-            else check_int("source", label, 0, len(blend.views) - 1)
-        )
+        source, own = _source_number(blend, index[0]), index[1]
         return fetch(blend, np.array([source]), check_index(own, len(blend.views[source])))[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
@@ -83,10 +77,9 @@ class CombinedStreamingDataset(SampleSequence):
 
     def map(self, fn: Transform) -> CombinedStreamingDataset:
         """Return the same mixture, whose samples go through `fn` when they are read."""
+        check_callable("fn", fn, optional=False)
         mapped = copy.copy(self)
-        mapped._blend = replace(
-            self._blend, maps=(*self._blend.maps, check_callable("fn", fn, optional=False))
-        )
+        mapped._blend = replace(self._blend, maps=(*self._blend.maps, fn))
         return mapped
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -95,7 +88,8 @@ class CombinedStreamingDataset(SampleSequence):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _warn(self) -> None:
-        if not self._warned:
+        recipe = self._blend.recipe
+        if not self._warned and recipe is not None and not recipe.covers_all:
             self._warned = True
             warnings.warn(
                 "Indexing this mixture always gives its one unshuffled epoch, so a stock sampler would never "
@@ -117,8 +111,15 @@ def _refuse(view: str) -> NoReturn:
     )
 
 
+def _source_number(blend: Blend, label: Any) -> int:
+    names = list(blend.names or ())
+    if not names or not isinstance(label, str):
+        return check_int("source", label, 0, len(blend.views) - 1)
+    return names.index(check_choice("source", label, names))
+
+
 def _check_sources(datasets: Any) -> tuple[list[str] | None, list[StreamingDataset]]:
-    if isinstance(datasets, SampleSequence | str) or not isinstance(datasets, Iterable):
+    if isinstance(datasets, SampleSequence | str | Set) or not isinstance(datasets, Iterable):
         raise OptionError(
             f"datasets={datasets!r} is not allowed. Give a list or a dict of StreamingDatasets."
         )
@@ -143,7 +144,8 @@ def _in_order(weights: Any, names: list[str] | None) -> Any:
     """Return weights, or a schedule of them, with lists in place of dicts by name."""
     if not isinstance(weights, Mapping):
         return weights
-    if not any(isinstance(key, str) for key in weights):
+    phases = any(phase is None or isinstance(phase, Mapping | list | tuple) for phase in weights.values())
+    if phases or not any(isinstance(key, str) for key in weights):
         return {start: _in_order(phase, names) for start, phase in weights.items()}
     for key in weights:
         if key not in (names or ()):

@@ -28,10 +28,9 @@ class Selection:
         """Return the samples in a range."""
         if chosen.step < 0 or self.layout.arrangement is not None:
             return self.pick(np.arange(chosen.start, chosen.stop, chosen.step))
-        starts, step = self.layout.starts, min(chosen.step, self.layout.length + 1)
-        before = np.clip(
-            -((chosen.start - starts) // step), 0, len(chosen)
-        )  # [blocks + 1]: how many are kept
+        starts, step = self.layout.starts, chosen.step
+        # [blocks + 1]: how many of the chosen samples lie before each block
+        before = np.clip(-((chosen.start - starts) // step), 0, len(chosen))
         return _Portion(self, chosen.start + before[:-1] * step - starts[:-1], np.diff(before), step)
 
     def pick(self, indices: Ints) -> Selection:
@@ -57,14 +56,14 @@ class Selection:
         return parts
 
     def split_blocks(self, counts: Sequence[int], seed: int) -> list[Selection]:
-        """Return disjoint parts of whole, random blocks, as near to these sizes as blocks allow."""
+        """Return disjoint parts of whole, random blocks, near to these sizes. There must be enough blocks."""
         sizes = self.layout.sizes
         line = self._shuffled_blocks(seed)
         line = line[sizes[line] > 0]
-        middles = np.cumsum(sizes[line]) - sizes[line] / 2
+        middles = np.cumsum(sizes[line]) - (sizes[line] + 1) // 2
         begin, parts = 0, []
         for number, target in enumerate(np.cumsum(counts).tolist()):
-            # While blocks last, every part that should have samples gets one.
+            # Every part that should have samples gets a block.
             owed = sum(count > 0 for count in counts[number + 1 :])
             end = max(begin + (counts[number] > 0), min(int(middles.searchsorted(target)), len(line) - owed))
             own = np.zeros_like(sizes)

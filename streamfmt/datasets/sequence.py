@@ -86,8 +86,8 @@ def check_index(index: Any, length: int) -> Ints:
         number = operator.index(index)
     except TypeError:
         raise OptionError(
-            f"{index!r:.60} is not an index. Give an int or a slice; for a list of ints, use select, "
-            "and to choose columns, columns=."
+            f"{index!r:.60} is not an index. Give an int. A list of ints goes to select, and the names of "
+            "columns to columns=."
         ) from None
     if not -length <= number < length:
         raise OutOfRangeError(f"Index {number} is outside a dataset of {length:,} samples.")
@@ -96,16 +96,18 @@ def check_index(index: Any, length: int) -> Ints:
 
 def check_indices(indices: Any, length: int) -> Ints:
     """Return indices, counted from the start, as an array of their own."""
-    if (
-        isinstance(indices, str | bytes)
-        or not isinstance(indices, Iterable)
-        or getattr(indices, "ndim", 1) != 1
-    ):
+    textual = isinstance(indices, str | bytes)
+    if textual or not isinstance(indices, Iterable) or getattr(indices, "ndim", 1) != 1:
         raise OptionError(f"{indices!r:.60} is not a list of indices. Give a flat list or array of ints.")
     if isinstance(indices, torch.Tensor):
-        indices = indices.cpu().numpy()
+        indices = indices.numpy(force=True)
+    elif isinstance(indices, range) and indices[1:]:
+        check_index(indices[-1], length)
+        return (check_index(indices[0], length) + np.arange(len(indices)) * indices.step) % length
     listed = indices if isinstance(indices, np.ndarray) else list(indices)
     kinds = {listed.dtype.type} if isinstance(listed, np.ndarray) else set(map(type, listed))
+    if torch.Tensor in kinds:  # a bool among them would pass for 0 or 1
+        return check_indices([i.tolist() if isinstance(i, torch.Tensor) else i for i in listed], length)
     if len(listed) and kinds & {bool, np.bool_}:
         raise OptionError("The indices hold True or False. For a mask, give numpy.flatnonzero(mask).")
     array = np.asarray(listed) if all(issubclass(kind, int | np.integer) for kind in kinds) else None

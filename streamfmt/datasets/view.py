@@ -51,6 +51,12 @@ class View:
         )
         return replace(self, selection=selection, fingerprint=fingerprint)
 
+    def sliced(self, chosen: range) -> View:
+        """Return a view of the samples in a range."""
+        if len(chosen) < 2:  # one spelling, whatever the step
+            chosen = range(chosen[0], chosen[0] + 1) if chosen else range(0)
+        return self.narrowed(self.selection.slice(chosen), "slice", chosen.start, len(chosen), chosen.step)
+
     def picked(self, indices: Ints) -> View:
         """Return a view of the listed samples."""
         listed = xxhash.xxh3_128_hexdigest(indices.astype("<i8").tobytes())
