@@ -17,16 +17,26 @@ import cloudpickle
 from streamfmt.errors import WorkerError, blended
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # A row of a tensor would take the whole tensor along.
+        is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+        if is_tensor and not value.is_sparse and value._base is not None and not value.requires_grad:
+            return value.clone().__reduce_ex__(self.proto)
+        return super().reducer_override(value)
+
+
 def dumps(value: Any, what: str, advice: str) -> bytes:
     """Return a value for `loads`."""
+    file = io.BytesIO()
     try:
-        data: bytes = cloudpickle.dumps(value)
+        _Pickler(file).dump(value)
     except Exception as error:
         raise WorkerError(
             f"{what} cannot be sent to a worker ({type(error).__name__}: {error}). "
             f"{advice}, or give num_workers=0."
         ) from error
-    return data
+    return file.getvalue()
 
 
 def dumps_by_name(value: Any, what: str, advice: str) -> bytes:

@@ -126,7 +126,10 @@ def _check_identity(identity: Any) -> Any:
 
 
 def _hire(executor: Any, workers: int | None, feed: Feed, store: Store, stack: contextlib.ExitStack) -> Crew:
+    private = store.url.startswith("memory:")  # no other process can see it
     if isinstance(executor, Executor) or executor == "ray":
+        if private and not isinstance(executor, ThreadPoolExecutor):
+            raise OptionError(f"Other processes cannot write to {store.url}. Leave out executor.")
         if workers == 0:
             raise OptionError("num_workers=0 runs in this process. Leave out either it or executor.")
         return ExecutorCrew(executor, workers) if isinstance(executor, Executor) else RayCrew(workers)
@@ -136,6 +139,6 @@ def _hire(executor: Any, workers: int | None, feed: Feed, store: Store, stack: c
         )
     count = usable_cpus() if workers is None else check_int("num_workers", workers, 0, _MOST_PROCESSES)
     count = count if feed.count is None else min(count, feed.count)
-    if count and store.url.startswith("memory:"):  # which no other process can see
+    if count and private:
         return ExecutorCrew(stack.enter_context(ThreadPoolExecutor(count)), None)
     return ProcessCrew(count) if count else InlineCrew()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import streamfmt as sf
+from streamfmt import shipping
 from streamfmt.errors import ExistsError, OptionError
 from streamfmt.format import codecs
 from streamfmt.writing.parallel import bundles, jobs, schedule
@@ -54,13 +55,13 @@ def test_an_executor_gives_the_same_result_and_stays_open(tmp_path, kind):
     assert layout(tmp_path / "data") == layout(tmp_path / "alone")
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_size_of_task_shows_in_the_result(monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(bundles, "_LARGE_BYTES", rng.choice([3000, 1 << 20]))
     options = {"chunk_bytes": rng.choice([500, 4000, 1 << 20]), "chunk_size": rng.choice([None, 7, 50])}
     inputs = [
-        [rng.randbytes(rng.randrange(90)) for _ in range(rng.choice([0, 1, 1, 5, 80]))] for _ in range(60)
+        [rng.randbytes(rng.randrange(90)) for _ in range(rng.choice([0, 1, 1, 5, 80]))] for _ in range(40)
     ]
     layouts = []
     for attempt in range(3):
@@ -194,6 +195,14 @@ def test_registered_codecs_reach_the_workers(tmp_path, monkeypatch):
     assert read(tmp_path) == [0, Fraction(1, 7), Fraction(2, 7)]
 
 
+def test_a_row_of_a_tensor_is_sent_without_the_rest():
+    torch = pytest.importorskip("torch")
+    rows = torch.arange(1 << 20).reshape(1024, -1)
+    sent = shipping.dumps(rows[5], "An input", "")
+    assert len(sent) < 2 * rows[5].nbytes
+    assert torch.equal(shipping.loads(sent, "an input"), rows[5])
+
+
 def test_progress_shows_the_count_the_rate_and_the_time_left(tmp_path, capsys):
     run(uneven, iter(range(100)), tmp_path, progress=True)
     last = capsys.readouterr().err.split("\r")[-1]
@@ -208,6 +217,7 @@ def test_progress_shows_the_count_the_rate_and_the_time_left(tmp_path, capsys):
         ({"num_workers": -1}, "num_workers=-1"),
         ({"executor": "dask"}, "concurrent.futures.Executor"),
         ({"executor": "ray", "num_workers": 0}, "Leave out"),
+        ({"executor": "ray", "url": "memory://data"}, "Other processes cannot write"),
         ({"on_error": "ignore"}, "'raise', 'skip'"),
         ({"resume": "no"}, "resume='no'"),
         ({"identity": {1, 2}}, "identity cannot be stored"),

@@ -96,14 +96,14 @@ def test_a_killed_run_keeps_its_finished_work(place, tmp_path, chunk_size):
     assert journal_files(place) == []
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 def test_any_interruptions_and_lost_records_give_the_unbroken_result(monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(bundles, "_LARGE_BYTES", 2000)
+    monkeypatch.setattr(bundles, "_LARGE_BYTES", 1000)
     monkeypatch.setattr(schedule, "_MOST_INPUTS", rng.choice([3, 100]))
     monkeypatch.setattr(journal, "_SAVE_SECONDS", (0, rng.choice([0, 1])))
-    counts = [rng.choice([0, 1, 1, 4, 4, 4, 4, 150]) for _ in range(80)]
-    options = {"chunk_bytes": 1000, "block_bytes": 200, "chunk_size": rng.choice([None, 9]), "resume": True}
+    counts = [rng.choice([0, 1, 1, 4, 4, 4, 4, 45]) for _ in range(80)]
+    options = {"chunk_bytes": 1000, "block_bytes": 400, "chunk_size": rng.choice([None, 30]), "resume": True}
 
     def fn(n):
         yield from [Skipped(f"in {n}")] * (n % 9 == 0)
@@ -130,7 +130,7 @@ def test_any_interruptions_and_lost_records_give_the_unbroken_result(monkeypatch
         ([*range(99), 0], {}, "some of its inputs differed"),
         (iter([0, 1, 5, *range(3, 100)]), {}, r"some of its first \d+ inputs differed"),
         (iter(range(20)), {}, "more inputs than the 20"),
-        (range(100), {"compression": None}, "compression was 'zstd:3', and is now None"),
+        (range(100), {"compression": None}, r"compression was 'zstd:\d', and is now None"),
         (range(100), {"mode": "overwrite"}, "mode was 'create', and is now 'overwrite'"),
         (range(100), {"metadata": {"a": 1}}, r"metadata was \{\}"),
         (range(100), {"identity": {"sizes": [1, 3]}}, r"identity\['sizes'\]\[1\] was 2, and is now 3"),

@@ -119,7 +119,7 @@ def usable_cpus() -> int:
 
 def loaders(payloads: Sequence[Payload]) -> list[Callable[[], Payload]]:
     """Return payloads that are at hand as jobs take them."""
-    return [functools.partial(memoryview, payload) for payload in payloads]
+    return [memoryview(payload).toreadonly for payload in payloads]
 
 
 def pack_context(context: Context) -> bytes:
@@ -135,10 +135,9 @@ def pack_call(job: Job, argument: Any) -> bytes:
 
 @functools.lru_cache(maxsize=1)
 def _load_context(packed: bytes) -> Context:
-    context: Context
-    context, known = shipping.loads(packed, "fn")
-    codecs.adopt(known)
-    return context
+    loaded: tuple[Context, list[codecs.Codec]] = shipping.loads(packed, "fn")
+    codecs.adopt(loaded[1])
+    return loaded[0]
 
 
 def run_packed(context: bytes, call: bytes, payloads: Sequence[Any], **changes: Any) -> tuple[Any, Payload]:

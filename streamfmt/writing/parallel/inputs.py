@@ -9,7 +9,7 @@ import reprlib
 import sys
 import time
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -78,7 +78,9 @@ class Feed:
         self._inputs = inputs
         self._packer = msgpack.Packer(default=_plain, unicode_errors="surrogatepass")
         #: How many inputs there are, if that is known for sure.
-        self.count = len(inputs) if isinstance(inputs, Sized) else None
+        self.count: int | None = None
+        with contextlib.suppress(TypeError):
+            self.count = len(inputs)  # type: ignore[arg-type]
         self.estimate = operator.length_hint(inputs) or None
         self.position = 0
         #: The hash of the inputs that have been taken.

@@ -29,6 +29,7 @@ JOURNAL_FORMAT = 1
 
 _SAVE_SECONDS = (0.25, 60.0)
 _SAVE_SHARE = 0.02  # of the time that the run has taken: the most work that a crash undoes
+_SAVE_RATE = 8 << 20  # rows that come faster than this, a second, are as soon made again
 _FAREWELL_SECONDS = 5.0
 _REQUESTS = 4
 
@@ -63,6 +64,7 @@ class Journal:
         self._row_files: list[tuple[int, str]] = []  # records of parts, with the end of their inputs
         self._writes: deque[Future[None]] = deque()
         self._has_work = self._earlier is not None
+        self._inherited: set[str] = set()  # the chunks and dictionaries of earlier attempts
         self._pool = ThreadPoolExecutor(_REQUESTS, "streamfmt-journal")
         self._ended, self._cancelled = threading.Event(), threading.Event()
         self._heart = threading.Thread(target=self._beat, name="streamfmt-pulse", daemon=True)
@@ -80,6 +82,7 @@ class Journal:
             spans += [s for s in held if isinstance(s, Part) or present.issuperset(s.contents.files())]
             if held and isinstance(held[0], Part):
                 self._row_files.append((max(part.stop for part in held), name))
+        self._inherited = {name for s in spans if isinstance(s, Stored) for name in s.contents.files()}
         return spans
 
     def committed(self) -> Root | None:
@@ -93,7 +96,7 @@ class Journal:
 
     def check_present(self, files: list[str]) -> None:
         """Refuse to go on if a chunk of an earlier attempt has been deleted since it was recovered."""
-        if self._earlier and (lost := set(files) - self._present()):
+        if self._inherited and (lost := self._inherited.intersection(files) - self._present()):
             raise StateError(
                 f"{self._store.show(min(lost))} was deleted during the run, so nothing was committed. "
                 "Run again with resume=True, which writes it anew."
@@ -115,8 +118,9 @@ class Journal:
         self._unsaved = [part for part in self._unsaved if part.stop > safe]
         if clock < self._saved + pause:
             return
-        parts, self._unsaved, self._saved = self._unsaved, [], clock
-        if parts:
+        parts, seconds = self._unsaved, clock - self._saved
+        self._unsaved, self._saved = [], clock
+        if parts and sum(len(part.payload) + part.entries.nbytes for part in parts) < _SAVE_RATE * seconds:
             self._row_files.append((max(part.stop for part in parts), self._write(parts)))
         if stale := [name for stop, name in self._row_files if stop <= safe]:
             self._row_files = [file for file in self._row_files if file[0] > safe]
@@ -129,11 +133,14 @@ class Journal:
 
     def finish(self) -> None:
         """Delete the journal, and those of dead runs that this one has made pointless."""
-        self._ended.set()
         self._pool.shutdown()
-        self._heart.join()
         try:
-            runs.delete_run(self._store, self.token)
+            try:
+                runs.delete_run(self._store, self.token)
+            finally:
+                self._ended.set()
+                self._heart.join()
+            self._store.delete(self.pulse)  # it may have beaten once more
             for run in runs.list_runs(self._store):
                 pointless = self._mode != "append" or not self._differences(run)
                 if pointless and run.is_dead(wait=False):

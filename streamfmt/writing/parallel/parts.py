@@ -23,7 +23,8 @@ ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("mark"
 #: Packed rows.
 Payload = bytes | bytearray | memoryview
 
-_HEAD = struct.Struct("<QQ")  # the rows and the bytes of the run that follows
+_HEAD = struct.Struct("<QQQ")  # of a run of rows: their number, the bytes of their table, and of wide values
+_WIDE_BYTES = 4096
 
 
 class Fault(NamedTuple):
@@ -74,39 +75,38 @@ class Part(Span):
 def pack_rows(rows: Sequence[Row], payload: bytearray) -> None:
     """Add rows to the end of a payload."""
     cells = list(itertools.chain.from_iterable(map(itemgetter(1), rows)))
-    fields = [
-        _tabulate(list(map(itemgetter(0), rows))),
-        _tabulate(cells[::2]),
-        cells[1::2],
-        list(map(itemgetter(2), rows)),
-    ]
-    packer = msgpack.Packer(unicode_errors="surrogatepass", autoreset=False)
-    packer.pack(fields)
-    with packer.getbuffer() as body:
-        payload += _HEAD.pack(len(rows), len(body))
-        payload += body
+    values, sizes = cells[1::2], list(map(itemgetter(2), rows))
+    # Wide values follow the table as they are, which spares two copies of them.
+    apart = values if sum(sizes) > _WIDE_BYTES * len(values) else []
+    layouts, kinds = _tabulate(list(map(itemgetter(0), rows))), _tabulate(cells[::2])
+    table = msgpack.packb(
+        [layouts, kinds, list(map(len, apart)) or values, sizes], unicode_errors="surrogatepass"
+    )
+    for data in (_HEAD.pack(len(rows), len(table), sum(map(len, apart))), table, *apart):
+        payload += data
 
 
 def count_rows(payload: Payload) -> int:
     """Return how many rows are packed in a payload."""
-    return sum(rows for rows, _ in _runs(payload))
+    return sum(rows for rows, _, _ in _runs(payload))
 
 
 def unpack_rows(payload: Payload, start: int = 0, stop: int | None = None) -> Iterator[list[Row]]:
     """Yield the rows from `start` to `stop`, some at a time."""
     first = 0
-    for count, body in _runs(payload):
+    for count, table, wide in _runs(payload):
         if first + count > start and (stop is None or first < stop):
-            yield _unpack(body)[max(0, start - first) : None if stop is None else stop - first]
+            yield _unpack(table, wide)[max(0, start - first) : None if stop is None else stop - first]
         first += count
 
 
-def _runs(payload: Payload) -> Iterator[tuple[int, memoryview]]:
+def _runs(payload: Payload) -> Iterator[tuple[int, memoryview, memoryview]]:
     view = memoryview(payload)
     while len(view):
-        rows, size = _HEAD.unpack_from(view)
-        yield rows, view[_HEAD.size : _HEAD.size + size]
-        view = view[_HEAD.size + size :]
+        rows, table_size, wide_size = _HEAD.unpack_from(view)
+        middle = _HEAD.size + table_size
+        yield rows, view[_HEAD.size : middle], view[middle : middle + wide_size]
+        view = view[middle + wide_size :]
 
 
 def _tabulate(values: list[Hashable]) -> tuple[list[Hashable], list[int]]:
@@ -115,9 +115,11 @@ def _tabulate(values: list[Hashable]) -> tuple[list[Hashable], list[int]]:
     return list(numbers), list(map(numbers.__getitem__, values))
 
 
-def _unpack(body: memoryview) -> list[Row]:
-    fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
+def _unpack(table: memoryview, wide: memoryview) -> list[Row]:
+    fields = msgpack.unpackb(table, use_list=False, unicode_errors="surrogatepass")
     (layouts, layout_of), (kinds, kind_of), values, sizes = fields
+    if len(wide):
+        values = [wide[a:b] for a, b in itertools.pairwise(itertools.accumulate(values, initial=0))]
     keys = list(map(layouts.__getitem__, layout_of))
     types = map([ValueType(*kind) for kind in kinds].__getitem__, kind_of)
     cells = itertools.chain.from_iterable(zip(types, values))

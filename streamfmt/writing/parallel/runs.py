@@ -62,7 +62,11 @@ class Run:
         """Tell whether no process works on the run. Without `wait`, one that might is taken to."""
         name = pulse_path(self.token, self.attempt)
         pulse = read_fields(self.store, name)
-        if not pulse or pulse["stopped"] or self.last_seen < time.time() - _CLOCK_SKEW_SECONDS:
+        if not pulse:  # it is damaged, or the run has just begun or ended
+            return any(
+                (run.token, run.attempt) == (self.token, self.attempt) for run in list_runs(self.store)
+            )
+        if pulse["stopped"] or self.last_seen < time.time() - _CLOCK_SKEW_SECONDS:
             return True
         if pulse["machine"] == _machine() and not _exists(pulse["pid"]):
             return True
@@ -119,12 +123,13 @@ def list_runs(store: Store) -> list[Run]:
 
 
 def delete_run(store: Store, token: str) -> None:
-    """Delete a run's files. The header goes last, since it keeps a resume from committing again."""
-    header = header_path(token)
+    """Delete a run's files, in an order that lets no resume take it for unfinished and commit it again."""
     names = [entry.name for entry in store.list("runs") if entry.name.startswith(f"runs/{token}.")]
+    last = [header_path(token), *(name for name in names if name.endswith(".pulse"))]
     with ThreadPoolExecutor(_REQUESTS) as pool:
-        list(pool.map(store.delete, set(names) - {header}))
-    store.delete(header)
+        list(pool.map(store.delete, set(names) - set(last)))
+    for name in last:
+        store.delete(name)
 
 
 def files_in_use(store: Store, since: float) -> set[str]:
