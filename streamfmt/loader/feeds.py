@@ -12,22 +12,28 @@ from streamfmt.loader.batches import Builder
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.plan import Plan, Span, Step
 from streamfmt.loader.pool import Pool, stall
+from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
+from streamfmt.order.steps import Steps
 
 
 class Feed(ABC):
     """Keeps its readers supplied with spans, which they take step by step in turn."""
 
     def __init__(self, plan: Plan, readers: int, stats: Stats, timeout: float | None) -> None:
-        self.plan = plan
+        self._plan, self._halted = plan, False
         self._stats, self._timeout = stats, timeout
         self._ready: list[deque[Any]] = [deque() for _ in range(readers)]
         self._planned = self._delivered = 0
 
+    def continues(self, steps: Steps, place: Place) -> bool:
+        """Tell whether the next batch is the one at that place."""
+        return not self._halted and self._plan.continues(steps, place)
+
     def next(self) -> tuple[Any, Step]:
         """Return the next batch."""
         readers = len(self._ready)
-        while span := self.plan.next_span():
+        while span := self._plan.next_span():
             for reader in range(readers):
                 if share := span if readers == 1 else span.share((reader - self._planned) % readers, readers):
                     self._send(reader, share)
@@ -39,14 +45,14 @@ class Feed(ABC):
             ready.extend(parcel.batches)
             self._stats.count_parcel(parcel)
             if parcel.troubles:
-                self.plan.crowded = True
+                self._plan.crowded = True
                 warn_of(parcel.troubles)
         self._delivered += 1
-        return ready.popleft(), self.plan.deliver()
+        return ready.popleft(), self._plan.deliver()
 
     @abstractmethod
     def close(self) -> None:
-        """Drop whatever has been read ahead."""
+        """End the readers."""
 
     @abstractmethod
     def _send(self, reader: int, span: Span) -> None: ...
@@ -89,14 +95,20 @@ class WorkerFeed(Feed):
 
     def __init__(self, plan: Plan, pool: Pool, workers: int, stats: Stats, timeout: float | None) -> None:
         super().__init__(plan, workers, stats, timeout)
-        self._pool = pool
+        self.pool = pool
+
+    def halt(self) -> None:
+        """Drop whatever has been read ahead, and leave the workers free for another feed."""
+        self._halted = True
+        self.pool.forget()
+        for ready in self._ready:
+            ready.clear()
 
     def close(self) -> None:
-        if self._pool.usable:
-            self._pool.forget()
+        self.pool.close()
 
     def _send(self, reader: int, span: Span) -> None:
-        self._pool.send(reader, span)
+        self.pool.send(reader, span)
 
     def _receive(self, reader: int) -> Parcel:
-        return self._pool.receive(reader, self._timeout)
+        return self.pool.receive(reader, self._timeout)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from streamfmt.loader.feeds import Feed
 from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
 from streamfmt.loader.supply import Supply
@@ -24,8 +24,6 @@ class Progress:
         self.next = Place(0, 0)
         #: How many rows at the end of the latest batch are repeats.
         self.padding = 0
-        #: Counts the user's own choices of `next`, which a pass that is under way must not undo.
-        self.choices = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch."""
@@ -38,7 +36,6 @@ class Progress:
     def move(self, place: Place) -> None:
         """Make the next pass begin at `place`."""
         self.shown = self.next = place
-        self.choices += 1
 
 
 class Pass:
@@ -50,36 +47,28 @@ class Pass:
     def __init__(self, progress: Progress, supply: Supply, stats: Stats, begin: Callable[[], Steps]) -> None:
         self._progress, self._supply, self._stats, self._begin = progress, supply, stats, begin
         self._steps: Steps | None = None
-        self._feed: Feed | None = None
-        self._place, self._choices = progress.next, progress.choices
+        self._start = self._place = progress.next
         self._delivered = self._left = 0
-        self._ended = False
+        self._owner = object()
+        # Unlike __del__, this also runs at exit, while the threads that it stops still can.
+        weakref.finalize(self, supply.release, self._owner)
 
     def __iter__(self) -> Self:
         return self
-
-    def __del__(self) -> None:
-        self.close()
 
     def __next__(self) -> Any:
         progress, began = self._progress, time.perf_counter()
         if self._steps is None:
             self._steps = self._begin()
-            self._place, self._choices = progress.next, progress.choices
-            self._left = self._steps.count(self._place.position)
-            progress.shown, progress.padding = self._place, 0
+            self._start = self._place = progress.shown = progress.next
+            self._left, progress.padding = self._steps.count(self._place.position), 0
+            self._supply.release_all()
         if not self._left:
-            if not self._ended:
-                self._ended = True
-                self._use_up_epoch()
+            self._use_up_epoch()
+            if progress.shown is self._place:
                 progress.shown = progress.next
             raise StopIteration
-        try:
-            self._feed = self._supply.feed(self._steps, self._place)
-            batch, step = self._feed.next()
-        except BaseException:
-            self._supply.close()
-            raise
+        batch, step = self._supply.next(self._owner, self._steps, self._place)
         self._place = progress.shown = step.after
         progress.padding = step.padding
         self._delivered, self._left = self._delivered + 1, self._left - 1
@@ -87,16 +76,15 @@ class Pass:
             self._use_up_epoch()
         # Trainers that know the length never ask for the batch after the last.
         if not self._left:
-            self.close()
+            self._supply.release(self._owner, finished=True)
         self._stats.count_step(step, time.perf_counter() - began)
         return batch
 
     def close(self) -> None:
         """Stop reading ahead for this pass."""
-        feed, self._feed = self._feed, None
-        if feed is not None:
-            self._supply.rest(feed, finished=not self._left)
+        self._supply.release(self._owner)
 
     def _use_up_epoch(self) -> None:
-        if self._progress.choices == self._choices:
-            self._progress.next = Place(self._place.epoch + 1, 0)
+        # By identity: whatever the user or another pass has chosen since stands, even if it is equal.
+        if self._progress.next is self._start:
+            self._progress.next = Place(self._start.epoch + 1, 0)

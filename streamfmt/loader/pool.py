@@ -17,49 +17,85 @@ from streamfmt.errors import StallError, WorkerError
 from streamfmt.loader import wire
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.plan import Span
-from streamfmt.loader.worker import Job, Shipped, serve
+from streamfmt.loader.worker import GRACE_SECONDS, Job, Shipped, serve
 from streamfmt.shipping import Raised
 
 _TICK_SECONDS = 0.1
 
-# How long a worker that has been let go may take to finish its batch and run its own clean-up.
-_GRACE_SECONDS = 1.0
+# This process's ends of the connections. A worker learns that this process is dead when its connection
+# closes, so no fork may keep one open.
+_CONNECTIONS: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    for connection in list(_CONNECTIONS):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+_Result = tuple[int | None, Parcel | Raised | None]
 
 
 class _Link:
-    """One worker, with a thread that sends to it and a thread that receives from it."""
+    """One worker, with a thread that sends to it and a thread that receives from it.
+
+    The collector may close it on one of those very threads, and of all queues only SimpleQueue allows that.
+    """
 
     def __init__(self, context: Any, job: Job, number: int, prefetch: int) -> None:
         self.generation = 0
-        self.outbox: queue.SimpleQueue[tuple[int, Span | None] | None] = queue.SimpleQueue()
-        self.inbox: queue.Queue[tuple[int | None, Parcel | Raised | None]] = queue.Queue(prefetch)
+        self.outbox: queue.SimpleQueue[tuple[int, Span | None] | bytes | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Result] = queue.SimpleQueue()
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()  # an entry for each free place in the inbox
+        for _ in range(prefetch):
+            self._room.put(None)
+        self._threads: list[threading.Thread] = []
         self._closed = False
         self._connection, theirs = wire.connect()
-        self.process = context.Process(target=serve, args=(theirs, Shipped(job), number), daemon=True)
-        with theirs:
-            self.process.start()
+        _CONNECTIONS.add(self._connection)
+        shipped = Shipped(job, self.outbox.put)
+        self.process = context.Process(target=serve, args=(theirs, shipped, number), daemon=True)
+        try:
+            with theirs:
+                self.process.start()
+        except BaseException:
+            self._connection.close()
+            raise
 
     def start(self, unpack: Callable[[Parcel], object]) -> None:
-        threading.Thread(target=self._send, name="streamfmt-send", daemon=True).start()
-        threading.Thread(target=self._receive, args=(unpack,), name="streamfmt-receive", daemon=True).start()
+        for work in (self._send, lambda: self._receive(unpack)):
+            thread = threading.Thread(target=work, name="streamfmt-link", daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
-    def close(self) -> None:
-        self._closed = True
-        self.outbox.put(None)
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self.drain()
+    def take(self, timeout: float) -> _Result:
+        result = self._inbox.get(timeout=timeout)
+        self._room.put(None)
+        return result
 
     def drain(self) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                self.inbox.get_nowait()
+                self.take(0)
+
+    def close(self) -> None:
+        self._closed = True
+        self.outbox.put(None)
+        self._room.put(None)
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
 
     def join(self, deadline: float) -> None:
         self.process.join(max(0.0, deadline - time.monotonic()))
         self.process.kill()
         self.process.join()
+        # A thread that is still inside torch when Python exits aborts the process.
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(GRACE_SECONDS)
         self._connection.close()
+        self.drain()
 
     def _send(self) -> None:
         with contextlib.suppress(OSError):
@@ -67,22 +103,28 @@ class _Link:
                 wire.send(self._connection, wire.pack(message))
 
     def _receive(self, unpack: Callable[[Parcel], object]) -> None:
+        failure = None
         try:
             while not self._closed:
-                generation, result = wire.unpack(wire.receive(self._connection))
+                try:
+                    buffers = wire.receive(self._connection)
+                except EOFError:
+                    break
+                generation, result = wire.unpack(buffers)
                 if generation in (None, self.generation):
                     if isinstance(result, Parcel):
                         unpack(result)
-                    self.inbox.put((generation, result))
-        except EOFError:
-            result = None
+                    self._room.get()
+                    self._inbox.put((generation, result))
         except Exception as error:  # noqa: BLE001 - unpickling and pinning run the user's code
-            result = Raised(
-                WorkerError(f"A worker's batch cannot be received ({type(error).__name__}: {error}).")
+            failure = Raised(
+                WorkerError(
+                    f"A worker's batch cannot be received ({type(error).__name__}: {error}). "
+                    "Have the transform and collate_fn return plain data, or give num_workers=0."
+                )
             )
-            result.error.__cause__ = error
-        if not self._closed:
-            self.inbox.put((None, result))
+            failure.error.__cause__ = error
+        self._inbox.put((None, failure))
 
 
 class Pool:
@@ -90,22 +132,21 @@ class Pool:
 
     def __init__(self, context: Any, job: Job, prefetch: int, unpack: Callable[[Parcel], object]) -> None:
         self._links: list[_Link] = []
-        self._owner = os.getpid()
-        self.close = weakref.finalize(self, _end, self._links, self._owner)
+        self.close = weakref.finalize(self, _end, self._links, os.getpid())
         try:
             for number in range(job.workers):
                 self._links.append(_Link(context, job, number, prefetch))
-        except BaseException:
+            # Only now, so that no worker is forked beside these threads.
+            for link in self._links:
+                link.start(unpack)
+        except BaseException as error:
             self.close()
+            # The assertion is multiprocessing's, that a daemon may have no children.
+            if isinstance(error, OSError | AssertionError):
+                raise WorkerError(
+                    f"A worker cannot be started ({error}). Give fewer workers, or none."
+                ) from error
             raise
-        # Only now, so that no worker is forked beside these threads.
-        for link in self._links:
-            link.start(unpack)
-
-    @property
-    def usable(self) -> bool:
-        """Whether the pool is open, and this process's own."""
-        return self.close.alive and self._owner == os.getpid()
 
     def forget(self) -> None:
         """Drop every span that was sent, and its batches."""
@@ -124,7 +165,7 @@ class Pool:
         link, began, dead = self._links[worker], time.monotonic(), False
         while True:
             try:
-                generation, result = link.inbox.get(timeout=_TICK_SECONDS)
+                generation, result = link.take(_TICK_SECONDS)
             except queue.Empty:
                 # A child of the worker's may keep the connection open. One more tick lets last words arrive.
                 if dead:
@@ -150,7 +191,7 @@ def stall(timeout: float, who: str) -> StallError:
 
 
 def _death(worker: int, process: Any) -> WorkerError:
-    process.join(_GRACE_SECONDS)
+    process.join(GRACE_SECONDS)
     code = process.exitcode
     how, advice = f"exited with code {code}", "Its output may say why"
     if code == 1:
@@ -168,6 +209,6 @@ def _end(links: list[_Link], owner: int) -> None:
     if os.getpid() == owner:
         for link in links:
             link.close()
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + GRACE_SECONDS
         for link in links:
             link.join(deadline)

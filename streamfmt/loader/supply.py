@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import numbers
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
@@ -17,7 +19,7 @@ from streamfmt.errors import OptionError
 from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.feeds import Feed, LocalFeed, WorkerFeed
 from streamfmt.loader.parcels import Parcel
-from streamfmt.loader.plan import Plan
+from streamfmt.loader.plan import Plan, Step
 from streamfmt.loader.pool import Pool
 from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
@@ -28,6 +30,9 @@ from streamfmt.order.steps import Steps
 
 # zstd frees the GIL, so a second thread decodes while the first slices and checks.
 _DECODE_THREADS = 2
+
+# The owner of persistent workers between passes.
+_NOBODY = object()
 
 
 @dataclass(frozen=True)
@@ -51,73 +56,116 @@ def check_start_method(context: BaseContext | str | None) -> str | None:
 
 def check_timeout(timeout: Any) -> float | None:
     """Return a timeout in seconds, or None for none."""
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
         raise OptionError(f"timeout={timeout!r} is not allowed. Give seconds, or 0 to wait for ever.")
-    return float(timeout) if timeout else None
+    return float(timeout) if 0 < float(timeout) < threading.TIMEOUT_MAX else None
 
 
 class Supply:
-    """One feed at a time, and the workers behind it."""
+    """The feeds of a loader's passes.
+
+    A pass may be collected at any moment and on any thread, where waiting for a lock could hang. So whoever
+    works on a feed first takes it out of `_idle`, in one atomic step, and then has it alone.
+    """
 
     def __init__(self, dataset: SampleSequence, batching: Batching, workers: Workers, stats: Stats) -> None:
         self._dataset, self._batching, self._workers, self._stats = dataset, batching, workers, stats
-        self._pool: Pool | None = None
-        self._feed: Feed | None = None
+        self._idle: dict[object, Feed] = {}  # by owner
+        self._blend = dataset._blend
+        _SUPPLIES.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pool": None, "_feed": None}
+        return {**vars(self), "_idle": {}}
 
-    def feed(self, steps: Steps, place: Place) -> Feed:
-        """Return a feed whose next batch is the one at `place`."""
-        if self._pool is not None and not self._pool.usable:  # inherited through a fork
-            self._pool = self._feed = None
-        if self._feed is None or not self._feed.plan.continues(steps, place):
-            self._drop_feed()
-            self._feed = self._start(steps, place)
-        return self._feed
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _SUPPLIES.add(self)
 
-    def rest(self, feed: Feed, *, finished: bool) -> None:
-        """Note that a pass has ended, or was left. Only persistent workers stay."""
-        if feed is not self._feed:
-            return
-        if not self._workers.persistent:
+    def next(self, owner: object, steps: Steps, place: Place) -> tuple[Any, Step]:
+        """Return the batch at `place`. The feed goes on reading ahead until its owner releases it."""
+        if self._blend is not self._dataset._blend:  # it has been given another transform
+            self._blend = self._dataset._blend
             self.close()
-        elif not finished:
-            self._drop_feed()
+        feed = self._idle.pop(owner, None) or self._idle.pop(_NOBODY, None)
+        try:
+            if feed is None or not feed.continues(steps, place):
+                feed = self._start(steps, place, feed)
+            result = feed.next()
+        except BaseException:
+            if feed is not None:
+                feed.close()
+            raise
+        self._idle[owner] = feed
+        return result
+
+    def release(self, owner: object, *, finished: bool = False) -> None:
+        """Note that a pass has ended, or was left. Only one set of persistent workers stays."""
+        if (feed := self._idle.pop(owner, None)) is None:
+            return
+        if self._workers.persistent and isinstance(feed, WorkerFeed):
+            if not finished:
+                feed.halt()
+            if self._idle.setdefault(_NOBODY, feed) is feed:
+                return
+        feed.close()
+
+    def release_all(self) -> None:
+        """Take the earlier passes for left, as they mostly are. One that goes on gets a new feed."""
+        for owner in self._idle.copy().keys() - {_NOBODY}:
+            self.release(owner)
 
     def close(self) -> None:
         """End the workers."""
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.close()
-        self._drop_feed()
+        for owner in self._idle.copy():
+            if feed := self._idle.pop(owner, None):
+                feed.close()
 
-    def _drop_feed(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed is not None:
-            feed.close()
-
-    def _start(self, steps: Steps, place: Place) -> Feed:
-        blend, workers, seed = self._dataset._blend, self._workers, self._batching.seed
-        pin = workers.pin_memory and torch.cuda.is_available()
-        unpack = functools.partial(_unpack, torch.cuda.current_device() if pin else None)
-        plan = Plan(blend, steps, place, seed, max(1, workers.count), endless=workers.persistent)
+    def _start(self, steps: Steps, place: Place, old: Feed | None) -> Feed:
+        workers, seed = self._workers, self._batching.seed
+        unpack = _unpacker(workers.pin_memory)
+        plan = Plan(self._blend, steps, place, seed, max(1, workers.count), endless=workers.persistent)
         if not workers.count:
-            builder = Builder(blend, self._batching, _DECODE_THREADS)
+            if old is not None:
+                old.close()
+            builder = Builder(self._blend, self._batching, _DECODE_THREADS)
             return LocalFeed(plan, builder, unpack, self._stats, workers.timeout)
-        if self._pool is None:
+        if isinstance(old, WorkerFeed):
+            old.halt()
+            pool = old.pool
+        else:
             own_seed = derive(seed, place.epoch, steps.cluster.rank)
             job = Job(self._dataset, self._batching, workers.count, workers.init_fn, own_seed)
-            self._pool = Pool(
-                multiprocessing.get_context(workers.start_method), job, workers.prefetch, unpack
-            )
-        return WorkerFeed(plan, self._pool, workers.count, self._stats, workers.timeout)
+            pool = Pool(multiprocessing.get_context(workers.start_method), job, workers.prefetch, unpack)
+        return WorkerFeed(plan, pool, workers.count, self._stats, workers.timeout)
 
 
-def _unpack(device: int | None, parcel: Parcel) -> None:
-    if device is None:
-        parcel.unpack(pin=False)
-    else:
+_SUPPLIES: weakref.WeakSet[Supply] = weakref.WeakSet()
+
+
+def _drop_inherited() -> None:
+    """A fork has none of the feeds' threads and workers, and should not pin their blocks in the cache."""
+    for supply in list(_SUPPLIES):
+        supply._idle.clear()
+
+
+os.register_at_fork(after_in_child=_drop_inherited)
+
+
+def _unpacker(pin_memory: bool) -> Callable[[Parcel], object]:
+    """Return what makes a parcel ready for the trainer, on any thread."""
+    kind = "cuda"
+    if pin_memory and hasattr(torch, "accelerator") and torch.accelerator.is_available():  # from torch 2.6
+        kind = getattr(torch.accelerator.current_accelerator(), "type", kind)
+    # Apple's accelerator shares the processor's memory.
+    if not pin_memory or kind == "mps" or not getattr(torch, kind).is_available():
+        return lambda parcel: parcel.unpack(pin=False)
+    device = getattr(torch, kind).current_device()
+
+    def unpack(parcel: Parcel) -> None:
         # A new thread would otherwise start a context on device 0.
-        with torch.cuda.device(device):
+        with getattr(torch, kind).device(device):
             parcel.unpack(pin=True)
+
+    return unpack

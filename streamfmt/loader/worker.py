@@ -8,11 +8,12 @@ import os
 import queue
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils.data._utils import collate as torch_collate
@@ -28,7 +29,8 @@ from streamfmt.loader.plan import Span
 from streamfmt.loader.seeding import seed_all
 from streamfmt.order.permutation import derive
 
-_PARENT_CHECK_SECONDS = 0.5
+#: How long a worker that has been let go may take to finish its batch and run its own clean-up.
+GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,24 +45,26 @@ class Job:
 
 
 class Shipped:
-    """Hands a job to a worker: as it is under fork, and else pickled, so that failures can be reported."""
+    """Hands a job to a worker: as it is under fork, and else pickled, as the connection's first message.
 
-    def __init__(self, job: Job | bytes) -> None:
-        self._job = job
+    It is pickled while the process is started, since locks and shared values allow no other time. But among
+    the arguments, a large job would block that start for ever if the worker died early.
+    """
+
+    def __init__(self, job: Job | None = None, send: Callable[[bytes], None] | None = None) -> None:
+        self.job, self._send = job, send
 
     def __reduce__(self) -> tuple[Any, ...]:
         what = "The dataset, with its transforms, collate_fn and worker_init_fn,"
-        return Shipped, (
-            shipping.dumps_by_name(self._job, what, "Create what cannot be pickled on first use"),
-        )
-
-    def open(self) -> Job:
-        """Return the job."""
-        return (
-            self._job
-            if isinstance(self._job, Job)
-            else shipping.loads(self._job, "the dataset or a function")
-        )
+        advice = "Create what cannot be pickled on first use"
+        data = shipping.dumps_by_name(self.job, what, advice)
+        # A worker imports a script anew, but not a notebook or a package's __main__.
+        script = os.path.basename(getattr(sys.modules["__main__"], "__file__", None) or "__main__.py")
+        if script == "__main__.py" and b"__main__" in data:
+            data = shipping.dumps(self.job, what, advice)
+        if self._send is not None:
+            self._send(data)
+        return Shipped, ()
 
 
 def serve(connection: socket.socket, shipped: Shipped, number: int) -> None:
@@ -74,11 +78,14 @@ def serve(connection: socket.socket, shipped: Shipped, number: int) -> None:
     signal.set_wakeup_fd(-1)
     # Collecting what was inherited would copy its pages.
     gc.freeze()
+    try:
+        data = b"" if shipped.job else wire.unpack(wire.receive(connection))
+    except EOFError:
+        return
     worker = _Worker(connection)
     threading.Thread(target=worker.listen, daemon=True).start()
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     try:
-        job = _set_up(shipped.open(), number)
+        job = _set_up(shipped.job or shipping.loads(data, "the dataset or a function"), number)
     except Exception as error:  # noqa: BLE001 - the training process raises it
         worker.report(None, shipping.Raised(error))
     else:
@@ -103,12 +110,20 @@ class _Worker:
         self._newest = -1
         self._cancel()
         self._messages.put(None)
+        # The user's code may hang, and the training process may no longer be there to kill this one.
+        time.sleep(2 * GRACE_SECONDS)
+        os._exit(1)
 
     def work(self, job: Job) -> None:
         generation = -1
         while True:
             builder = self._builder
-            if builder is not None and builder.has_work and self._messages.empty():
+            if (
+                builder is not None
+                and builder.has_work
+                and generation == self._newest
+                and self._messages.empty()
+            ):
                 self._build(builder, generation)
                 continue
             if (message := self._messages.get()) is None:
@@ -163,10 +178,3 @@ def _set_up(job: Job, number: int) -> Job:
         except Exception as error:
             raise blame(error, f"worker_init_fn({number})") from error
     return job
-
-
-def _end_with_parent(parent: int) -> NoReturn:
-    """A forked sibling may keep the connection open after the training process is killed."""
-    while os.getppid() == parent:
-        time.sleep(_PARENT_CHECK_SECONDS)
-    os._exit(1)
