@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import shutil
+import signal
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -118,4 +119,5 @@ def main(
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop MinIO and the runners, as Ctrl-C does.
     main(prog_name="python -m benchmarks")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
 import functools
 import hashlib
 import os
@@ -50,6 +51,14 @@ class Bench(contextlib.ExitStack):
         super().__init__()
         self._folder, self._peers, self._results = folder, peers, results
         self._raw, self._scratch = folder / "raw", folder / "scratch"
+        lock = self.enter_context((folder / "lock").open("w"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            raise SystemExit(f"Another benchmark is using {folder}. Wait for it to end.") from None
+        # What a killed run left would warm the next one's cache.
+        shutil.rmtree(self._scratch, ignore_errors=True)
         self._runners: dict[str, Runner] = {}
         self._length = functools.cache(lambda workload: workloads.length(workload, self._raw))
 
@@ -92,7 +101,7 @@ class Bench(contextlib.ExitStack):
             try:
                 figures = self._runner(case.library).run(job)
             finally:
-                shutil.rmtree(self._scratch)
+                shutil.rmtree(self._scratch, ignore_errors=sys.exception() is not None)
             # A run that had to import something is run again, now that the runner has imported it.
             if not figures.pop("imported") or job.action == "build" or "error" in figures:
                 return figures

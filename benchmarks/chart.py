@@ -16,6 +16,8 @@ STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "streamfmt", "font.size": 
 
 
 def _label(rate: float) -> str:
+    if rate < 999.5:
+        return f"{rate:.0f}"
     return f"{rate / 1e6:.2f}M" if rate >= 999_500 else f"{rate / 1e3:.3g}k"
 
 

@@ -74,4 +74,5 @@ class Runner:
         return dict(self._answer())
 
     def close(self) -> None:
+        self._process.terminate()
         self._process.communicate()

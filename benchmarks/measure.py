@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import itertools
 import statistics
@@ -92,7 +93,8 @@ def optimize(library: ModuleType, job: Job) -> Figures:
     start = _start_clock()
     library.optimize(job, function, inputs)
     seconds = perf_counter() - start
-    _check(job, list(map(workloads.marker(job.workload), library.batches(job))), whole=True)
+    batches = library.batches(dataclasses.replace(job, workers=0))
+    _check(job, list(map(workloads.marker(job.workload), batches)), whole=True)
     return {"rate": job.length / seconds, "whole": True}
 
 

@@ -1,7 +1,7 @@
 """Finds the fastest of many settings without running the slow ones in full.
 
 The setting with the most promise runs next, until the one with the most promise has all its whole runs.
-An uncertain figure gets the benefit of the doubt, so only a clear loser is left with one.
+A trial gets the benefit of the doubt, so only a clear loser goes without a whole run.
 """
 
 from __future__ import annotations
@@ -14,8 +14,7 @@ from benchmarks.job import Figures
 from benchmarks.results import Results
 
 TRIAL_SECONDS = 1.0
-DOUBT_AFTER_TRIAL = 1.4
-DOUBT_AFTER_WHOLE_RUN = 1.1
+DOUBT_AFTER_TRIAL = 1.25
 
 
 def _promise(case: Case, results: Results) -> float:
@@ -24,9 +23,7 @@ def _promise(case: Case, results: Results) -> float:
     if (standing := results.standing(case)) is None:
         bound = easier(case)
         return _promise(bound, results) if bound and results.standing(bound) else math.inf
-    if standing.whole_runs >= results.runs:
-        return standing.rate
-    return standing.rate * (DOUBT_AFTER_WHOLE_RUN if standing.whole_runs else DOUBT_AFTER_TRIAL)
+    return standing.rate * (1 if standing.whole_runs else DOUBT_AFTER_TRIAL)
 
 
 def race(cases: list[Case], results: Results, run: Callable[[Case, float | None], Figures]) -> None:

@@ -104,7 +104,7 @@ def _details(contest: Contest) -> Iterator[tuple[str, str]]:
         limit = results.standing(cases.limit_case(contest.workload))
         yield "share of the limit", f"{ours.rate / limit.rate:.0%}" if ours and limit else ABSENT
     if row.reads:
-        for name, one in (("first batch", ours), ("the peer's", peer)):
+        for name, one in (("first batch", ours), ("the peer's first batch", peer)):
             yield name, _milliseconds(one.figures["first_batch"]) if one else ABSENT
 
 
@@ -179,7 +179,7 @@ def tables(results: Results) -> str:
     scale = "" if results.scale == 1 else f" **The workloads are cut to {results.scale:g} of their size.**"
     parts = [
         f"Machine: {results.machine}.{scale}\n\nVersions: {versions}.",
-        "### Times the fastest peer\n\nThe target is in brackets.",
+        "### Times the fastest peer\n\nThe target is in brackets. A ratio is rounded down.",
         _ratios(results),
         f"### Samples a second\n\nEach library's best setting, as the median of {results.runs} whole runs. "
         "A `~` marks a slower library that got fewer runs, or only a trial that was cut short. "

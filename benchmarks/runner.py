@@ -34,6 +34,7 @@ COMMON_IMPORTS = (
 
 def _child(library: ModuleType, job: Job, pipe: int) -> NoReturn:
     os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     before = set(sys.modules)
     try:
         figures = getattr(measure, job.action)(library, job)
@@ -83,6 +84,7 @@ def main(name: str) -> None:
     """Answer each line of JSON with one. What the libraries print goes to standard error."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that a running child is ended too
     for module in COMMON_IMPORTS:
         importlib.import_module(module)
     library = importlib.import_module(f"benchmarks.libraries.{name}")

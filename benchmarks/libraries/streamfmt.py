@@ -31,7 +31,7 @@ def optimize(job: Job, fn: Callable[[str], Any], inputs: list[str]) -> None:
     convert(fn, inputs, job.url, num_workers=job.workers)
 
 
-def batches(job: Job, **options: Any) -> Iterable[Any]:
+def batches(job: Job, **options: Any) -> Any:
     dataset: Any = StreamingDataset(
         job.url,
         transform=decode if job.workload == "decoded" else None,

@@ -24,7 +24,7 @@ def run_race(rates, results, trial_rates=None):
 
 def test_a_clear_loser_gets_a_trial_a_near_one_a_whole_run_and_the_winner_all():
     results = Results(scale=1, runs=3)
-    rates = {peer("slow"): 10, peer("near"): 80, peer("fast"): 100}
+    rates = {peer("slow"): 10, peer("near"): 90, peer("fast"): 100}
     assert run_race(rates, results) == [1, 2, 4]
     best = results.best(rates)
     assert (best.case, best.whole_runs) == (peer("fast"), 3)
@@ -33,7 +33,7 @@ def test_a_clear_loser_gets_a_trial_a_near_one_a_whole_run_and_the_winner_all():
 def test_misleading_trials_do_not_pick_the_winner():
     results = Results(scale=1, runs=3)
     rates = {peer("sprinter"): 90, peer("stayer"): 100}
-    run_race(rates, results, trial_rates={peer("sprinter"): 500, peer("stayer"): 70})
+    run_race(rates, results, trial_rates={peer("sprinter"): 500, peer("stayer"): 80})
     best = results.best(rates)
     assert (best.case, best.rate, best.whole_runs) == (peer("stayer"), 100, 3)
 
