@@ -26,7 +26,7 @@ NARROW_BYTES = 128
 #: How many uncompressed bytes are worth holding back to train dictionaries on.
 PILOT_BYTES = 8 << 20
 
-# A run of numbers is cut into frames of this size, so that a packed sequence decodes little else.
+# Runs of numbers are cut into frames of up to this size, so that a packed sequence decodes little else.
 _RUN_BYTES = 4096
 _SMALLEST_RUN_BYTES = 256
 _RUNS_PER_BLOCK = 32
@@ -117,23 +117,19 @@ class Compressor:
 
     def _cut(self, segment: RawSegment) -> tuple[NDArray[np.int64], Sequence[Data]]:
         """Return the sizes and the bytes of a segment's frames."""
-        vectors = any(kind.is_vector for kind in segment.types)
-        if _is_narrow(segment):
-            sizes = np.array([len(segment.data)])
-        elif vectors and segment.lengths.max() > self._run_bytes:
-            sizes = segment.lengths
+        lengths = segment.lengths
+        whole = lengths.sum(keepdims=True)
+        if not whole.any():
+            return whole[:0], []
+        if not any(kind.is_vector for kind in segment.types):
+            return (whole, [segment.data]) if _is_narrow(segment) else (lengths, segment.values)
+        if lengths.min() < lengths.max():  # documents, which are mostly read packed
+            sizes = _even_parts(whole, self._run_bytes // 2)
+        elif _is_narrow(segment) or lengths[0] > self._run_bytes:
+            sizes = _even_parts(whole if _is_narrow(segment) else lengths, self._run_bytes)
         else:
-            return segment.lengths, segment.values
-        if vectors:
-            # Equal parts, so that no frame is tiny; whole elements, so that dictionaries line up.
-            parts = -(-sizes // self._run_bytes)
-            part = np.repeat((-(-sizes // np.maximum(parts, 1)) + 7) // 8 * 8, parts)
-            place = np.arange(len(part)) - np.repeat(np.cumsum(parts) - parts, parts)
-            sizes = np.minimum(part, np.repeat(sizes, parts) - place * part)
-        sizes = sizes[sizes > 0]
-        return sizes, frames.slices(
-            itertools.repeat(memoryview(segment.data)), np.cumsum(sizes) - sizes, sizes
-        )
+            return lengths, segment.values
+        return sizes, frames.slices(itertools.repeat(segment.data), np.cumsum(sizes) - sizes, sizes)
 
     def _store(self, raw: Sequence[Data], name: str) -> tuple[Coding, list[Data]]:
         if self._level is not None:
@@ -167,6 +163,15 @@ class Compressor:
         helped = _size(frames.Encoder(self._level or 0, dictionary).compress(held_out))
         saved = (alone - helped) * _PROBE_STRIDE
         return dictionary if helped < 0.99 * alone and (more or saved > len(dictionary)) else None
+
+
+def _even_parts(sizes: NDArray[np.int64], most: int) -> NDArray[np.int64]:
+    """Cut each size into equal parts, so that no frame is tiny, and of whole elements."""
+    counts = -(-sizes // most)
+    part = np.repeat((-(-sizes // np.maximum(counts, 1)) + 7) // 8 * 8, counts)
+    place = np.arange(len(part)) - np.repeat(np.cumsum(counts) - counts, counts)
+    parts: NDArray[np.int64] = np.minimum(part, np.repeat(sizes, counts) - place * part)
+    return parts[parts > 0]
 
 
 def _is_narrow(segment: RawSegment) -> bool:

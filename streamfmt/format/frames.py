@@ -18,6 +18,10 @@ Data = memoryview | bytes
 # Every zstd frame starts so. It is not stored, which saves 2% on short texts.
 _MAGIC = b"\x28\xb5\x2f\xfd"
 
+# Before more than this is allocated, the frames themselves must agree with the header.
+_TRUSTED_BYTES = 64 << 20
+_FRAME_HEADER_BYTES = 14
+
 #: The columns of a table of frames. START counts from the segment's first byte.
 START, STORED, RAW, CHECKSUM = range(4)
 
@@ -37,8 +41,11 @@ def checksums(frames: Sequence[Data]) -> NDArray[np.uint32]:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, frames), np.uint64, len(frames)).astype(np.uint32)
 
 
-def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) -> list[memoryview]:
-    """Return one slice of each buffer."""
+def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) -> list[Data]:
+    """Return one slice of each buffer.
+
+    Many small slices are best taken of bytes or an mmap: the garbage collector tracks every memoryview.
+    """
     return [data[a:b] for data, a, b in zip(buffers, starts.tolist(), (starts + sizes).tolist())]
 
 
@@ -99,7 +106,16 @@ def join_into(frames: Sequence[Data], decoder: Decoder | None, size: int) -> NDA
     """Return the `size` bytes of the frames' content, writable. Without a decoder they are raw."""
     if decoder is None:
         return np.frombuffer(bytearray().join(frames), np.uint8)
+    if size > _TRUSTED_BYTES and _declared_size(frames) != size:
+        raise CorruptDataError("a frame's content is not as long as recorded")
     out = np.empty(size, np.uint8)
     if size:
         decoder.decompress(frames, out)
     return out
+
+
+def _declared_size(frames: Sequence[Data]) -> int:
+    try:
+        return sum(zstandard.frame_content_size(_MAGIC + frame[:_FRAME_HEADER_BYTES]) for frame in frames)
+    except zstandard.ZstdError as error:
+        raise CorruptDataError(f"a frame does not decompress ({error})") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -141,6 +142,10 @@ class BlockCutter:
             if isinstance(key, str) and len(key.encode("utf-8", "surrogatepass")) > limits.MAX_NAME_BYTES:
                 raise UnsupportedValueError(
                     f"the key {key[:40]!r}... is longer than {limits.MAX_NAME_BYTES} bytes. Shorten it."
+                )
+            if json.loads(json.dumps(key)) != key:  # the index is JSON, which would join the two
+                raise UnsupportedValueError(
+                    f"the key {key!r} holds a surrogate pair as two characters. Join them, or rename the key."
                 )
         self._known |= new
 

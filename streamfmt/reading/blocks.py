@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import mmap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,25 @@ if TYPE_CHECKING:
     from streamfmt.reading.source import Source
 
 Table = NDArray[np.uint32]  # [frames, 4]
+
+
+class Stretch(NamedTuple):
+    """Some bytes, as the bytes object or mmap that they lie in and their place there."""
+
+    owner: Any
+    offset: int
+
+    @classmethod
+    def of(cls, view: Any) -> Stretch:
+        """Return what lies behind a memoryview or an array. Slices of that are much cheaper to make."""
+        owner = view
+        while isinstance(owner, memoryview | np.ndarray):
+            owner = owner.obj if isinstance(owner, memoryview) else owner.base
+        if not isinstance(owner, bytes | mmap.mmap) or not len(view):
+            return cls(memoryview(view), 0)
+        return cls(
+            owner, np.frombuffer(view, np.uint8).ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+        )
 
 
 class OpenBlock:
@@ -36,12 +56,24 @@ class OpenBlock:
         except CorruptDataError as error:
             raise self.damaged(error) from error
         #: Whole segments as they are stored. Their frames are checked when they are used.
-        self.stored: dict[Key, memoryview] = {}
+        self.stored: dict[Key, Stretch] = {}
+        # The cache knows a pin by the array that it handed out.
+        self._held: list[Any] = []
         if len(data) == self.size:
-            self.stored = {key: data[s.start : s.start + s.size] for key, s in self.segments.items()}
+            self.keep(self.segments.values(), data, 0)
         #: The block fits neither the cache nor memory, so what is wanted of it must be copied out.
         self.spilled = False
-        self._contents: dict[Key, NDArray[np.uint8]] = {}
+        self._contents: dict[Key, Stretch] = {}
+
+    def keep(self, segments: Iterable[Segment], data: memoryview, start: int) -> None:
+        """Have these segments at hand. `data` holds them, and starts `start` bytes into the block."""
+        owner, offset = Stretch.of(data)
+        self._held.append(data)
+        self.stored.update({s.key: Stretch(owner, offset + s.start - start) for s in segments})
+
+    def release(self) -> None:
+        """Let go of the stored bytes."""
+        self.stored, self._held = {}, []
 
     def damaged(self, fault: object) -> CorruptDataError:
         """Return the error that names this block."""
@@ -49,31 +81,30 @@ class OpenBlock:
 
     def checked_frames(self, segment: Segment, table: Table) -> Sequence[Data]:
         """Return some frames of a segment, downloading them if need be."""
-        data = self.stored.get(segment.key)
-        if data is None:
+        stored = self.stored.get(segment.key)
+        if stored is None:
             return self.source.fetch_frames(self, segment, table)
-        return self.check(data, table)
+        return self.check(stored.owner, table, -stored.offset)
 
-    def check(self, data: Any, table: Table, offset: int = 0) -> list[memoryview]:
-        """Return the frames within `data`, which starts `offset` bytes into their segment."""
-        starts = table[:, START] - np.uint32(offset)
-        found = frames.slices(itertools.repeat(memoryview(data)), starts, table[:, STORED])
-        if not np.array_equal(frames.checksums(found), table[:, CHECKSUM]):
+    def check(self, data: Any, table: Table, start: int = 0) -> list[Data]:
+        """Return the frames within `data`, which starts `start` bytes into their segment."""
+        starts = table[:, START].astype(np.int64) - start
+        data = data.data if isinstance(data, np.ndarray) else data
+        found = frames.slices(itertools.repeat(data), starts, table[:, STORED])
+        if frames.checksums(found).tobytes() != table[:, CHECKSUM].tobytes():
             raise self.damaged("checksum mismatch")
         return found
 
-    def content(self, segment: Segment) -> NDArray[np.uint8]:
-        """Return all of a narrow segment, uncompressed. It is decoded once."""
+    def content(self, segment: Segment) -> Stretch:
+        """Return all of a narrow segment, checked and uncompressed. That is done once."""
         content = self._contents.get(segment.key)
         if content is None:
             found = [frame for frame in self.checked_frames(segment, segment.frames) if len(frame)]
             decoder = self.source.decoder(self.number, segment.coding)
-            if decoder is None and not self.spilled and segment.key in self.stored:
-                content = np.frombuffer(self.stored[segment.key], np.uint8)
-            else:
-                try:
-                    content = frames.join_into(found, decoder, segment.raw_size)
-                except CorruptDataError as error:
-                    raise self.damaged(error) from error
+            content = None if decoder or self.spilled else self.stored.get(segment.key)
+            try:
+                content = content or Stretch(frames.join_into(found, decoder, segment.raw_size).tobytes(), 0)
+            except CorruptDataError as error:
+                raise self.damaged(error) from error
             self._contents[segment.key] = content
         return content

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -12,18 +13,23 @@ from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames, values
-from streamfmt.format.frames import CHECKSUM, RAW, START, STORED
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
 from streamfmt.format.types import ValueType
 from streamfmt.reading.cuts import Cut, Ints, Spread, ranges
 
 Bytes = NDArray[np.uint8]
+
+_BYTES = ValueType("bytes")
+# Up to these sizes, copying a slice, or first the array that it is cut from, costs less than a memoryview.
+_SMALL_BYTES = 16 << 10
+_TINY_BYTES = 2 << 10
 
 
 class Values:
     """Some rows of a column, checked and uncompressed: as one array of their own, or as slices."""
 
     def __init__(
-        self, types: list[ValueType], tags: Ints | None, lengths: NDArray[Any], data: Bytes | list[memoryview]
+        self, types: list[ValueType], tags: Ints | None, lengths: NDArray[Any], data: Bytes | list[Data]
     ) -> None:
         self.types = types
         self.tags = tags  # None if there is one type
@@ -38,12 +44,11 @@ class Values:
         return [self.types[tag] for tag in self.tags.tolist()]
 
     @functools.cached_property
-    def slices(self) -> list[memoryview]:
+    def slices(self) -> list[Data]:
         """Each value's bytes."""
         if isinstance(self._data, list):
             return self._data
-        starts = np.cumsum(self.lengths) - self.lengths
-        return frames.slices(itertools.repeat(self._data.data), starts, self.lengths)
+        return _cut_up(self._data, np.cumsum(self.lengths) - self.lengths, self.lengths)
 
     def joined(self) -> Bytes:
         """Return all the bytes, in memory that no other read shares."""
@@ -55,10 +60,8 @@ class Values:
         if kind == "bytes":
             return list(map(bytes, self.slices))
         if kind == "str":
-            try:
-                return [str(data, "utf-8") for data in self.slices]
-            except UnicodeDecodeError:  # a lone surrogate, or damage
-                pass
+            with contextlib.suppress(UnicodeDecodeError):  # a lone surrogate, or damage
+                return list(map(bytes.decode, map(bytes, self.slices)))
         return list(map(values.decode, self.kinds, self.slices))
 
 
@@ -81,9 +84,7 @@ class FramedCells:
     def __init__(self, cuts: Sequence[Cut], order: Ints) -> None:
         """`order` says where each row stands in the cuts, taken one after another."""
         self._blocks = [cut.block for cut in cuts]
-        self._buffers = np.empty(len(cuts), object)
-        for number, cut in enumerate(cuts):
-            self._buffers[number] = cut.data
+        self._offsets = np.array([cut.data.offset for cut in cuts])
         self._unchecked = np.array([not cut.checked for cut in cuts])
         self._decoders = list(dict.fromkeys(cut.decoder for cut in cuts))
         self._decoder_of = np.array([self._decoders.index(cut.decoder) for cut in cuts])
@@ -98,6 +99,10 @@ class FramedCells:
             order = ranges((np.cumsum(counts) - counts)[order], self._spread.counts)
         self._frames = np.concatenate([cut.frames for cut in cuts]).take(order, 0)
         self._cut_of = np.repeat(np.arange(len(cuts)), [len(cut.frames) for cut in cuts])[order]
+        # A slice of bytes or of an mmap is a copy: cheap if it is small, and all that a bytes value needs.
+        copies = self._types == [_BYTES] or self._frames[:, STORED].sum() <= _SMALL_BYTES * len(self._frames)
+        owners = (cut.data.owner if copies else memoryview(cut.data.owner) for cut in cuts)
+        self._owners = np.fromiter(owners, object, len(cuts))
 
     def read(self, start: int, stop: int) -> Values:
         """Check and decompress those rows. Any thread may call it."""
@@ -111,11 +116,12 @@ class FramedCells:
         if edges[-1] == lengths.sum():
             return Values(self._types, tags, lengths, data)
         starts = edges[self._firsts[start:stop] - first] + skips
-        return Values(self._types, tags, lengths, frames.slices(itertools.repeat(data.data), starts, lengths))
+        return Values(self._types, tags, lengths, _cut_up(data, starts, lengths))
 
-    def _decode(self, first: int, last: int) -> Bytes | list[memoryview]:
+    def _decode(self, first: int, last: int) -> Bytes | list[Data]:
         table, cut_of = self._frames[first:last], self._cut_of[first:last]
-        found = frames.slices(self._buffers[cut_of].tolist(), table[:, START], table[:, STORED])
+        starts = self._offsets[cut_of] + table[:, START]
+        found = frames.slices(self._owners[cut_of].tolist(), starts, table[:, STORED])
         unchecked = self._unchecked[cut_of]
         if unchecked.any() and (bad := unchecked & (frames.checksums(found) != table[:, CHECKSUM])).any():
             raise self._blocks[cut_of[bad.argmax()]].damaged("checksum mismatch")
@@ -129,12 +135,12 @@ class FramedCells:
             data = self._decompress(own, decoder, sizes, cut_of[where])
             if everything:
                 return data
-            parts = frames.slices(itertools.repeat(data.data), np.cumsum(sizes) - sizes, sizes)
+            parts = _cut_up(data, np.cumsum(sizes) - sizes, sizes)
             for place, part in zip(where.tolist(), parts):
                 found[place] = part
         return found
 
-    def _decompress(self, found: list[memoryview], decoder: frames.Decoder, sizes: Ints, cuts: Ints) -> Bytes:
+    def _decompress(self, found: list[Data], decoder: frames.Decoder, sizes: Ints, cuts: Ints) -> Bytes:
         try:
             return frames.join_into(found, decoder, int(sizes.sum()))
         except CorruptDataError as error:
@@ -145,6 +151,11 @@ class FramedCells:
 
 
 Cells = FixedCells | FramedCells
+
+
+def _cut_up(data: Bytes, starts: NDArray[Any], sizes: NDArray[Any]) -> list[Data]:
+    whole = data.tobytes() if len(data) < _TINY_BYTES * len(sizes) else data.data
+    return frames.slices(itertools.repeat(whole), starts, sizes)
 
 
 def _spread_of(cut: Cut) -> Spread:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from streamfmt.errors import AccessError, CorruptDataError, StorageError
 from streamfmt.format.contents import chunk_path
+from streamfmt.format.rows import Key
 from streamfmt.reading import catalog
 from streamfmt.reading.blocks import OpenBlock
 from streamfmt.reading.source import Pending, Request, Source, T
@@ -27,7 +29,10 @@ class LocalSource(Source):
         self._check_lengths([block.number for block in blocks if block and block.size >= _SMALLEST_MAP])
         results = []
         for place, (number, block) in enumerate(zip(request.blocks, blocks)):
-            block = block or OpenBlock(self, number, self._load(number))
+            if block is None:
+                block = OpenBlock(self, number, self._load(number))
+                if request.outlook is not None and request.outlook.home[place]:
+                    _ask_for(block, request.keys)
             self._remember(block, request)
             results.append(work(place, block))
         return lambda: results
@@ -62,3 +67,13 @@ class LocalSource(Source):
                 size = os.stat(self.store.path(chunk_path(self.contents.chunk_name(chunk)))).st_size
             if size < end:
                 raise self.damaged(last, "the file is cut short")
+
+
+def _ask_for(block: OpenBlock, keys: Sequence[Key]) -> None:
+    """Have the kernel read these columns ahead, so that a cold disk is not read a page at a time."""
+    wanted = [block.segments[key] for key in keys if key in block.segments]
+    for segment in wanted:
+        owner, offset = block.stored[segment.key]
+        if isinstance(owner, mmap.mmap) and segment.size >= _SMALLEST_MAP:
+            start = offset - offset % mmap.PAGESIZE
+            owner.madvise(mmap.MADV_WILLNEED, start, offset + segment.size - start)

@@ -95,7 +95,7 @@ class RemoteSource(Source):
         def serve(place: int, block: OpenBlock) -> tuple[int, T]:
             result = work(place, block)
             if block.spilled:
-                block.stored = {}
+                block.release()
             self._remember(block, request, self.cache.limit // (1 if self._fits else 8))
             if request.outlook is not None and (times := self._times(request, place)):
                 request.outlook.holds[block] = max(times[0], request.outlook.holds.get(block, 0.0))
@@ -218,7 +218,7 @@ class RemoteSource(Source):
         fetched = self._fetch(parts, clock, None if afresh else lambda place, data: None)
         for segment, held in zip(segments, fetched):
             if held.cached or downloads.keep_in_memory(block, segment.size):
-                block.stored[segment.key] = held.data.data
+                block.keep([segment], held.data.data, segment.start)
             else:
                 block.spilled = True
         return [held.data.data for held in fetched]
@@ -235,7 +235,7 @@ class RemoteSource(Source):
         first, end = (
             (int(table[0, START]), int(table[-1, START] + table[-1, STORED])) if len(table) else (0, 0)
         )
-        check = functools.partial(block.check, table=table, offset=first)
+        check = functools.partial(block.check, table=table, start=first)
         return _Range(self.contents.chunk_name(chunk), start + segment.start + first, end - first, check)
 
     def _times(self, request: Request, place: int) -> tuple[float, ...]:

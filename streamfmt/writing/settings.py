@@ -11,6 +11,7 @@ from typing import Any
 from streamfmt.errors import OptionError
 from streamfmt.format import limits
 from streamfmt.format.compress import Compressor
+from streamfmt.format.index import is_too_deep
 from streamfmt.format.rows import BlockCutter
 from streamfmt.options import check_choice, check_int, format_size, parse_size
 
@@ -83,6 +84,8 @@ def check_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
             f"{format_size(limits.MAX_METADATA_BYTES)}. Store large values as samples."
         )
     copy: dict[str, Any] = json.loads(text)
+    if is_too_deep(copy):
+        raise OptionError(f"metadata is nested more than {limits.MAX_NESTING} levels deep. Flatten it.")
     if copy != metadata:
         raise OptionError(f"metadata has a tuple, or a key that is no str, which JSON would change. {advice}")
     return copy
