@@ -1,0 +1,97 @@
+"""Lets accelerate place, gather and checkpoint the batches of a StreamingDataLoader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from streamfmt.errors import OptionError
+from streamfmt.integrations._tracking import tracked
+from streamfmt.loader.loader import StreamingDataLoader
+from streamfmt.options import check_flag
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+__all__ = ["prepare_loader"]
+
+
+def prepare_loader(
+    accelerator: Accelerator, loader: StreamingDataLoader, *, checkpoint: bool = True
+) -> _PreparedLoader:
+    """Return the loader with what `accelerator.prepare` adds to a DataLoader, except the sharding.
+
+    Batches arrive on the accelerator's device, `gather_for_metrics` leaves out the repeats of the last
+    step, and `accumulate` syncs on it. Every method and attribute of the loader is still there.
+
+    >>> train = prepare_loader(accelerator, sf.StreamingDataLoader(ds, batch_size=64, shuffle=True))
+
+    Args:
+        accelerator: The job's Accelerator.
+        loader: A StreamingDataLoader. Its `batch_size` is each rank's, whatever `split_batches` says.
+        checkpoint: Whether `save_state` and `load_state` cover this loader. Give False for evaluation.
+    """
+    if isinstance(loader, _PreparedLoader):
+        return loader
+    if not isinstance(loader, StreamingDataLoader):
+        raise OptionError(
+            f"The loader is a {type(loader).__name__}. Call prepare_loader(accelerator, loader) with a "
+            "StreamingDataLoader, and accelerator.prepare with any other."
+        )
+    prepared = _PreparedLoader(accelerator, loader)
+    _check_ranks(accelerator, loader)
+    if check_flag("checkpoint", checkpoint):
+        accelerator.register_for_checkpointing(prepared)
+    return prepared
+
+
+class _PreparedLoader:
+    """A StreamingDataLoader whose passes the accelerator knows of."""
+
+    def __init__(self, accelerator: Accelerator, loader: StreamingDataLoader) -> None:
+        self._accelerator, self._loader = accelerator, loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so that as in the loader nothing is decided before the first `next`.
+        steps, start = self._loader._steps(), self._loader._progress.next.position
+        ranks = steps.cluster.world_size
+        rest = (steps.order.length - start) % (steps.batch_size * ranks)
+        # Where processes share a batch, the repeats are not the tail of what is gathered.
+        trims = steps.remainder != "drop" and ranks == self._accelerator.num_processes
+        yield from tracked(self._accelerator, self._loader, steps.count(start), rest if trims else 0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __repr__(self) -> str:
+        return f"<prepared {self._loader!r}>"
+
+    # Python 3.12's runtime protocols, by which checkpoint libraries know a stateful object, skip __getattr__.
+    def state_dict(self) -> dict[str, Any]:
+        """Return the loader's state."""
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a state."""
+        self._loader.load_state_dict(state_dict)
+
+
+def _check_ranks(accelerator: Accelerator, loader: StreamingDataLoader) -> None:
+    """Refuse a loader that would by itself shard otherwise than the model is run."""
+    found = loader._steps().cluster.world_size
+    config = getattr(accelerator, "parallelism_config", None)
+    sharing = 1 if config is None else config.tp_size * config.cp_size
+    wanted = accelerator.num_processes // sharing
+    if loader._given_place is None and found != wanted:
+        way = f"Give the loader rank={accelerator.process_index // sharing} and world_size={wanted}"
+        if accelerator.num_processes == 1:
+            way += ", or to train on several CPU processes, use Accelerator(cpu=True)"
+        raise OptionError(
+            f"The loader would shard the data over {found} ranks, but the accelerator has {wanted} "
+            f"data-parallel ranks. {way}."
+        )

@@ -1,0 +1,278 @@
+"""A transformers Trainer that reads streamfmt datasets through a StreamingDataLoader."""
+
+from __future__ import annotations
+
+import functools
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed
+from transformers import Trainer
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from streamfmt.datasets.packing import MASK, POSITIONS
+from streamfmt.datasets.sequence import SampleSequence
+from streamfmt.errors import ColumnError, OptionError, StateError, StreamfmtWarning
+from streamfmt.integrations._evaluation import EvaluationLoader
+from streamfmt.integrations.accelerate import _PreparedLoader, prepare_loader
+from streamfmt.loader.loader import StreamingDataLoader
+from streamfmt.options import suggest
+
+__all__ = ["StreamingTrainer", "StreamingTrainerMixin"]
+
+_STATE_FILE = "streamfmt_loader.json"
+# The loader's options on which TrainingArguments have no say.
+_FREE_OPTIONS = ("on_error", "ranks_per_node", "shuffle_blocks", "timeout", "worker_init_fn")
+_RESUME_HOOKS = ("_init_training_state", "get_resumed_dataloader")
+
+if TYPE_CHECKING:
+    _Host = Trainer
+else:
+    _Host = object
+
+
+class StreamingTrainerMixin(_Host):
+    """Gives a Trainer subclass streamfmt's order, read-ahead, exact evaluation and instant resume.
+
+    List it first. Any other kind of dataset is loaded as the subclass would load it.
+
+    >>> class Translator(StreamingTrainerMixin, Seq2SeqTrainer): ...
+
+    Args:
+        loader_options: Options of StreamingDataLoader that TrainingArguments lack: `shuffle_blocks`,
+            `on_error`, `ranks_per_node`, `timeout` and `worker_init_fn`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Trainer in cls.__mro__[: cls.__mro__.index(StreamingTrainerMixin)]:
+            raise OptionError(
+                f"{cls.__name__} lists StreamingTrainerMixin after its Trainer, where it would do nothing. "
+                "List the mixin first."
+            )
+
+    def __init__(self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self.__options = _check_options(loader_options)
+        # The loader of the run that is under way, and its state before the global step that was last begun.
+        self.__training: _PreparedLoader | None = None
+        self.__begun: tuple[int, dict[str, Any]] | None = None
+        self.__starting = False
+        self.__evaluations: dict[str | None, EvaluationLoader] = {}
+        super().__init__(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        """Return the loader of the training set."""
+        starting, self.__starting = self.__starting, False
+        dataset, args = self.train_dataset, self.args
+        if not isinstance(dataset, SampleSequence):
+            return super().get_train_dataloader()
+        strategy = getattr(args, "train_sampling_strategy", "random")
+        own_sampler = type(self)._get_train_sampler is not Trainer._get_train_sampler
+        if own_sampler or strategy not in ("random", "sequential"):
+            cause = "the sampler of its subclass" if own_sampler else f"the strategy {strategy!r}"
+            warnings.warn(
+                f"Training follows {cause}, so it reads by random access, without streamfmt's order and "
+                'read-ahead. For those, use the Trainer\'s own sampler and train_sampling_strategy="random".',
+                StreamfmtWarning,
+                stacklevel=2,
+            )
+            return super().get_train_dataloader()
+        loader = self.__loader(
+            dataset,
+            "Training",
+            batch_size=self.__rank_batch(self._train_batch_size),
+            shuffle=strategy == "random",
+            drop_last=args.dataloader_drop_last,
+        )
+        prepared = prepare_loader(self.accelerator, loader, checkpoint=False)
+        if starting:
+            self.__training = prepared
+        return prepared
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the loader of an evaluation set, which may be given by its name."""
+        name = eval_dataset if isinstance(eval_dataset, str) else None
+        dataset: Any = self.eval_dataset if eval_dataset is None or name is not None else eval_dataset
+        dataset = dataset if name is None else dataset[name]
+        if not isinstance(dataset, SampleSequence):
+            return super().get_eval_dataloader(eval_dataset)
+        loader = self.__evaluations.pop(name, None)
+        if loader is None or loader.dataset is not dataset:
+            if loader is not None:
+                loader.close()
+            loader = self.__evaluation(dataset, "Evaluation")
+        if self.args.dataloader_persistent_workers:
+            self.__evaluations[name] = loader
+        return loader
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Return the loader of a test set."""
+        if not isinstance(test_dataset, SampleSequence):
+            return super().get_test_dataloader(test_dataset)
+        return self.__evaluation(test_dataset, "test", persistent_workers=False)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Return the loader for the rest of an epoch. Ours already stands there."""
+        if self.__training is None:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        return dataloader
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Fetch the batches of one global step."""
+        if self.__training is not None:
+            self.__begun = self.state.global_step, self.__training.state_dict()
+        return super().get_batch_samples(*args, **kwargs)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate or predict, counting each sample once."""
+        if isinstance(dataloader, EvaluationLoader):
+            # The Trainer puts its own function back after the loop.
+            self.gather_function = functools.partial(
+                dataloader.gather,
+                loss_rows=self.args.eval_batch_size,
+                as_objects=self.args.eval_use_gather_object,
+            )
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        except BaseException:
+            self.gather_function = self.accelerator.gather_for_metrics
+            raise
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        resuming = kwargs.get("resume_from_checkpoint") and isinstance(self.train_dataset, SampleSequence)
+        if resuming and not all(hasattr(Trainer, hook) for hook in _RESUME_HOOKS):
+            raise StateError("This release of transformers cannot resume a streaming loader. Upgrade it.")
+        # A callback may ask for a training loader of its own, which must not be taken for the run's.
+        self.__training, self.__begun, self.__starting = None, None, True
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            if self.__training is not None:
+                self.__training.close()
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> tuple[int, int]:
+        """Return the epoch and the batch at which training starts: where the loader's state stands."""
+        by_step = super()._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
+        )
+        loader = self.__training
+        if loader is None or resume_from_checkpoint is None or self.args.ignore_data_skip:
+            return by_step
+        _load_state(loader, Path(resume_from_checkpoint, _STATE_FILE))
+        epoch, done = loader.state_dict()["epoch"], len(loader) - loader.remaining
+        done -= done % self.args.gradient_accumulation_steps
+        by_state = (epoch, done) if loader.remaining else (epoch + 1, 0)
+        if by_state != by_step:
+            warnings.warn(
+                f"The data goes on where it stopped, at batch {by_state[1]} of epoch {by_state[0]}, but "
+                f"step {self.state.global_step} now means batch {by_step[1]} of epoch {by_step[0]}. The "
+                "learning rate and the end of training follow the step. To keep them in line, resume with "
+                "the same ranks x batch size x gradient_accumulation_steps.",
+                StreamfmtWarning,
+                stacklevel=2,
+            )
+        return by_state
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        # Written first, so that no finished or uploaded checkpoint lacks it.
+        if self.__training is not None and self.args.should_save:
+            step = self.state.global_step
+            # A checkpoint taken on a signal can fall between fetching a step's batches and training on them.
+            state = self.__begun[1] if self.__begun and self.__begun[0] == step else None
+            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _STATE_FILE).write_text(json.dumps(state or self.__training.state_dict()))
+        super()._save_checkpoint(model, trial, *args, **kwargs)
+
+    def __evaluation(self, dataset: SampleSequence, description: str, **options: Any) -> EvaluationLoader:
+        make = functools.partial(self.__loader, dataset, description, **options)
+        batch_size = self.__rank_batch(self.args.eval_batch_size)
+        return EvaluationLoader(self.accelerator, make, batch_size, self.__sharing())
+
+    def __loader(self, dataset: SampleSequence, description: str, **own: Any) -> StreamingDataLoader:
+        args, sharing = self.args, self.__sharing()
+        self.__check_columns(dataset)
+        options = {
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "collate_fn": self._get_collator_with_removed_columns(self.data_collator, description),
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory,
+            "persistent_workers": args.dataloader_persistent_workers,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+        }
+        # Left to find its place itself, the loader also learns which ranks share a node.
+        if sharing > 1 or args.world_size == 1 or not torch.distributed.is_initialized():
+            options |= {"rank": args.process_index // sharing, "world_size": args.world_size // sharing}
+        return StreamingDataLoader(dataset, **(options | self.__options | own))
+
+    def __sharing(self) -> int:
+        """Return how many consecutive processes work on the same batch."""
+        hooks = [getattr(self, name, lambda: 1) for name in ("get_tp_size", "get_cp_size")]
+        return int(hooks[0]() * hooks[1]())
+
+    def __rank_batch(self, batch_size: int) -> int:
+        ranks = self.args.world_size // self.__sharing() if self.accelerator.split_batches else 1
+        if batch_size % ranks:
+            raise OptionError(
+                f"split_batches cannot share a batch of {batch_size} among {ranks} ranks. "
+                f"Give a multiple of {ranks}."
+            )
+        return batch_size // ranks
+
+    def __check_columns(self, dataset: SampleSequence) -> None:
+        """Refuse a dataset of which the model would see nothing, such as a packed view as it comes."""
+        blend = dataset._blend
+        if not self.args.remove_unused_columns or blend.transformed or blend.schema.form != "dict":
+            return
+        self._set_signature_columns_if_needed()
+        columns = list(blend.schema.columns)
+        if len(dataset) and not set(columns) & set(self._signature_columns or ()) - {POSITIONS, MASK}:
+            raise ColumnError(
+                f"{type(self.model).__name__}.forward takes no input among the columns {columns}, so "
+                "remove_unused_columns would drop them. Give them the model's names with dataset.map(fn), "
+                "or set remove_unused_columns=False if the collator reads them."
+            )
+
+
+class StreamingTrainer(StreamingTrainerMixin, Trainer):
+    """transformers' Trainer, with streamfmt's order, read-ahead, exact evaluation and instant resume.
+
+    >>> trainer = StreamingTrainer(model, args, train_dataset=sf.StreamingDataset("s3://bucket/train"))
+    >>> trainer.train(resume_from_checkpoint=True)
+    """
+
+
+def _check_options(options: Any) -> dict[str, Any]:
+    if not isinstance(options, Mapping | None):
+        raise OptionError(f'loader_options={options!r} is no dict. Give one such as {{"on_error": "skip"}}.')
+    for name in options or ():
+        if name not in _FREE_OPTIONS:
+            raise OptionError(
+                f"loader_options cannot set {name!r}.{suggest(name, _FREE_OPTIONS)} It takes "
+                f"{', '.join(_FREE_OPTIONS)}; the loader's other options follow from TrainingArguments."
+            )
+    return dict(options or {})
+
+
+def _load_state(loader: _PreparedLoader, file: Path) -> None:
+    way = "To resume the model alone, from the start of its epoch, set ignore_data_skip=True."
+    try:
+        loader.load_state_dict(json.loads(file.read_bytes()))
+    except FileNotFoundError:
+        raise StateError(
+            f"{file} is missing, so the checkpoint does not say which samples were seen: another kind of "
+            f"Trainer or dataset saved it. {way}"
+        ) from None
+    except ValueError as error:
+        raise StateError(f"{file} cannot be resumed. {error} {way}") from error

@@ -1,0 +1,52 @@
+"""Tiny transformers models, and Trainers that tell which samples they trained on."""
+
+import transformers
+from transformers import BertConfig, BertForSequenceClassification, TrainingArguments
+
+from streamfmt.integrations.transformers import StreamingTrainer
+
+
+def classifier(seed=0, dropout=0.0):
+    transformers.set_seed(int(seed))
+    size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    noise = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": 0.0, "initializer_range": 0.5}
+    return BertForSequenceClassification(
+        BertConfig(vocab_size=32, max_position_embeddings=8, **size, **noise)
+    )
+
+
+def arguments(folder, kind=TrainingArguments, **options):
+    defaults = {
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "dataloader_pin_memory": False,
+        "num_train_epochs": 2,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.01,
+    }
+    return kind(str(folder), **defaults | options)
+
+
+class Recorder(StreamingTrainer):
+    """Keeps the ids of each global step's samples on this rank."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.trained = {}
+
+    def _set_signature_columns_if_needed(self):
+        self._signature_columns = ["id", "input_ids", "labels"]
+
+    def training_step(self, model, inputs, *args):
+        self.trained.setdefault(self.state.global_step, []).extend(inputs.pop("id").tolist())
+        return super().training_step(model, inputs, *args)
+
+    def prediction_step(self, model, inputs, *args, **kwargs):
+        del inputs["id"]
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
+    @property
+    def ids(self):
+        return [n for step in self.trained.values() for n in step]
