@@ -32,7 +32,7 @@ class _TableReader(Reader[Piece]):
         super().__init__(sources, context)
         self._labels: dict[str, list[str]] = {}
         for file in sources:
-            with contextlib.suppress(InputError):  # reading the file will tell the user
+            with contextlib.suppress(InputError, UnicodeDecodeError):  # reading the file will tell the user
                 schema = self._schema(file)
                 self.columns = [*schema.names, *_folder_values(file)]
                 self._labels = arrow_values.class_names(schema)
@@ -190,14 +190,13 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
 
     @contextlib.contextmanager
     def _open(self, file: SourceFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-        with open_content(self.files, file) as (stream, _), _blaming_the_file("it", "Arrow"):
-            # After its magic, the file format holds the stream format, which needs no seeking.
-            if stream.peek(6).startswith(b"ARROW1"):  # type: ignore[attr-defined]
-                stream.read(8)
-                while stream.peek(4).startswith(bytes(4)):  # type: ignore[attr-defined]
-                    stream.read(4)
-            batches = pa.ipc.open_stream(stream)
-            yield batches.schema, iter(batches)
+        with open_content(self.files, file) as (stream, stored_plain), _blaming_the_file("it", "Arrow"):
+            if not stream.peek(6).startswith(b"ARROW1"):
+                batches = pa.ipc.open_stream(stream)
+                yield batches.schema, iter(batches)
+                return
+            table = pa.ipc.open_file(stream if stored_plain else stream.read())
+            yield table.schema, map(table.get_batch, range(table.num_record_batches))
 
 
 def _folder_values(file: SourceFile) -> dict[str, str | None]:
@@ -212,6 +211,6 @@ def _blaming_the_file(place: str, kind: str) -> Iterator[None]:
         yield
     except (StorageError, InputError):
         raise
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        cause = " ".join(str(error).split()).removesuffix(".")
+    except (pa.ArrowException, OSError, UnicodeDecodeError, MemoryError) as error:
+        cause = " ".join(str(error).split()).removesuffix(".") or "it needs more memory than there is"
         raise InputError(f"{place} is damaged, or is not {kind} ({cause}).") from error

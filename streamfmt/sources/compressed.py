@@ -63,7 +63,7 @@ _OPENERS: dict[bytes, Any] = {
 
 
 @contextlib.contextmanager
-def open_content(files: Files, file: SourceFile) -> Iterator[tuple[IO[bytes], bool]]:
+def open_content(files: Files, file: SourceFile) -> Iterator[tuple[io.BufferedReader, bool]]:
     """Give the file's content as a stream, and whether the file holds it as it is."""
     with files.open(file) as source:
         opener = _opener(source)

@@ -22,6 +22,7 @@ from streamfmt.sources.reader import AmbiguousInputError, Bad
 _SAMPLE_ROWS = 200
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?(?:\r\n?|\n)', re.IGNORECASE)
+_NO_VALUE = {"na", "n/a", "nan", "null", "none", "-", "?"}
 _YEAR = re.compile(r"\s*(?:1[89]|20|21)\d\d\s*")
 
 _Row = tuple[int, int, list[str]]  # first line, last line, cells
@@ -174,7 +175,8 @@ def _below_title(rows: list[_Row]) -> int:
     for (_, last, cells), (following, _, below) in itertools.pairwise(rows if wide else ()):
         lone = not "".join(cells[1:]).strip()
         remark = cells[0].startswith("#") and len(cells) != width
-        set_apart = following > last + 1 and (lone or len(cells) != width) and not any(map(is_number, below))
+        unlike = lone or len(cells) != width or _heads_numbers(rows[top + 1 : top + 3])
+        set_apart = following > last + 1 and unlike and not any(map(is_number, below))
         if not (lone or remark or set_apart) or is_number(cells[0]):
             break
         top += 1
@@ -190,6 +192,14 @@ def _below_title(rows: list[_Row]) -> int:
         return 0
     prose = all(cell.startswith(" ") for cell in table[0][2][1:]) or " " not in rows[0][2][0]
     return top if any(map(is_number, table[1][2])) or (share > 0.9 and not prose) else 0
+
+
+def _heads_numbers(rows: list[_Row]) -> bool:
+    """Say if the first row stands right above one with numbers, and has a name for each of them."""
+    if len(rows) < 2 or rows[1][0] > rows[0][1] + 1:
+        return False
+    names = [name.strip() for name, cell in zip(rows[0][2], rows[1][2]) if is_number(cell)]
+    return bool(names) and all(name and name.lower() not in _NO_VALUE for name in names)
 
 
 def _find_header(rows: list[_Row]) -> int:

@@ -130,22 +130,32 @@ class CsvReader(Reader[_Piece]):
         }
         for message in filter(notes.get, notes):
             self.context.note(f"{file}: {message}")
-        for name, index in _names(table).items():
+        names = _names(table)
+        around = csv_types.shown_marks(
+            table.columns[at] for name, at in names.items() if self.options.type.get(name) != "str"
+        )
+        for name, index in names.items():
             if self.options.columns is None or name in self.options.columns:
-                plan.columns[name] = index, self._decimal_mark(file, table, name, index)
+                plan.columns[name] = index, self._decimal_mark(file, table, name, index, around)
         return plan
 
-    def _decimal_mark(self, file: SourceFile, table: _Table, name: str, index: int) -> str:
+    def _decimal_mark(self, file: SourceFile, table: _Table, name: str, index: int, around: set[str]) -> str:
         given = self.options.type.get(name)
         if self.options.decimal or given not in (None, "int", "float", "decimal"):
             return self.options.decimal or "."
         column = table.columns[index]
         if given:  # cells that are no numbers will be refused, and say nothing about the rest
             column = Census(column.counts - collections.Counter(text=column.counts["text"]), column.examples)
+        delimiter = table.layout.dialect.delimiter
         try:
-            return csv_types.decimal_mark(name, column, table.columns, table.layout.dialect.delimiter)
+            mark = csv_types.decimal_mark(name, column, around, delimiter)
         except AmbiguousInputError as error:
             raise AmbiguousInputError(f"{file}: {error}") from None
+        if mark == "," and delimiter != ";" and "comma" in column.counts:
+            self.context.note(
+                f"Column {name!r} has decimal commas. To keep its text, give --type '{name}=str'."
+            )
+        return mark
 
     def _decide_types(self, tables: dict[SourceFile, _Table]) -> dict[str, str]:
         cells: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -203,7 +213,7 @@ def _rows(text: str, piece: _Piece) -> Iterator[tuple[int, list[str] | Bad]]:
                 row = Bad(UNDECODABLE)
             elif len(row) < named or "".join(row[width:]).strip():
                 row = Bad(
-                    f"the row has {len(row)} cells, and the header has {named}. If the file was misread, "
+                    f"the header has {named} cells, and this row has {len(row)}. If the file was misread, "
                     f"give --delimiter (now {layout.dialect.delimiter!r}), --quote or --header-line."
                 )
             elif len(row) < width:

@@ -60,14 +60,16 @@ class Census:
         return any(looks <= numbers.keys() for numbers in _NUMBERS.values()) and bool(looks - {"special"})
 
 
-def decimal_mark(name: str, column: Census, others: Iterable[Census], delimiter: str) -> str:
-    """Return the decimal mark of a column, from its own cells or else from its neighbours'."""
-    marks = _shown_marks(column) if column.numeric else {"."}
+def decimal_mark(name: str, column: Census, around: set[str], delimiter: str) -> str:
+    """Return the decimal mark of a column, from its own cells or else from the marks `around` it."""
+    marks = shown_marks([column]) if column.numeric else {"."}
     doubtful = [look for look in ("three_after_comma", "three_after_point") if look in column.counts]
-    if marks == {","} and delimiter == "," and column.counts.keys() <= {"int", "comma", "three_after_comma"}:
-        marks, doubtful = set(), ["comma"]  # quoted cells such as "1,2" may as well be lists
+    # Cells such as "1,2" may as well be lists.
+    lists = marks == {","} and column.counts.keys() <= {"int", "comma", "three_after_comma"}
+    if lists and (delimiter == "," or "." in around):
+        marks, doubtful = set(), ["comma"]
     elif not marks:
-        marks = {mark for other in others if other.numeric for mark in _shown_marks(other)}
+        marks = around - {delimiter}
         if doubtful == ["three_after_point"] and not marks and delimiter != ";":
             return "."
     if len(marks) == 1 or not doubtful:
@@ -79,10 +81,12 @@ def decimal_mark(name: str, column: Census, others: Iterable[Census], delimiter:
     )
 
 
-def _shown_marks(column: Census) -> set[str]:
-    return {mark for mark, name in ((".", "point"), (",", "comma")) if name in column.counts} | (
-        {"."} if "grouped_by_commas" in column.counts else set()
-    )
+def shown_marks(columns: Iterable[Census]) -> set[str]:
+    """Return the decimal marks that cells in columns of numbers leave no doubt about."""
+    looks = {name for column in columns if column.numeric for name in column.counts}
+    return {
+        mark for name, mark in (("point", "."), ("grouped_by_commas", "."), ("comma", ",")) if name in looks
+    }
 
 
 def cell_types(column: Census, mark: str) -> collections.Counter[str]:

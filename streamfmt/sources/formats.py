@@ -42,7 +42,7 @@ _FOR_ALL_FORMATS = {"format", "columns", "max_record_size", "tokenize", "text_co
 
 # What lies beside the data in a folder, and describes it.
 _COMPANION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?|_(success|\w*metadata)|.*\.crc"
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst))?|_(success|\w*metadata)|.*\.crc"
     r"|(dataset_infos?|dataset_dict|state|index|sizes|_info|.*_stats)\.json"
 )
 _MAGIC = {
@@ -71,6 +71,8 @@ def _detect(found: Sequence[SourceFile], context: Context) -> str:
     (kind, count), *others = kinds.most_common()
     if kind == "files" and not others:
         return _detect_by_content(data[0], context)
+    if kind == "files" and _looks_like_classes(data):
+        return kind
     if any(file.named for file in data):
         clear = not others
     elif kind in ("images", "audio", "files"):
@@ -86,7 +88,8 @@ def _detect(found: Sequence[SourceFile], context: Context) -> str:
     if kind in _SPLITS and not context.options.split and _looks_like_classes(data):
         raise AmbiguousInputError(
             f"The {kind} files lie in subfolders, which may be classes. Give --split file to make each file "
-            f"one labelled sample, or --split {_SPLITS[kind][0]} to make each {_SPLITS[kind][0]} a sample."
+            f"one labelled sample, or --split {_SPLITS[kind][0]} to make each {_SPLITS[kind][0]} a sample. "
+            "--format files stores the files' bytes."
         )
     return kind
 

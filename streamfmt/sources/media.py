@@ -49,7 +49,7 @@ class ArrayHeader:
         try:
             first = npy.read_magic(stream) == (1, 0)
             header = cls(*(npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream))
-        except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
             raise InputError(f"it is not a .npy file ({error}).") from error
         if header.dtype.hasobject:
             raise InputError(

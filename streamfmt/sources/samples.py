@@ -56,7 +56,7 @@ class SampleMaker:
             raise InputError(
                 f"No record of the first {count:,} can be converted. {problem}"
                 if problem
-                else "The input holds no records, so nothing was written."
+                else "There are no records in the input: it is empty, or only a header. Nothing was written."
             )
         for name in wanted:
             if name in seen:

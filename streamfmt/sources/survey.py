@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from streamfmt.errors import WorkerError
+from streamfmt.shipping import Raised
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.parts import Part, Parts, pieces
 from streamfmt.sources.reader import Bad, Reader
@@ -19,7 +20,6 @@ from streamfmt.writing.parallel import jobs
 from streamfmt.writing.parallel.crews import WorkerLost, usable_cpus
 from streamfmt.writing.parallel.processes import ProcessCrew
 from streamfmt.writing.parallel.ray_crew import RayCrew
-from streamfmt.writing.parallel.shipping import Raised
 from streamfmt.writing.settings import Settings
 
 T = TypeVar("T")

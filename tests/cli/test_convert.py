@@ -129,7 +129,7 @@ def test_labels_that_mean_other_classes_are_not_appended():
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv.gz"])
 def test_one_large_file_gives_one_dataset_on_any_workers(here, name):
-    texts = [f"{number} " * 200 for number in range(5000)]
+    texts = [f"{number} " * 1000 for number in range(2000)]
     if name == "a.jsonl":
         put(here / name, "\n".join(json.dumps({"n": n, "text": text}) for n, text in enumerate(texts)))
     else:
@@ -158,8 +158,10 @@ def test_a_bad_record_stops_the_run_or_is_listed(here, line, reason):
 
 def test_a_mended_file_converts_with_the_same_command(here):
     put(here / "a.jsonl", f"{JSONL}oops")
-    refusal("a.jsonl", "out")
-    convert(put(here / "a.jsonl", JSONL), "out")
+    command = ("a.jsonl", "out", "--max-record-size=80", "--chunk-size=1")  # so that some work is saved
+    assert "line 6" in refusal(*command)
+    put(here / "a.jsonl", JSONL)
+    convert(*command)
     assert samples() == ROWS
 
 

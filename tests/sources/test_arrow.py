@@ -2,6 +2,7 @@
 
 import datetime as dt
 import decimal
+import gzip
 import json
 
 import numpy as np
@@ -125,6 +126,14 @@ def test_one_large_group_of_rows_is_shared_out(tmp_path, name):
     write(pa.table({"n": np.arange(140_001)}), tmp_path / name)
     reading = read(tmp_path / name)
     assert reading.parts > 1 and reading.column("n") == list(range(140_001))
+
+
+def test_a_compressed_arrow_file_is_read(tmp_path):
+    pyarrow.feather.write_feather(pa.table({"n": [1, 2]}), tmp_path / "a")
+    assert read(put(tmp_path / "a.arrow.gz", gzip.compress((tmp_path / "a").read_bytes()))).column("n") == [
+        1,
+        2,
+    ]
 
 
 def test_partition_folders_are_columns(tmp_path):

@@ -55,6 +55,7 @@ def test_what_is_left_out_or_mended_is_told(table):
     assert table(SAVED["title"]).noted("'Sales report'")
     assert table(SAVED["empty rows"]).noted("all empty are left out: 2")
     assert table(SAVED["crlf"]).noted("stored as LF")
+    assert table(SAVED["tabs"]).noted("decimal commas")
     assert table(CLEAN).notes == []
 
 
@@ -147,6 +148,8 @@ def test_a_neighbouring_column_shows_the_decimal_mark(table):
         ("k;x\na;1,234\n", "'1,234' at line 2.*--decimal", {"decimal": ","}, {"k": "a", "x": 1.234}),
         ("k;x\na;1.234\n", "'1.234' at line 2.*--decimal", {"decimal": ","}, {"k": "a", "x": 1234}),
         ('k,x\na,"1,2"\n', "--type 'x=str'", {"type": {"x": "str"}}, {"k": "a", "x": "1,2"}),
+        ("k\tx\n0.5\t1,2\n", "--type 'x=str'", {"type": {"x": "str"}}, {"k": 0.5, "x": "1,2"}),
+        ('k,x\n1.234,"1,2"\n', "'1,2'", {"type": {"x": "str"}}, {"k": 1.234, "x": "1,2"}),
         ("a,b;c\nd,e;f\n", "--delimiter", {"delimiter": ";"}, {"a,b": "d,e", "c": "f"}),
         ("1,ann\n2,bob\n", "line 1 .*--names", {"names": ["n", "who"]}, {"n": 1, "who": "ann"}),
         (
@@ -170,6 +173,8 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(table, text, cause, 
     [
         (",text\n0,a\n1,b\n", {"column_1": 0, "text": "a"}),
         ("land,2023,2024\nA,5,6\n", {"land": "A", "2023": 5, "2024": 6}),
+        ("Sales, 2024\n\nname,n\nAnn,1\n", {"name": "Ann", "n": 1}),
+        ("name,n\n\nAnn,\nBob,1\n", {"name": "Ann", "n": None}),
         ("0,1\n5,6\n", {"0": 5, "1": 6}),
         ("#id,name\n1,a\n2,b\n", {"#id": 1, "name": "a"}),
         ("text\na; b\nc; d\n", {"text": "a; b"}),

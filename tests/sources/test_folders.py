@@ -78,6 +78,12 @@ def test_audio_and_other_files_are_stored_as_they_are(tmp_path, name, column):
     assert read(tmp_path).clean == [{column: data, "label": 0, "path": f"yes/{name}"}]
 
 
+def test_classes_of_assorted_files_are_stored_whole(tmp_path):
+    for path in ("ham/a.eml", "ham/b.txt", "spam/a.pdf"):
+        put(tmp_path / path, path)
+    assert read(tmp_path).column("label") == [0, 0, 1]
+
+
 def test_texts_and_arrays_in_subfolders_need_a_decision(tmp_path):
     for label in ("neg", "pos"):
         put(tmp_path / "texts" / label / "1.txt", f"{label}\r\né".encode("utf-16"))
@@ -94,7 +100,7 @@ def test_texts_and_arrays_in_subfolders_need_a_decision(tmp_path):
 
 
 def test_a_folder_of_records_leaves_out_what_describes_them(tmp_path):
-    put(tmp_path / "b.jsonl.gz", gzip.compress(b'{"n": 2}'))
+    put(tmp_path / "license_plates.jsonl.gz", gzip.compress(b'{"n": 2}'))
     put(tmp_path / "a.JSON", '[{"n": 1}]')
     for name in ("README.md", "dataset_info.json", "_SUCCESS"):
         put(tmp_path / name, "{}")
