@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 
 from streamfmt.errors import UnsupportedValueError
 from streamfmt.exporting.extract import Extract
-from streamfmt.exporting.parquet_types import IMAGE, Plan, Survey
+from streamfmt.exporting.parquet_types import IMAGE, Plan, Survey, is_unicode
 from streamfmt.format.images import Image
 from streamfmt.format.rows import Key
 
-_GROUP_BYTES = 16 << 20
+_GROUP_BYTES = 8 << 20
 _GROUP_ROWS = 1 << 16
 
 # The index alone gives these kinds their type, so no first pass reads them.
@@ -62,6 +62,8 @@ def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict
         surveys = {str(key): Survey() for key in extract.columns}
         unsettled = []
         for key, column in extract.columns.items():
+            if not is_unicode(str(key)):
+                raise _unfit(str(key), "its name is not valid Unicode")
             kinds = {kind.kind for kind in column.types} - {"none"}
             if column.count < extract.count:
                 note(str(key), "missing values as null")
@@ -93,7 +95,11 @@ def _column(name: str, plan: Plan, rows: list[dict[str, Any]]) -> pa.Array:
     try:
         return pa.array([plan.fit(row.get(name)) for row in rows], plan.type)
     except (pa.ArrowException, OverflowError) as error:
-        raise UnsupportedValueError(
-            f"Parquet cannot hold the column {name!r} as {plan.type} ({error}). "
-            "Export JSON Lines, or leave the column out with --columns."
-        ) from error
+        raise _unfit(name, f"as {plan.type}: {error}") from error
+
+
+def _unfit(name: str, cause: str) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"Parquet cannot hold the column {name!r} ({cause}). "
+        "Export JSON Lines, or leave the column out with --columns."
+    )

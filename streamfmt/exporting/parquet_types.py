@@ -30,6 +30,7 @@ class Plan(NamedTuple):
 
     type: pa.DataType
     convert: Callable[[Any], Any] | None = None
+    dtype: np.dtype[Any] | None = None  # if the type is one of numbers
 
     def fit(self, value: Any) -> Any:
         return value if value is None or self.convert is None else self.convert(value)
@@ -63,7 +64,7 @@ class Survey:
     def _family(self, value: Any) -> str | None:
         cls = type(value)
         if cls is str:
-            return "str" if _is_unicode(value) else "json"
+            return "str" if is_unicode(value) else "json"
         if cls is int or cls is float:
             self._add_numbers(np.dtype(cls), *((value, value) if cls is int else (0, 0)))
             return "number"
@@ -133,7 +134,7 @@ class Survey:
         return "list"
 
     def _add_dict(self, fields: dict[Any, Any]) -> str:
-        named = all(type(key) is str and _is_unicode(key) for key in fields)
+        named = all(type(key) is str and is_unicode(key) for key in fields)
         if not named or self._depth >= _DEEPEST or len(self._fields) > _MOST_FIELDS:
             return "json"
         self._dicts += 1
@@ -206,13 +207,14 @@ class Survey:
             dtype = np.dtype(np.int64)
         if self._dtypes != {dtype}:
             note(f"numbers of type {', '.join(sorted(map(str, self._dtypes)))} as {dtype}")
-        return Plan(pa.from_numpy_dtype(dtype), float if "f" in kinds and len(kinds) > 1 else None)
+        return Plan(pa.from_numpy_dtype(dtype), float if "f" in kinds and len(kinds) > 1 else None, dtype)
 
     def _list_plan(self, item: Plan) -> Plan:
-        def convert(values: Any) -> list[Any]:
-            # A list holds the numbers exactly, and NumPy's times only as they are.
-            listed = isinstance(values, np.ndarray) and values.dtype.kind not in "Mm"
-            values = values.tolist() if listed else values
+        def convert(values: Any) -> Any:
+            if isinstance(values, np.ndarray) and values.dtype.kind not in "Mm":  # tolist would retype times
+                if item.dtype is not None and values.dtype == item.dtype:
+                    return values  # Arrow takes it whole, with no object for each number
+                values = values.tolist()
             return list(values) if item.convert is None else [item.fit(value) for value in values]
 
         return Plan(pa.list_(item.type), convert if item.convert or self._unpack else None)
@@ -233,7 +235,8 @@ def _unpacked(value: Any) -> Any:
     return value if array is None else array if array.ndim else array.item()
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
+    """Tell whether UTF-8 can hold a text."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:  # a lone surrogate

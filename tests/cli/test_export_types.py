@@ -90,6 +90,8 @@ def test_json(tmp_path, value, text, note):
         ([{"a": 1}, {}], pa.struct({"a": pa.int64()}), [{"a": 1}, {"a": None}], "lacks as null"),
         ([{}, {}], pa.string(), ["{}", "{}"], "JSON text"),
         ([{1: 2}], pa.string(), ["[[1, 2]]"], "JSON text"),
+        ([np.arange(2, dtype="u2"), None], pa.list_(pa.uint16()), [[0, 1], None], "arrays"),
+        ([np.arange(2, dtype="u2"), np.array([-1], "i1")], pa.list_(pa.int32()), [[0, 1], [-1]], "as int32"),
         ([np.float32(0.5)], pa.float32(), [0.5], None),
         ([np.array([0.5], "f2")], pa.list_(pa.float32()), [[0.5]], "as float32"),
         (
@@ -143,10 +145,19 @@ def test_parquet_has_a_row_for_every_form_of_sample(tmp_path, samples, rows):
     assert to_parquet(tmp_path, samples)[0].to_pylist() == rows
 
 
+@pytest.mark.parametrize(
+    "samples", [[{"\ud800": 1}], [{"x": np.datetime64(1, "ns")}, {"x": dt.datetime(9999, 1, 1)}]]
+)
+def test_what_parquet_cannot_hold_is_refused(tmp_path, samples):
+    message = run("export", write(tmp_path, samples), tmp_path / "out.parquet", status=1).stderr
+    assert "Export JSON Lines" in message
+    assert not (tmp_path / "out.parquet").exists()
+
+
 def test_parquet_is_written_in_groups(tmp_path):
     file = tmp_path / "out.parquet"
     run("export", write(tmp_path, [{"x": bytes(1 << 20)}] * 40), file)
-    assert pq.ParquetFile(file).num_row_groups == 3
+    assert pq.ParquetFile(file).num_row_groups == 5
 
 
 @pytest.mark.parametrize("mode", ["1", "P", "RGBA", "CMYK", "I;16", "F"])

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+import streamfmt as sf
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
 from streamfmt.reading import catalog
 from streamfmt.reading.verify import verify
@@ -123,6 +124,16 @@ def test_a_run_that_shows_life_keeps_its_old_files(tmp_path):
     assert not prune(store, WEEK).deleted
     age(tmp_path, days=8)
     assert len(prune(store, WEEK).deleted) == 2
+
+
+def test_a_failed_optimize_is_spared_while_young_and_then_leaves_nothing(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        sf.optimize(lambda n: n // (999 - n), range(1000), tmp_path, num_workers=0, chunk_size=100)
+    left = files(tmp_path)
+    assert files(tmp_path, "runs")
+    assert names(prune(Store(tmp_path), WEEK).spared) == sorted(left)
+    age(tmp_path, days=8)
+    assert names(prune(Store(tmp_path), WEEK).deleted) == sorted(left)
 
 
 def test_a_folder_whose_first_writer_died_is_emptied(place):
