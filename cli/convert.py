@@ -13,6 +13,7 @@ from streamfmt.errors import StateError, WorkerError
 from streamfmt.options import parse_size
 from streamfmt.sources.options import CELL_TYPES, FORMATS, LABELS, SPLITS, ReadOptions
 
+from .display import count
 from .shared import columns_option, mode_option, parse_columns, storage_option
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
@@ -176,8 +177,8 @@ def command(
         raise type(error)(_in_flags(str(error))) from error
     for failure in report.failures:
         click.echo(f"Skipped {failure.error}", err=True)
-    skipped = f" Skipped {_count(len(report.failures), 'bad record')}." if report.failures else ""
-    wrote = f"Wrote {_count(report.samples, 'sample')} to {redact(destination)}"
+    skipped = f" Skipped {count(len(report.failures), 'bad record')}." if report.failures else ""
+    wrote = f"Wrote {count(report.samples, 'sample')} to {redact(destination)}"
     click.echo(f"{wrote} (version {report.version}).{skipped}")
 
 
@@ -187,7 +188,3 @@ def _in_flags(message: str) -> str:
     for argument, flag in _FLAGS.items():
         message = message.replace(argument, flag)
     return message
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

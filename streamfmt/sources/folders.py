@@ -15,7 +15,7 @@ from streamfmt.sources.files import SourceFile
 from streamfmt.sources.passages import open_text, too_large
 from streamfmt.sources.reader import AmbiguousInputError, Context, Reader, Records
 
-SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
+_SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 
 
 class FilesReader(Reader[SourceFile]):
@@ -108,7 +108,7 @@ class ArraysReader(FilesReader):
 
 def _refuse_splits(sources: Sequence[SourceFile]) -> None:
     tops = sorted({file.name.split("/")[0] for file in sources if "/" in file.name})
-    if {top.lower() for top in tops} <= SPLIT_NAMES and any(file.name.count("/") > 1 for file in sources):
+    if {top.lower() for top in tops} <= _SPLIT_NAMES and any(file.name.count("/") > 1 for file in sources):
         raise AmbiguousInputError(
             f"The subfolders of {sources[0].root} ({', '.join(tops)}) look like splits, not classes. Convert "
             "each on its own, or give --labels parent to join them, or --labels top to keep them as classes."
