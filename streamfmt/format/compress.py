@@ -40,6 +40,8 @@ _TRAINING: dict[str, Any] = {"k": 512, "d": 8, "f": 18, "accel": 3, "split_point
 _WORTHWHILE = 0.96
 _PROBE_STRIDE = 16
 
+_LARGE_VALUE_BYTES = 16 << 10
+
 
 class StoredBlock(NamedTuple):
     """A block's bytes, and its description, which names no chunk yet."""
@@ -204,5 +206,7 @@ def _fingerprint(block: RawBlock) -> int:
     }
     for head, segment in sorted(heads.items()):
         digest.update(head + segment.tags.astype("<u4").tobytes() + segment.lengths.astype("<u4").tobytes())
-        digest.update(segment.data)
+        large = segment.lengths.sum() > _LARGE_VALUE_BYTES * block.rows  # then joining costs more than calls
+        for data in segment.values if large else [segment.data]:
+            digest.update(data)
     return digest.intdigest() % MODULUS
