@@ -113,8 +113,8 @@ class PackedRows:
 
             def decode(start: int, stop: int) -> _Sequences:
                 own = slice(item_starts[start], item_starts[stop])
-                restarts = offsets[ranges(firsts[own], parts[own])]
-                positions = self._positions(restarts, (owners[own] - start).repeat(parts[own]))
+                sequences = (owners[own] - start).repeat(parts[own])
+                positions = self._positions(offsets[ranges(firsts[own], parts[own])], sequences)
                 return self._sequences(located.decode(own.start, own.stop), positions, real[start:stop])
 
             return decode
@@ -124,9 +124,12 @@ class PackedRows:
     def _positions(self, offsets: NDArray[np.int32], sequences: Ints) -> NDArray[Any]:
         """Return [sequences, seq_len]: counts that restart at these offsets of these sequences."""
         seq_len, dtype = self.packing.seq_len, self.packing.dtypes[POSITIONS]
-        sizes = np.diff(sequences * seq_len + offsets, append=(sequences[-1] + 1) * seq_len)
-        positions = offsets.astype(dtype).repeat(sizes).reshape(-1, seq_len)
-        np.subtract(np.arange(seq_len, dtype=dtype), positions, out=positions)
+        ramp, count = np.arange(seq_len, dtype=dtype), sequences[-1] + 1
+        if len(offsets) == count:
+            return ramp[None].repeat(count, 0)
+        edges = np.append(sequences * seq_len + offsets, count * seq_len)
+        positions = offsets.astype(dtype).repeat(edges[1:] - edges[:-1]).reshape(count, seq_len)
+        np.subtract(ramp, positions, out=positions)
         return positions
 
     def _sequences(self, decoded: Mapping[Key, Values], positions: NDArray[Any], real: Ints) -> _Sequences:

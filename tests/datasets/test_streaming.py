@@ -1,0 +1,101 @@
+"""StreamingDataset itself: indexing, columns, transforms, subclasses and the stock DataLoader."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import streamfmt as sf
+from streamfmt.errors import ColumnError, OptionError
+from tests.datasets.stock import Doubled, assert_reads_as, loaded
+from tests.support.folders import numbered, write
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write(tmp_path / "d", numbered(0, 50), chunk_size=8, metadata={"classes": ["cat"]})
+
+
+def test_a_dataset_reads_as_the_list_that_was_written(place):
+    write(place, numbered(0, 50), chunk_size=8)
+    assert_reads_as(sf.StreamingDataset(place.url, storage_options=place.options), numbered(0, 50))
+
+
+def test_any_integer_is_an_index(folder):
+    ds = sf.StreamingDataset(folder)
+    assert [ds[index]["id"] for index in (np.uint8(3), torch.tensor(4), np.array(5), -50)] == [3, 4, 5, 0]
+    assert [sample["id"] for sample in reversed(ds[:3])] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("index", "error", "words"),
+    [
+        (50, IndexError, "Index 50 .* 50 samples"),
+        (-51, IndexError, "Index -51"),
+        (1.0, TypeError, "1.0 is not an index"),
+        ("id", TypeError, "columns="),
+        ([1, 2], TypeError, "select"),
+    ],
+)
+def test_a_bad_index_raises_what_a_list_raises(folder, index, error, words):
+    with pytest.raises(error, match=words):
+        sf.StreamingDataset(folder)[index]
+
+
+def test_it_describes_itself(folder):
+    ds = sf.StreamingDataset(folder)
+    ds.metadata["classes"].clear()
+    assert (ds.columns, ds.version, ds[2:].metadata) == (["id", "text"], 1, {"classes": ["cat"]})
+    assert repr(ds[2:]) == f"<StreamingDataset of 48 samples from {folder}, version 1>"
+
+
+def test_columns_choose_what_the_transform_sees(folder):
+    assert sf.StreamingDataset(folder, ["text"])[3] == {"text": "sample 3"}
+    assert sf.StreamingDataset(folder, ["text", "id"], list)[3] == ["text", "id"]
+    with pytest.raises(ColumnError, match=r"'txt'. Did you mean 'text'"):
+        sf.StreamingDataset(folder, ["txt"])
+    with pytest.raises(OptionError, match="transform='upper'"):
+        sf.StreamingDataset(folder, transform="upper")
+
+
+def test_a_new_transform_runs_before_the_maps_and_changes_no_other_view(folder):
+    ds = sf.StreamingDataset(folder, transform=lambda sample: sample["id"])
+    doubled, copied = ds.map(lambda number: 2 * number), copy.copy(ds)
+    doubled.transform = copied.transform = lambda sample: -sample["id"]
+    assert (ds[3], doubled[3], copied[3]) == (3, -6, -3)
+    assert loaded(doubled[:3]) == [0, -2, -4]
+
+
+def test_every_way_of_reading_goes_through_a_subclass(folder):
+    ds, expected = Doubled(folder), [{"id": 2 * n} for n in range(50)]
+    assert_reads_as(ds, expected)
+    assert_reads_as(ds.filter(lambda sample: sample["id"] > 90, ["id"]), expected[46:])
+    assert loaded(sf.CombinedStreamingDataset([ds])) == expected
+    assert next(iter(torch.utils.data.DataLoader(ds, 3)))["id"].tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_subclass_that_keeps_and_calls_its_transform_has_it_applied_once(folder, early):
+    class Ids(sf.StreamingDataset):
+        def __init__(self, url, transform):
+            if early:
+                self.transform = transform
+            super().__init__(url)
+            if not early:
+                self.transform = transform
+
+        def __getitem__(self, index):
+            return self.transform(super().__getitem__(index)["id"])
+
+    assert loaded(Ids(folder, lambda number: number + 100)) == list(range(100, 150))
+
+
+def test_stock_samplers_and_wrappers_work(folder):
+    ds = sf.StreamingDataset(folder, ["id"])
+    assert not isinstance(ds, torch.utils.data.IterableDataset)
+    samplers = [torch.utils.data.DistributedSampler(ds, 2, rank) for rank in range(2)]
+    batches = [batch for sampler in samplers for batch in torch.utils.data.DataLoader(ds, 4, sampler=sampler)]
+    assert sorted(torch.cat([batch["id"] for batch in batches]).tolist()) == list(range(50))
+    [batch] = torch.utils.data.DataLoader(torch.utils.data.Subset(ds, torch.tensor([7, 2])), 2)
+    assert batch["id"].tolist() == [7, 2]
