@@ -20,9 +20,10 @@ from streamfmt.errors import (
     UnsupportedValueError,
     WorkerError,
 )
-from streamfmt.writing.parallel import bundles, jobs
+from streamfmt.writing import pipeline
+from streamfmt.writing.parallel import bundles, jobs, schedule
 from streamfmt.writing.skipped import Failure, Skipped
-from tests.support.optimizing import journal_files, layout, read, run, square
+from tests.support.optimizing import contents_of, journal_files, layout, read, run, square, uneven
 
 
 def test_an_error_names_its_input_and_keeps_its_type_and_traceback(place):
@@ -123,6 +124,22 @@ def test_a_skipped_generator_leaves_none_of_its_samples(tmp_path, monkeypatch, b
     assert [failure.input for failure in report.failures] == [7, 17, 27]
     run(int, [n for n in range(30) if n % 10 != 7], tmp_path / "clean", chunk_bytes=5000)
     assert layout(tmp_path / "data") == layout(tmp_path / "clean")
+
+
+def test_a_dictionary_that_a_skipped_input_trained_is_not_taken_for_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(bundles, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(pipeline, "PILOT_BYTES", 30_000)
+    texts = [sample for n in range(300) for sample in uneven(n)]
+
+    def large(n):
+        yield from texts if n in (5, 6) else ()
+        if n == 5:
+            raise ValueError("too late")
+
+    monkeypatch.setattr(schedule, "_TASK_SECONDS", 1000)  # so that one task gets both
+    run(large, iter(range(9)), tmp_path, on_error="skip", chunk_bytes=2000)
+    assert contents_of(tmp_path).dictionaries
+    assert read(tmp_path) == texts
 
 
 def test_a_generator_reports_bad_records_and_goes_on(tmp_path):

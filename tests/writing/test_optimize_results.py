@@ -107,6 +107,12 @@ def test_chunk_size_holds_and_chunks_are_full_however_many_samples_an_input_has(
     assert chunk_rows(tmp_path) == [10] * 33
 
 
+def test_tiny_samples_fill_a_chunk_by_their_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(bundles, "_MOST_ROWS", 100)
+    run(lambda n: iter([n] * 3), range(100), tmp_path)
+    assert chunk_rows(tmp_path) == [99, 99, 99, 3]
+
+
 def test_a_few_slow_inputs_use_every_worker(tmp_path):
     calls = Calls(tmp_path / "calls")
 

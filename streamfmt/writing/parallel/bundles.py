@@ -17,6 +17,9 @@ _LARGE_BYTES = 32 << 20
 _SLACK = 1 / 16
 _MOST_CHUNKS = 64
 
+# Tiny samples cost more memory and time than their bytes say.
+_MOST_ROWS = 1 << 20
+
 
 def large_bytes(settings: Settings) -> int:
     """Return the size from which samples are worth a chunk of their own."""
@@ -47,7 +50,8 @@ class Bundler:
         #: The first input that has not been seen.
         self.position = 0
         self._chunk_bytes = settings.chunk_bytes
-        self._chunk_rows = settings.chunk_size or math.inf
+        self._chunk_rows = settings.chunk_size or _MOST_ROWS
+        self._exact = settings.chunk_size is not None
         self._large = large_bytes(settings)
         self._start = self._mark = self._rows = self._size = 0
         self._slices: list[Slice] = []
@@ -98,7 +102,7 @@ class Bundler:
         if not self._rows or self._fill(rows, size) <= math.ceil(fill):
             return False
         # Whoever gives chunk_size expects just that many samples, so wait for an input that ends a chunk.
-        counted = fill > self._size / self._chunk_bytes
+        counted = self._exact and fill > self._size / self._chunk_bytes
         slack = 0 if counted else fill * _SLACK
         return math.ceil(fill) - fill <= slack or self._size >= self._large or fill > _MOST_CHUNKS
 
@@ -116,6 +120,6 @@ class Bundler:
         return bundle
 
 
-def _fitting(totals: Any, low: int, room: float) -> int:
+def _fitting(totals: Any, low: int, room: int) -> int:
     """Return the end of the longest run of inputs from `low` that fits into `room`."""
     return int(totals.searchsorted(min(totals[-1].item(), totals[low].item() + room), "right")) - 1

@@ -188,7 +188,7 @@ class _Rows:
         #: Set while the input at hand is large.
         self.pipeline: Pipeline | None = None
         self._context = context
-        self._compressor = compressor
+        self._shared = self._compressor = compressor
         self._large = large_bytes(context.settings)
         self._open: list[Row] = []
         self._open_bytes = 0
@@ -260,7 +260,7 @@ class _Rows:
             del self._open[: self._open_before]
             self._packed_before, self._open_before = len(self.payload), 0
         if large and self.pipeline is None:
-            self._compressor = _own(self._compressor)
+            self._compressor = _own(self._shared)
             self.pipeline = self.stack.enter_context(self._context.pipeline(self._compressor))
             packed, self.payload = self.payload, self.payload[: self._packed_before]
             for run in unpack_rows(memoryview(packed)[self._packed_before :]):

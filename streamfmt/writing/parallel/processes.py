@@ -26,10 +26,11 @@ from streamfmt.writing.parallel.spool import Place, Spool
 from streamfmt.writing.parallel.worker import Message
 
 # A new interpreter, since a fork would inherit locks that threads hold, and multiprocessing's own
-# start would run the user's script again.
+# start would run the user's script again. The collector skips the modules, which speeds up start and exit.
 _BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from streamfmt.writing.parallel.worker import serve; serve(*map(int, sys.argv[2:]))"
+    "import gc, json, sys; sys.path[:] = json.loads(sys.argv[1]); gc.disable(); "
+    "from streamfmt.writing.parallel.worker import serve; "
+    "gc.freeze(); gc.enable(); serve(*map(int, sys.argv[2:]))"
 )
 _EXIT_SECONDS = 10
 
@@ -157,8 +158,9 @@ class _Worker:
             pages = [] if job.payloads else self._spool.reserve(room)
             with self._lock:
                 if self._lost is not None:
-                    job.future.set_exception(self._lost)
-                    continue
+                    if not self._pending:  # else the job that it died on has told of it
+                        job.future.set_exception(self._lost)
+                    return
                 self._pending[number] = job, pages
             places = [held.place if isinstance(held, _Spooled) else held for held in job.payloads]
             self._send(Message(number, job.call, places, pages))

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -39,12 +40,18 @@ def serve(parent: int, number: int, socket: int, spooled: int) -> None:
     _reuse_memory()
     for descriptor in (socket, spooled):
         os.set_inheritable(descriptor, False)
-    try:
+    with _or_exit():
         _Server(Connection(socket), spooled, number).run()
+
+
+@contextlib.contextmanager
+def _or_exit() -> Iterator[None]:
+    """End the process on any error. Its other threads would keep it, and the parent's wait, going."""
+    try:
+        yield
     except (EOFError, ConnectionError):
         os._exit(1)
     except BaseException as error:  # noqa: BLE001
-        # Threads that `fn` has started would keep the process, and the parent's wait, going.
         traceback.print_exc()
         os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
 
@@ -82,6 +89,7 @@ class _Server:
         if earlier is not None:
             earlier.result()
 
+    @_or_exit()
     def _answer(self, job: Message, **changes: Any) -> None:
         loaders = [functools.partial(_load, self._spooled, payload) for payload in job.payloads]
         result, payload = run_packed(self._context, job.call, loaders, at_hand=self._at_hand, **changes)
