@@ -82,6 +82,11 @@ class StreamingDataLoader:
                 f"The dataset is a {type(dataset).__name__}. Give a StreamingDataset or a mixture; "
                 "their select, split and map replace torch's Subset and other wrappers."
             )
+        if len(dataset) != len(dataset._blend):
+            raise OptionError(
+                f"{type(dataset).__name__} has its own __len__ ({len(dataset):,}, not {len(dataset._blend):,}"
+                "), which the loader cannot follow. Use ds[:n], select or a mixture's epoch_size instead."
+            )
         if check_flag("drop_last", drop_last) & check_flag("pad_last", pad_last):
             raise OptionError("drop_last=True and pad_last=True exclude each other. Give one of them.")
         self._dataset = dataset
