@@ -137,6 +137,11 @@ def _check_sources(datasets: Any) -> tuple[list[str] | None, list[StreamingDatas
             raise OptionError(
                 f"Source {label!r} is a {type(source).__name__}. Give a StreamingDataset, or a view of one."
             )
+        if len(source) != len(source._view):
+            raise OptionError(
+                f"Source {label!r} has its own __len__ ({len(source)}, not {len(source._view)}). "
+                "Take a view of it, or give weights."
+            )
     return names, sources
 
 

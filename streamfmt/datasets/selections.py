@@ -90,7 +90,13 @@ class _Portion(Selection):
         self, parent: Selection, firsts: Ints, sizes: Ints, step: int, key: int | None = None
     ) -> None:
         super().__init__(Layout(sizes))
-        self._parent, self._firsts, self._step, self._key = parent, firsts, step, key
+        if isinstance(parent, _Portion) and key is None:  # so that slices of slices never pile up
+            firsts, step = parent._firsts + firsts * parent._step, step * parent._step
+            parent, key = parent._parent, parent._key
+        self._parent: Selection = parent
+        self._firsts: Ints = firsts
+        self._step: int = step
+        self._key: int | None = key
 
     def places(self, indices: Ints) -> Ints:
         """Return where these samples stand in the parent's block order."""

@@ -11,8 +11,9 @@ import numpy as np
 import torch.utils.data
 
 from streamfmt import shipping
-from streamfmt.datasets.ahead import Pace, ReadAhead
+from streamfmt.datasets.ahead import ReadAhead
 from streamfmt.datasets.blend import Blend, Blended, warn_of
+from streamfmt.datasets.pace import Pace
 from streamfmt.errors import OptionError, OutOfRangeError
 from streamfmt.format import codecs
 from streamfmt.order.permutation import Ints

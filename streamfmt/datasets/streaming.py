@@ -53,6 +53,12 @@ class StreamingDataset(SampleSequence):
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
     ) -> None:
         check_callable("transform", transform)
+        for name in () if self._is_overridden else ("__iter__", "__getitems__", "transform"):
+            if getattr(type(self), name) is not getattr(StreamingDataset, name):
+                raise OptionError(
+                    f"The loader would bypass {type(self).__name__}.{name}. Override __getitem__, which "
+                    "every way of reading calls, or give transform=."
+                )
         reader = Reader(Store(url, storage_options, retry_seconds), version, Cache(cache_dir, max_cache_size))
         self._adopt(replace(View.of(reader, columns), transform=transform))
 

@@ -91,6 +91,18 @@ def test_a_subclass_that_keeps_and_calls_its_transform_has_it_applied_once(folde
     assert loaded(Ids(folder, lambda number: number + 100)) == list(range(100, 150))
 
 
+@pytest.mark.parametrize("name", ["__iter__", "__getitems__", "transform"])
+def test_an_override_that_the_loader_would_bypass_is_refused(folder, name):
+    with pytest.raises(OptionError, match=f"bypass Own.{name}. Override __getitem__"):
+        type("Own", (sf.StreamingDataset,), {name: lambda self, *given: None})(folder)
+
+
+def test_a_mixture_refuses_a_source_with_a_length_of_its_own(folder):
+    short = type("Short", (sf.StreamingDataset,), {"__len__": lambda self: 5})(folder)
+    with pytest.raises(OptionError, match=r"its own __len__ \(5, not 50\)"):
+        sf.CombinedStreamingDataset([short])
+
+
 def test_stock_samplers_and_wrappers_work(folder):
     ds = sf.StreamingDataset(folder, ["id"])
     assert not isinstance(ds, torch.utils.data.IterableDataset)

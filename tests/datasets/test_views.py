@@ -73,6 +73,13 @@ def test_a_slice_takes_any_bounds_that_a_list_takes(docs, step):
     assert [s["id"] for s in docs[np.int8(3) : torch.tensor(5)]] == [3, 4]
 
 
+def test_slices_can_be_taken_of_slices_without_end(tmp_path):
+    view = numbers(tmp_path / "d", 2003, chunk_size=500)
+    for _ in range(2000):
+        view = view[1:]
+    assert list(view) == [2000, 2001, 2002]
+
+
 @pytest.mark.parametrize("indices", [range(0), range(5, 6), range(-3, 4), range(119, -121, -7)], ids=str)
 def test_select_takes_a_range(docs, indices):
     assert [s["id"] for s in docs.select(indices)] == [index % 120 for index in indices]

@@ -1,0 +1,199 @@
+"""What a training job would read, worked out from the indexes alone. It needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.packed_rows import PackedRows
+from streamfmt.datasets.view import View
+from streamfmt.errors import OutOfRangeError
+from streamfmt.format.compress import NARROW_BYTES
+from streamfmt.order.order import Order
+from streamfmt.order.permutation import Ints
+from streamfmt.order.steps import Cluster, Steps
+
+# Up to these bounds every step of every node is played through; past them, an even sample.
+_MOST_NODES = 8
+_MOST_POSITIONS = 1 << 23  # over all the nodes that are played
+_MOST_ROWS = 1 << 21
+_MOST_STRETCHES = 32
+_MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
+
+# The reader fetches whole blocks unless the chosen columns are less than this share of them.
+_WHOLE_SHARE = 0.5
+
+# With no more blocks a lane than this, the order cuts its lanes anew for each pass.
+_FEW_BLOCKS_A_LANE = 4
+
+
+class Job(NamedTuple):
+    """An epoch of some sources on a cluster."""
+
+    blend: Blend
+    order: Order
+    nodes: int
+    ranks_per_node: int
+    batch_size: int
+    remainder: Literal["drop", "short", "pad"]
+    epoch: int
+
+    def steps(self, rank: int = 0) -> Steps:
+        """Return one rank's steps."""
+        cluster = Cluster(rank, self.nodes * self.ranks_per_node, self.ranks_per_node)
+        return Steps(self.order, cluster, self.batch_size, self.remainder)
+
+    def draws(self, epochs: int) -> list[int]:
+        """Return the samples that each source gives in the first epochs."""
+        recipe, length = self.blend.recipe, self.order.length
+        if recipe is None:
+            return [epochs * length]
+        if self.order.shuffle:
+            return recipe.counts(epochs * length)
+        return [epochs * count for count in recipe.counts(length)]
+
+
+class _Seen(NamedTuple):
+    """The rows of one source that one node got in the steps that were played."""
+
+    block: Ints
+    lane: Ints
+    home: NDArray[np.bool_]
+
+
+def summarise(job: Job) -> dict[str, Any]:
+    """Return the epoch's steps, the passes over each source, and each node's download and cache."""
+    steps, length = job.steps(), job.order.length
+    width = job.batch_size * steps.cluster.world_size
+    last = steps.take(job.epoch, 0, steps.count() - 1, 1).sizes[0] if steps.count() else 0
+    excess = max(0, steps.count() - 1) * width + int(last) * steps.cluster.world_size - length
+    totals = job.draws(job.epoch + 1)
+    draws = [total - before for total, before in zip(totals, job.draws(job.epoch))]
+    needs = _needs(job, draws)
+    return {
+        "epoch": job.epoch,
+        "shuffle": job.order.shuffle,
+        "nodes": job.nodes,
+        "ranks_per_node": job.ranks_per_node,
+        "batch_size": job.batch_size,
+        "epoch_size": length,
+        "steps": steps.count(),
+        "last_batch_size": int(last),
+        "repeated": max(0, excess),
+        "dropped": max(0, -excess),
+        "lanes_per_node": steps.lanes_per_node if job.order.shuffle else None,
+        "sources": [_describe(*source) for source in zip(job.blend.views, draws, totals)],
+        "download_bytes_per_node": round(needs[:, 0].max()),
+        "download_bytes": round(needs[:, 0].mean() * job.nodes),
+        "cache_bytes_per_node": round(needs[:, 1].max()),
+    }
+
+
+def samples_of_step(job: Job, step: int, ranks: Sequence[int]) -> list[dict[str, Any]]:
+    """Return the batch of each of these ranks: its sources, its indices in them, and its trailing repeats."""
+    count = job.steps().count()
+    if not -count <= step < count:
+        epoch, own = divmod(job.epoch * count + step, count) if count and step > 0 else (0, 0)
+        later = f" Counted on through the epochs, it is step {own} of epoch {epoch}." if epoch else ""
+        raise OutOfRangeError(f"Step {step} is outside an epoch of {count:,} steps.{later}")
+    batches = []
+    for rank in ranks:
+        dealt = job.steps(rank).take(job.epoch, 0, step % count, 1)
+        listed = {"sources": dealt.source.tolist(), "indices": dealt.index.tolist()}
+        batches.append({"rank": rank, **listed, "padding": int(dealt.padding[0])})
+    return batches
+
+
+def _describe(view: View, draws: int, total: int) -> dict[str, Any]:
+    reader, length = view.rows.reader, len(view)
+    return {
+        "url": reader.store.url,
+        "version": reader.root.version,
+        "local": reader.cache is None,
+        "samples": length,
+        "stored_bytes": reader.contents.stored_bytes,
+        "samples_in_epoch": draws,
+        "passes_in_epoch": draws / max(1, length),
+        "passes_by_its_end": total / max(1, length),
+    }
+
+
+def _needs(job: Job, draws: list[int]) -> NDArray[np.float64]:
+    """Return [nodes played, 2]: what each downloads into an empty cache, and what it must hold at a time."""
+    nodes = np.linspace(0, job.nodes - 1, min(job.nodes, _MOST_NODES)).round().astype(int).tolist()
+    needs = np.zeros((len(nodes), 2))
+    costs = [_Costs(view) for view in job.blend.views]
+    # What a node reads depends on the sum of its ranks' batches alone, so one rank stands for them.
+    size, count = job.batch_size * job.ranks_per_node, job.steps().count()
+    stretches = _stretches(count, size * len(nodes), job.nodes, len(costs) * len(nodes))
+    for own, node in zip(needs, nodes if count else ()):
+        steps = Steps(job.order, Cluster(node, job.nodes), size, job.remainder)
+        taken = [steps.take(job.epoch, 0, first, length) for first, length in stretches]
+        sources, positions, blocks, home = (
+            np.concatenate([getattr(dealt, name) for dealt in taken])
+            for name in ("source", "position", "block", "home")
+        )
+        lanes = job.order.locate(job.epoch, positions).lane
+        played = sum(length for _, length in stretches) / count
+        by_source = np.split(np.argsort(sources, kind="stable"), np.cumsum(np.bincount(sources))[:-1])
+        for source, rows in enumerate(by_source):
+            if len(rows):
+                seen, all_lanes = _Seen(blocks[rows], lanes[rows], home[rows]), job.order.lanes_in_use[source]
+                own += costs[source].needs(seen, played, draws[source], all_lanes)
+    return needs
+
+
+def _stretches(steps: int, rows: int, nodes: int, calls: int) -> list[tuple[int, int]]:
+    """Return the first step and the length of each stretch to play, if a step has so many rows."""
+    affordable = max(1, min(_MOST_ROWS, _MOST_POSITIONS // nodes) // rows)
+    if steps <= affordable:
+        return [(0, steps)]
+    count = max(1, min(_MOST_STRETCHES, affordable, _MOST_CALLS // (2 * calls)))
+    length = affordable // count
+    return [((2 * number + 1) * (steps - length) // (2 * count), length) for number in range(count)]
+
+
+class _Costs:
+    """What the blocks and the samples of one source cost to download."""
+
+    def __init__(self, view: View) -> None:
+        rows, self._samples = view.rows, max(1, len(view))
+        self._blocks = np.count_nonzero(view.selection.layout.sizes)
+        blocks, columns = rows.reader.contents.blocks, rows.reader.contents.columns
+        keys = rows.packing.keys.values() if isinstance(rows, PackedRows) else rows.schema.keys
+        read = [columns[key] for key in keys if key in columns]
+        stored = max(1, sum(column.stored_bytes for column in columns.values()))
+        wanted = sum(column.stored_bytes for column in read) / stored
+        # The values of a narrow column share their frames, so one of them costs all. Packing cuts across.
+        narrow = sum(c.stored_bytes for c in read if c.raw_bytes < NARROW_BYTES * c.count) / stored
+        narrow *= not isinstance(rows, PackedRows)
+        headers = blocks["header_size"].astype(float)
+        bodies = blocks["size"] - headers
+        self._entry = headers + bodies * narrow  # [blocks]: for any sample of the block
+        self._rest = bodies * ((wanted if wanted < _WHOLE_SHARE else 1) - narrow)  # to have it whole
+        self._sample = bodies * (wanted - narrow) / np.maximum(1, view.selection.layout.sizes)
+
+    def needs(self, seen: _Seen, played: float, draws: int, lanes: int) -> tuple[float, float]:
+        """Return a node's download and its open bytes, from the share `played` of the epoch's steps."""
+        passes = draws / self._samples
+        cuts = max(1.0, passes) if self._blocks <= _FEW_BLOCKS_A_LANE * lanes else 1.0
+        homes, home_lanes = np.unique(seen.block[seen.home]), len(np.unique(seen.lane[seen.home]))
+        strays = seen.block[~np.isin(seen.block, homes)]
+
+        def whole(costs: NDArray[np.float64], blocks: Ints, own_lanes: int) -> float:
+            """A node that reads a lane reads all of it, in the steps that were not played too."""
+            met, reach = costs[blocks].sum(), min(1.0, passes) * (1 - (1 - own_lanes / lanes) ** cuts)
+            return float(max(met, min(met / played, costs.sum() * reach)))
+
+        entries = whole(self._entry, np.unique(seen.block), len(np.unique(seen.lane)))
+        rests = whole(self._rest, homes, home_lanes)
+        # The cache keeps a sample that was read by byte range, so later passes do not fetch it again.
+        singles = min(self._sample[strays].sum() / played, max(0.0, self._rest.sum() - rests))
+        download = entries + rests + float(singles)
+        # Each lane has one block open, and the next on its way.
+        block = (self._entry + self._rest)[seen.block].mean()
+        return download, min(download, 2 * max(1, home_lanes) * float(block))
