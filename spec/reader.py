@@ -101,6 +101,7 @@ def read_segments(block: bytes, header_size: int, rows: int, dictionaries: dict[
         key, types, tags, lengths, coding, raw_sizes, stored_sizes, checksums = entry[:8]
         count = len(checksums) // 4
         raw = numbers(lengths if raw_sizes is None else raw_sizes, count)
+        require(raw_sizes is None or all(raw), "a frame is empty")
         stored = raw if coding is None else numbers(stored_sizes, count)
         frames = [body.read(size) for size in stored]
         require(list(map(xxh32, frames)) == numbers(checksums, count), "a frame is damaged")

@@ -49,6 +49,13 @@ def with_images_opened(notation):
     return list(map(with_images_opened, notation)) if isinstance(notation, list) else notation
 
 
+def summary(folder):
+    """What the index says of the samples, apart from how they are compressed."""
+    contents = Reader(Store(folder)).contents
+    columns = [(key, own.types, own.shape, own.raw_bytes) for key, own in contents.columns.items()]
+    return contents.forms, columns, {key: counts.tolist() for key, counts in contents.elements.items()}
+
+
 @pytest.fixture(scope="module")
 def vector_server():
     with HttpServer(VECTORS) as server:
@@ -111,6 +118,7 @@ def test_writing_the_same_samples_again_gives_the_same_fingerprint(name, tmp_pat
         valid.write(tmp_path, *commit)
         assert sf.StreamingDataset(tmp_path).fingerprint == expected["fingerprint"]
         assert text(list(spec_reader.read_samples(tmp_path))) == text(expected["samples"])
+    assert summary(tmp_path) == summary(VECTORS / "valid" / name)
 
 
 def test_the_valid_vectors_cover_every_kind_coding_and_cut():

@@ -5,6 +5,7 @@ import decimal
 import pickle
 import tempfile
 import zoneinfo
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import streamfmt as sf
-from spec.vectors.tools.notation import register_fraction
+from spec import reader as spec_reader
+from spec.vectors.tools.notation import notate, register_fraction
 from spec.vectors.tools.valid import every_value
 from streamfmt.errors import UnsupportedValueError
 from streamfmt.format import times
@@ -96,6 +98,18 @@ def test_any_sample_comes_back_the_same_or_is_refused_by_name(samples, compressi
         dataset = sf.StreamingDataset(folder)
         assert_same(list(dataset), kept)
         assert_same([dataset[index] for index in range(len(kept))], kept)
+        assert list(spec_reader.read_samples(Path(folder))) == notate(kept)
+
+
+@pytest.mark.parametrize("compression", ["zstd", None])
+@pytest.mark.parametrize("longest", [1, 30, 300, 3000, 30_000])
+def test_vectors_of_any_length_come_back_however_their_frames_are_cut(store, compression, longest):
+    rng = np.random.default_rng(longest)
+    lengths = rng.integers(0, longest, 30) * rng.integers(0, 2, 30)
+    samples = [{"v": rng.integers(0, 9, length, rng.choice(["u1", "u2", "i8"]))} for length in lengths]
+    folder = store(samples, compression=compression, block_bytes=40 * longest)
+    assert_same(sf.StreamingDataset(folder).__getitems__(range(30)[::-1]), samples[::-1])
+    assert list(spec_reader.read_samples(folder)) == notate(samples)
 
 
 def test_each_kind_comes_back_from_a_column_of_its_own_and_from_any_container(store):
@@ -187,6 +201,12 @@ def test_times_keep_their_zone_and_fold(store):
     read = list(sf.StreamingDataset(store(moments)))
     assert read == moments
     assert [(own.tzinfo, own.fold) for own in read] == [(own.tzinfo, own.fold) for own in moments]
+
+
+def test_every_zone_that_this_machine_has_keeps_its_name(store):
+    names = sorted(zoneinfo.available_timezones())
+    moments = [dt.datetime(2020, 7, 1, tzinfo=zoneinfo.ZoneInfo(name)) for name in names]
+    assert [moment.tzinfo.key for moment in sf.StreamingDataset(store(moments))] == names
 
 
 def test_a_zone_of_another_library_becomes_its_offset(store):
