@@ -15,7 +15,7 @@ demo: $(VENV)/.streamfmt-base
 	"$(BIN)/python" examples/demo.py
 
 test: install
-	"$(BIN)/python" -m pytest -n 2 $(ARGS)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install
 	"$(BIN)/ruff" check
