@@ -34,7 +34,7 @@ SLOW_RATE = 4 << 20
 
 _CELL_BYTES = 8  # about what a packed value takes beside its own bytes
 _RUN_BYTES = 256 << 10  # rows are packed in runs of this size, which the processor's cache holds
-_SMALL_BYTES = 256 << 10
+_SMALL_BYTES = 16 << 10  # fewer rows go back with the result
 
 
 @dataclass
@@ -139,7 +139,7 @@ def run_task(context: Context, task: Task) -> tuple[Outcome, Payload]:
     payload = rows.finish()
     seconds = time.monotonic() - began
     small = len(payload) < _SMALL_BYTES
-    inline = bytes(payload) if small or (task.saving and len(payload) < SLOW_RATE * seconds) else None
+    inline = bytes(payload) if small or (task.saving and len(payload) < SLOW_RATE * (seconds + 0.1)) else None
     outcome = Outcome(stop, np.array(entries, ENTRY), rows.faults, inline, large, raised, seconds)
     # The payload never depends on the time taken, since Ray may run the job again to get it back.
     return outcome, b"" if small else payload

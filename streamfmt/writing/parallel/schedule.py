@@ -122,7 +122,7 @@ class Schedule:
     def _submit(self, batch: Batch) -> None:
         if not batch.items:
             return
-        saving = self._made_bytes < jobs.SLOW_RATE * (time.monotonic() - self._began)
+        saving = self._made_bytes < jobs.SLOW_RATE * (time.monotonic() - self._began + 1)
         patience = math.inf if self._crew.repeats else 3 * _TASK_SECONDS
         task = Task(batch.start, batch.items, self._compressor, patience, saving)
         self._running[self._crew.submit(jobs.run_task, task)] = batch
@@ -173,7 +173,7 @@ class Schedule:
             part = Part(
                 batch.start, stop, batch.mark(stop), faults, entries, rows, int(entries["rows"].sum())
             )
-            self._made_bytes += _size(part)
+            self._made_bytes += _size(part) + 2 * entries.nbytes
             self._journal.add(part)
             spans.append(part)
         if outcome.large is not None:
