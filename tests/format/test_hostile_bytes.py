@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import numpy as np
@@ -14,7 +15,7 @@ from benchmarks.fuzz_targets import TARGETS
 from spec.vectors.tools import damaged, valid
 from spec.vectors.tools.draft import Draft, edit_root
 from streamfmt.errors import CorruptDataError
-from streamfmt.format import frames
+from streamfmt.format import frames, limits
 
 DEEP = functools.reduce(lambda value, _: [value], range(800), 0)
 
@@ -88,6 +89,16 @@ def test_a_malformed_value_is_reported_as_damage(sound, name):
     with little_memory(), pytest.raises(CorruptDataError) as caught:
         sf.StreamingDataset(sound)[0]
     assert len(str(caught.value)) < 1000
+
+
+def test_the_deepest_value_that_a_reader_takes_does_not_overflow_a_thread_s_stack(sound):
+    described, data = msgpack.packb(["tuple", "", []]), b"\x90"
+    for _ in range(limits.MAX_NESTING):
+        payload = len(described).to_bytes(2, "little") + described + data
+        data = b"\x91" * 1000 + msgpack.packb(msgpack.ExtType(0, payload))
+    damaged.value(["list", "", []], data)(sound)
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(lambda: len(sf.StreamingDataset(sound)[0]["v"])).result() == 1
 
 
 def column(**fields):
