@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from streamfmt.datasets.ahead import Pace
 from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.pace import Pace
 from streamfmt.loader.state import Place
 from streamfmt.order.permutation import Ints, derive
 from streamfmt.order.steps import Dealt, Steps
 from streamfmt.reading.cuts import ranges
+from streamfmt.reading.source import Outlook
 from streamfmt.storage.cache import Clock
 
 # Spans start at one step and grow by this factor, so that the first batch waits for little.
@@ -43,9 +43,7 @@ class Span:
     sizes: Ints  # [steps]
     sources: Ints  # [rows]
     indices: Ints  # [rows]
-    home: NDArray[np.bool_]  # [rows]
-    times: NDArray[np.float64] | None  # [rows, 2]
-    clock: Clock | None
+    outlook: Outlook
     window: int  # steps
     by_source: bool  # whether a step of one source takes that source's own form
 
@@ -61,8 +59,7 @@ class Span:
             sizes=self.sizes[steps],
             sources=self.sources[rows],
             indices=self.indices[rows],
-            home=self.home[rows],
-            times=None if self.times is None else self.times[rows],
+            outlook=self.outlook[rows],
         )
 
 
@@ -80,6 +77,7 @@ class Plan:
         self._spans: deque[int] = deque()  # the steps in each span that is not yet wholly delivered
         self._job = derive(*(view.fingerprint for view in blend.views), steps.order.shuffle, seed)
         self._depth = 1
+        self._paces: dict[bool, Pace] = {}
         #: Whether a reader has found its cache too small.
         self.crowded = False
 
@@ -106,7 +104,7 @@ class Plan:
         steps, (epoch, start) = self._steps, self._place
         left = steps.count(start)
         width = steps.batch_size * steps.cluster.world_size
-        pace = Pace.of(self._blend, self._readers * len(steps.cluster.node_ranks), crowded=self.crowded)
+        pace = self._pace()
         longest = max(1, min(pace.span // steps.batch_size, _MOST_POSITIONS // (width * self._readers)))
         count = min(left, min(self._size, longest) * self._readers)
         dealt = steps.take(epoch, start, 0, count)
@@ -123,7 +121,6 @@ class Plan:
         self._place = self._planned[-1].after
         if count == left and self._endless:
             self._place, self._size = Place(epoch + 1, 0), _GROWTH
-        clock = Clock(self._job, float(epoch * steps.order.length + start)) if self._blend.caches else None
         recipe = self._blend.recipe
         by_source = recipe is not None and recipe.run_length > 1 and recipe.run_length % width == 0
         # A batch of columns whose values may fail to decode is built on its own.
@@ -135,16 +132,34 @@ class Plan:
             sizes=dealt.sizes,
             sources=dealt.source,
             indices=dealt.index,
-            home=dealt.home,
-            times=self._forecast(epoch, dealt) if clock else None,
-            clock=clock,
+            outlook=self._outlook(dealt, epoch, start, steps.position(start, count)),
             window=1 if by_source or fallible else max(1, pace.window // steps.batch_size),
             by_source=by_source,
         )
 
-    def _forecast(self, epoch: int, dealt: Dealt) -> NDArray[np.float64]:
-        """Return each row's times, from the last row of its block."""
+    def _pace(self) -> Pace:
+        if self.crowded not in self._paces:
+            order, cluster = self._steps.order, self._steps.cluster
+            ranks = len(cluster.node_ranks)
+            lanes = np.ceil(order.lanes_in_use * ranks / cluster.world_size).tolist()
+            self._paces[self.crowded] = Pace.of(
+                self._blend, self._readers * ranks, self._steps.batch_size, lanes, crowded=self.crowded
+            )
+        return self._paces[self.crowded]
+
+    def _outlook(self, dealt: Dealt, epoch: int, start: int, stop: int) -> Outlook:
+        """Return what the cache should know of the rows from one position of an epoch to another."""
+        if not self._blend.caches:
+            return Outlook(dealt.home)
+        order, room = self._steps.order, self._pace().room
+        now, end = float(epoch * order.length + start), float(epoch * order.length + stop)
+        # A block's times are those of its last row.
         blocks = dealt.block * len(self._blend.views) + dealt.source
         _, last, inverse = np.unique(blocks[::-1], return_index=True, return_inverse=True)
-        times = np.stack(self._steps.order.forecast(epoch, dealt.position[::-1][last]), axis=1)
-        return times[inverse[::-1]]
+        until, again = order.forecast(epoch, dealt.position[::-1][last])
+        # A block that another lane goes on with, or that the next span returns to, stays open for that span.
+        until = np.where(again < 2 * end - now, np.maximum(until, end + 1), until)
+        times = np.stack([until, np.maximum(until, again)], axis=1)[inverse[::-1]]
+        return Outlook(
+            dealt.home, times, Clock(self._job, now), None if room == "ample" else end, room != "short"
+        )

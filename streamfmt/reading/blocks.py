@@ -61,8 +61,12 @@ class OpenBlock:
         self._held: list[Any] = []
         if len(data) == self.size:
             self.keep(self.segments.values(), data, 0)
-        #: The block fits neither the cache nor memory, so what is wanted of it must be copied out.
+        #: The block fits neither the cache nor memory, so each read downloads what it wants of it.
         self.spilled = False
+        #: The block gives up its room before its rows are decoded.
+        self.fleeting = False
+        #: How many of the stored bytes lie in memory, not in a file.
+        self.in_memory = 0
         self._contents: dict[Key, Stretch] = {}
 
     def keep(self, segments: Iterable[Segment], data: memoryview, start: int) -> None:
@@ -73,7 +77,19 @@ class OpenBlock:
 
     def release(self) -> None:
         """Let go of the stored bytes."""
-        self.stored, self._held = {}, []
+        stored, self.stored, self._held, self.in_memory = self.stored, {}, [], 0
+        self._contents = {
+            key: own for key, own in self._contents.copy().items() if own is not stored.get(key)
+        }
+
+    def lacking(self, keys: Sequence[Key]) -> list[Segment]:
+        """Return the segments of these columns that are not at hand, in their stored order."""
+        absent = self.segments.keys() - self.stored.keys()
+        return [s for key, s in self.segments.items() if key in absent and key in keys] if absent else []
+
+    def lasting(self, key: Key) -> Stretch | None:
+        """Return a stored segment, unless what is wanted of it must be copied out."""
+        return None if self.spilled or self.fleeting else self.stored.get(key)
 
     def damaged(self, fault: object) -> CorruptDataError:
         """Return the error that names this block."""
@@ -101,7 +117,7 @@ class OpenBlock:
         if content is None:
             found = [frame for frame in self.checked_frames(segment, segment.frames) if len(frame)]
             decoder = self.source.decoder(self.number, segment.coding)
-            content = None if decoder or self.spilled else self.stored.get(segment.key)
+            content = None if decoder else self.lasting(segment.key)
             try:
                 content = content or Stretch(frames.join_into(found, decoder, segment.raw_size).tobytes(), 0)
             except CorruptDataError as error:

@@ -82,7 +82,7 @@ def cut(block: OpenBlock, key: Key, choice: Choice) -> Cut:
             return Cut(block, block.content(segment), True, None, table, None, segment.types, tags)
         table, spread = covered
     decoder = block.source.decoder(block.number, segment.coding)
-    if not block.spilled and (stored := block.stored.get(key)):
+    if stored := block.lasting(key):
         return Cut(block, stored, False, decoder, table, spread, segment.types, tags)
     copy = Stretch(b"".join(block.checked_frames(segment, table)), 0)
     table[:, START] = np.cumsum(table[:, STORED]) - table[:, STORED]

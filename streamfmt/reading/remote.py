@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic
 
 import numpy as np
 
-from streamfmt.errors import NotFoundError
+from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
 from streamfmt.format.blocks import Segment
-from streamfmt.format.contents import Contents, chunk_path
+from streamfmt.format.contents import Contents
 from streamfmt.format.frames import START, STORED, Data
-from streamfmt.reading import catalog, downloads
+from streamfmt.reading import catalog, downloads, extents
 from streamfmt.reading.blocks import OpenBlock, Table
+from streamfmt.reading.downloads import Task
+from streamfmt.reading.extents import Extent
 from streamfmt.reading.source import Pending, Request, Source, T
-from streamfmt.storage.cache import Cache, Clock, Held, Wanted
+from streamfmt.storage.cache import Cache, Check, Clock, Held, Wanted
 from streamfmt.storage.store import Store
 
 # Neighbouring blocks share a request up to this size.
 _REQUEST_BYTES = 8 << 20
-_REQUEST_BLOCKS = 64
+
+# One request, or the blocks that a process keeps open for random access, take at most this part of a cache.
+_SMALL_PART = 8
 
 # Columns are downloaded apart only if that saves half of the bytes.
 _WHOLE_SHARE = 0.5
@@ -38,20 +43,8 @@ _SPILLED_GAP_BYTES = 128 << 10
 # In random access, this many reads in a row from one block look like a scan.
 _SCAN_READS = 4
 
-
-class _Range(NamedTuple):
-    """Bytes of a chunk, and their check."""
-
-    chunk: str
-    start: int
-    size: int
-    check: Callable[[Any], object]
-    times: tuple[float, ...] = ()
-
-    @property
-    def wanted(self) -> Wanted:
-        # A chunk's name is its content's hash, so an overwritten dataset cannot meet stale entries.
-        return Wanted(f"{self.chunk}-{self.start:x}-{self.size:x}", self.size, *self.times)
+# The sources that this process has read by index. They compete for their caches.
+_INDEXED: weakref.WeakValueDictionary[int, RemoteSource] = weakref.WeakValueDictionary()
 
 
 class RemoteSource(Source):
@@ -76,224 +69,208 @@ class RemoteSource(Source):
         return held.data.tobytes()
 
     def visit(self, request: Request, work: Callable[[int, OpenBlock], T]) -> Pending[list[T]]:
-        home, selective = self._homes(request), self._is_selective(request)
-        blocks = self._already_open(request)
-        ready, whole, tasks = [], [], []
-        for place, block in enumerate(blocks):
-            if block and all(key in block.stored or key not in block.segments for key in request.keys):
-                ready.append((place, block))
-            elif home[place] and not selective and not (block and block.spilled):
-                whole.append(place)
-            else:
-                tasks.append(
-                    ([place], functools.partial(self._open_part, request, place, block, home[place]))
-                )
-        tasks += [
-            (run, functools.partial(self._open_whole, request, run)) for run in self._runs(request, whole)
-        ]
+        if request.outlook is not None:
+            home, room = request.outlook.home.tolist(), 0
+        else:
+            fits = self._fits()
+            home = [self._is_scanned(request) or fits] * len(request.blocks)
+            room = self.cache.limit // (1 if fits else _SMALL_PART)
 
-        def serve(place: int, block: OpenBlock) -> tuple[int, T]:
+        def serve(place: int, block: OpenBlock) -> T:
             result = work(place, block)
-            if block.spilled:
-                block.release()
-            self._remember(block, request, self.cache.limit // (1 if self._fits else 8))
-            if request.outlook is not None and (times := self._times(request, place)):
-                request.outlook.holds[block] = max(times[0], request.outlook.holds.get(block, 0.0))
-            return place, result
+            self._remember(block, request, room)
+            return result
 
-        def run(places: list[int], open_blocks: Callable[[], list[OpenBlock]]) -> list[tuple[int, T]]:
-            return list(map(serve, places, open_blocks()))
-
-        sizes, cancelled = (
-            self.contents.blocks["size"],
-            request.outlook.cancelled if request.outlook else None,
-        )
-        futures = [
-            downloads.submit(
-                functools.partial(run, *task), sum(int(sizes[request.blocks[p]]) for p in task[0]), cancelled
-            )
-            for task in tasks
-        ]
-        return lambda: _in_order(itertools.starmap(serve, ready), futures)
+        return _Visit(self, request, home, serve).begin(self._already_open(request))
 
     def fetch_frames(self, block: OpenBlock, segment: Segment, table: Table) -> Sequence[Data]:
         order = np.argsort(table[:, START], kind="stable")
         order = order[table[order, STORED] > 0]
+        found: list[Data] = [b""] * len(table)
+        if not len(order):
+            return found
         starts = table[order, START].astype(np.int64)
         gaps = starts[1:] - starts[:-1] - table[order[:-1], STORED]
         runs = np.split(order, np.flatnonzero(gaps > (_SPILLED_GAP_BYTES if block.spilled else 0)) + 1)
         if len(runs) > _MANY_RANGES and table[:, STORED].sum() < _TINY_RANGE_BYTES * len(runs):
-            return block.check(self._add_segments(block, [segment], (), None, False)[0], table)
-        found: list[Data] = [b""] * len(table)
-        if len(order):
-            parts = [self._frames_range(block, segment, table[run]) for run in runs]
-            if block.spilled:
-                fetched: Sequence[Any] = self._download(parts)
-            else:
-                fetched = [held.data for held in self._fetch(parts, None)]
-            for run, data in zip(runs, fetched):
-                own = table[run]
-                cut = frames.slices(
-                    itertools.repeat(memoryview(data)), own[:, START] - own[0, START], own[:, STORED]
-                )
-                for place, frame in zip(run.tolist(), cut):
-                    found[place] = frame
+            [held] = self.fetch([Extent.of_frames(block, segment, segment.frames)])
+            return block.check(held.data, table)
+        parts = [Extent.of_frames(block, segment, table[run]) for run in runs]
+        if block.spilled:
+            fetched = extents.download(self.store, parts)
+        else:
+            fetched = [held.data.data for held in self.fetch(parts)]
+        for run, data in zip(runs, fetched):
+            own = table[run]
+            cut = frames.slices(itertools.repeat(data), own[:, START] - own[0, START], own[:, STORED])
+            for place, frame in zip(run.tolist(), cut):
+                found[place] = frame
         return found
 
-    @property
-    def _fits(self) -> bool:
-        return self.contents.stored_bytes < self.cache.limit
-
-    def _homes(self, request: Request) -> list[bool]:
-        """Tell for each block whether enough of it will be read to download whole segments."""
-        if request.outlook is not None:
-            return list(request.outlook.home.tolist())
-        block, reads = self._streak
-        self._streak = block, reads = request.blocks[-1], reads + 1 if block == request.blocks[0] else 1
-        return [self._fits or reads >= _SCAN_READS] * len(request.blocks)
-
-    def _is_selective(self, request: Request) -> bool:
-        columns = self.contents.columns
-        wanted = sum(columns[key].stored_bytes for key in request.keys)
-        return wanted < _WHOLE_SHARE * sum(column.stored_bytes for column in columns.values())
-
-    def _runs(self, request: Request, places: list[int]) -> list[list[int]]:
-        """Group blocks that lie side by side in a chunk."""
-        runs: list[list[int]] = []
-        end, size = None, 0
-        for place in places:
-            part = self._block_range(request, place)
-            size += part.size
-            if end != (part.chunk, part.start) or size > _REQUEST_BYTES or len(runs[-1]) == _REQUEST_BLOCKS:
-                runs.append([])
-                size = part.size
-            runs[-1].append(place)
-            end = (part.chunk, part.start + part.size)
-        return runs
-
-    def _open_whole(self, request: Request, places: list[int]) -> list[OpenBlock]:
-        numbers = [request.blocks[place] for place in places]
-        parts = [self._block_range(request, place) for place in places]
-        # Each worker checks the frames that it uses. If each checked whole blocks, all would hash everything.
-        on_disk = None if request.afresh else lambda place, data: self.check_header(numbers[place], data)
-        blocks = []
-        for number, held in zip(numbers, self._fetch(parts, _clock(request), on_disk)):
-            # A copy, so that the block does not keep its neighbours in memory.
-            data = held.data.data if held.cached or len(places) == 1 else memoryview(held.data.tobytes())
-            blocks.append(block := OpenBlock(self, number, data))
-            block.spilled = not held.cached and not downloads.keep_in_memory(block, block.size)
-        return blocks
-
-    def _open_part(
-        self, request: Request, place: int, block: OpenBlock | None, home: bool
-    ) -> list[OpenBlock]:
-        number, whole, clock = request.blocks[place], self._block_range(request, place), _clock(request)
-        check = functools.partial(self.check_block if request.afresh else self.check_header, number)
-        if held := self.cache.peek(whole.wanted, clock, lambda _, data: check(data)):
-            self._count([held])
-            return [OpenBlock(self, number, held.data.data)]
-        if block is None:
-            size = int(self.contents.blocks["header_size"][number])
-            header = whole._replace(size=size, check=functools.partial(self.check_header, number))
-            block = OpenBlock(self, number, memoryview(self._fetch([header], clock)[0].data.tobytes()))
-        if home and not block.spilled:
-            lacking = [
-                s for key, s in block.segments.items() if key in request.keys and key not in block.stored
-            ]
-            self._add_segments(block, lacking, whole.times, clock, request.afresh)
-        return [block]
-
-    def _add_segments(
+    def fetch(
         self,
-        block: OpenBlock,
-        segments: list[Segment],
-        times: tuple[float, ...],
-        clock: Clock | None,
-        afresh: bool,
-    ) -> list[memoryview]:
-        """Fetch whole segments, and let the block keep them if there is room."""
-        parts = [
-            self._frames_range(block, segment, segment.frames)._replace(times=times) for segment in segments
-        ]
-        fetched = self._fetch(parts, clock, None if afresh else lambda place, data: None)
-        for segment, held in zip(segments, fetched):
-            if held.cached or downloads.keep_in_memory(block, segment.size):
-                block.keep([segment], held.data.data, segment.start)
-            else:
-                block.spilled = True
-        return [held.data.data for held in fetched]
-
-    def _block_range(self, request: Request, place: int) -> _Range:
-        number = request.blocks[place]
-        chunk, start = self.contents.place_of(number)
-        size, check = int(self.contents.blocks["size"][number]), functools.partial(self.check_block, number)
-        return _Range(self.contents.chunk_name(chunk), start, size, check, self._times(request, place))
-
-    def _frames_range(self, block: OpenBlock, segment: Segment, table: Table) -> _Range:
-        """Return the range from the first of these frames to the last."""
-        chunk, start = self.contents.place_of(block.number)
-        first, end = (
-            (int(table[0, START]), int(table[-1, START] + table[-1, STORED])) if len(table) else (0, 0)
-        )
-        check = functools.partial(block.check, table=table, start=first)
-        return _Range(self.contents.chunk_name(chunk), start + segment.start + first, end - first, check)
-
-    def _times(self, request: Request, place: int) -> tuple[float, ...]:
-        times = request.outlook.times if request.outlook else None
-        return () if times is None else tuple(times[place].tolist())
-
-    def _fetch(
-        self, parts: list[_Range], clock: Clock | None, on_disk: Callable[[int, Any], object] | None = None
+        parts: Sequence[Extent],
+        times: Sequence[Sequence[float]] | None = None,
+        clock: Clock | None = None,
+        on_disk: Check | None = None,
+        *,
+        insist: bool = True,
     ) -> list[Held]:
-        """Return the ranges through the cache. `on_disk` replaces their checks for what is already there."""
-
-        def check(place: int, data: Any) -> None:
-            parts[place].check(data) if on_disk is None else on_disk(place, data)
-
-        wanted = [part.wanted for part in parts]
-        held = self.cache.fetch(
-            wanted, lambda places: self._download([parts[p] for p in places]), clock, check
+        """Return extents through the cache. `on_disk` replaces their checks for what is already there."""
+        fetched = self.cache.fetch(
+            list(map(Extent.wanted, parts, times or itertools.repeat(()))),
+            lambda places: extents.download(self.store, [parts[place] for place in places]),
+            clock,
+            on_disk or (lambda place, data: parts[place].check(data)),
+            insist=insist,
         )
-        self._count(held)
-        return held
+        self.count(fetched)
+        return fetched
 
-    def _download(self, parts: list[_Range]) -> list[memoryview]:
-        """Return ranges of one chunk, checked. Those that touch share a request."""
-        runs: list[list[_Range]] = []
-        for part in parts:
-            if not runs or runs[-1][-1].start + runs[-1][-1].size != part.start:
-                runs.append([])
-            runs[-1].append(part)
-        return [data for run in runs for data in self._request(run)]
-
-    def _request(self, run: list[_Range]) -> list[memoryview]:
-        name, start = chunk_path(run[0].chunk), run[0].start
-
-        def split(data: bytes) -> list[memoryview]:
-            return [memoryview(data)[part.start - start :][: part.size] for part in run]
-
-        def check(data: bytes) -> None:
-            for part, own in zip(run, split(data)):
-                part.check(own)
-
-        try:
-            return split(self.store.read(name, start, run[-1].start + run[-1].size, check=check))
-        except NotFoundError:
-            raise catalog.missing(self.store, name) from None
-
-    def _count(self, fetched: list[Held]) -> None:
+    def count(self, fetched: Sequence[Held]) -> None:
+        """Note which of these the cache had."""
         with self._open.lock:
             self._open.counts.update("cache_hits" if held.hit else "cache_misses" for held in fetched)
 
+    def _fits(self) -> bool:
+        """Tell whether all that is read by index can stay. If not, whole blocks would evict each other."""
+        _INDEXED[id(self)] = self
+        rivals = (reference() for reference in _INDEXED.valuerefs())  # a copy, which no thread can disturb
+        sizes = {
+            rival.contents.fingerprint: rival.contents.stored_bytes
+            for rival in rivals
+            if rival is not None and rival.cache.folder == self.cache.folder
+        }
+        limit = self.cache.limit
+        return sum(sizes.values()) < (min(limit, downloads.MEMORY_BYTES) if self.cache.trouble else limit)
 
-def _clock(request: Request) -> Clock | None:
-    return None if request.outlook is None else request.outlook.clock
+    def _is_scanned(self, request: Request) -> bool:
+        block, reads = self._streak
+        self._streak = block, reads = request.blocks[-1], reads + 1 if block == request.blocks[0] else 1
+        return reads >= _SCAN_READS
 
 
-def _in_order(ready: Iterator[tuple[int, T]], futures: list[Future[list[tuple[int, T]]]]) -> list[T]:
-    try:
-        results = dict(itertools.chain(ready, itertools.chain.from_iterable(f.result() for f in futures)))
-    finally:
-        for future in futures:
-            future.cancel()
-    return [results[place] for place in range(len(results))]
+class _Visit(Generic[T]):
+    """One request: opens each of its blocks in the cheapest way, and lets it go when its time is up."""
+
+    def __init__(
+        self, source: RemoteSource, request: Request, home: list[bool], work: Callable[[int, OpenBlock], T]
+    ) -> None:
+        """`home` tells for each block whether enough of it will be read to download whole segments."""
+        self._source, self._request, self._home, self._work = source, request, home, work
+        self._outlook = outlook = request.outlook
+        self._end = outlook.end if outlook else None
+        times = outlook.times if outlook else None
+        self._times: list[Sequence[float]] = [()] * len(home) if times is None else times.tolist()
+        self._results: dict[int, T] = {}
+
+    def begin(self, blocks: list[OpenBlock | None]) -> Pending[list[T]]:
+        """`blocks` are those that are open already."""
+        source, request, outlook = self._source, self._request, self._outlook
+        columns, sizes = source.contents.columns, source.contents.blocks["size"]
+        wanted = sum(columns[key].stored_bytes for key in request.keys)
+        selective = wanted < _WHOLE_SHARE * sum(column.stored_bytes for column in columns.values())
+        ready, whole, tasks = [], [], []
+        for place, block in enumerate(blocks):
+            if block and not block.lacking(request.keys):
+                ready.append((place, block))
+            elif self._home[place] and not selective and not (block and block.spilled):
+                whole.append(place)
+            else:
+                size = int(sizes[request.blocks[place]])
+                tasks.append(Task(functools.partial(self._open_part, place, block), size))
+        parts = [Extent.of_block(source, request.blocks[place]) for place in whole]
+        limit = source.cache.limit
+        most = (
+            min(_REQUEST_BYTES, limit // _SMALL_PART)
+            if limit and not source.cache.trouble
+            else _REQUEST_BYTES
+        )
+        for run in extents.join(parts, most):
+            size = sum(part.size for part in parts[run])
+            tasks.append(Task(functools.partial(self._open_whole, whole[run], parts[run]), size))
+        if outlook is not None and self._end is not None:
+            # The blocks that are done with make room for the new ones, so they come first.
+            with contextlib.suppress(
+                CorruptDataError
+            ):  # `finish` meets it again, where the caller expects it
+                while ready:
+                    self._serve(*ready[-1])
+                    ready.pop()
+            outlook.holds.expire(self._end, source)
+        due = (
+            outlook.due
+            if outlook and outlook.hopeful and not (request.afresh or source.cache.trouble)
+            else None
+        )
+        job = downloads.Job(tasks, outlook.cancelled if outlook else None, due)
+
+        def finish() -> list[T]:
+            with job:
+                for place, block in ready:
+                    self._serve(place, block)
+                job.wait()
+            return [self._results[place] for place in range(len(self._home))]
+
+        return finish
+
+    def _serve(self, place: int, block: OpenBlock) -> None:
+        block.fleeting |= self._end is not None
+        self._results[place] = self._work(place, block)
+        if block.spilled:
+            block.release()
+        if self._outlook is not None and self._times[place]:
+            # A block that only lends a few rows is not worth its room in the cache.
+            until = self._times[place][0] if self._home[place] or not block.stored else 0.0
+            self._outlook.holds.keep(block, until, self._end)
+
+    def _clock(self, places: Sequence[int]) -> Clock | None:
+        """Return the time at which the cache should judge what can give way to these blocks."""
+        clock = self._outlook.clock if self._outlook else None
+        if clock is None or self._end is None:
+            return clock
+        first_done = min(self._times[place][0] for place in places)
+        return clock._replace(now=max(clock.now, min(self._end, first_done - 1)))
+
+    def _check_on_disk(self, place: int, data: Any) -> None:
+        # Each worker checks the frames that it uses. If each checked whole blocks, all would hash everything.
+        check = self._source.check_block if self._request.afresh else self._source.check_header
+        check(self._request.blocks[place], data)
+
+    def _open_whole(self, places: list[int], parts: list[Extent], insist: bool) -> None:
+        fetched = self._source.fetch(
+            parts,
+            [self._times[place] for place in places],
+            self._clock(places),
+            lambda number, data: self._check_on_disk(places[number], data),
+            insist=insist,
+        )
+        for place, held in zip(places, fetched):
+            # A copy, so that the block does not keep its neighbours in memory.
+            data = held.data.data if held.cached or len(places) == 1 else memoryview(held.data.tobytes())
+            block = OpenBlock(self._source, self._request.blocks[place], data)
+            block.spilled = not held.cached and not downloads.keep_in_memory(block, block.size)
+            self._serve(place, block)
+
+    def _open_part(self, place: int, block: OpenBlock | None, insist: bool) -> None:
+        source, number, home = self._source, self._request.blocks[place], self._home[place]
+        times, clock = self._times[place], self._clock([place])
+        # The times of a stray row say nothing about the block that lends it.
+        whole = Extent.of_block(source, number).wanted(times)
+        held = source.cache.peek(
+            whole, clock if home else None, lambda _, data: self._check_on_disk(place, data)
+        )
+        if held:
+            source.count([held])
+            block = OpenBlock(source, number, held.data.data)
+        elif block is None:
+            [held] = source.fetch([Extent.of_header(source, number)], [times], clock, insist=insist)
+            block = OpenBlock(source, number, memoryview(held.data.tobytes()))
+        if home and not block.spilled and (lacking := block.lacking(self._request.keys)):
+            parts = [Extent.of_frames(block, segment, segment.frames) for segment in lacking]
+            on_disk: Check | None = None if self._request.afresh else lambda number, data: None
+            fetched = source.fetch(parts, [times] * len(parts), clock, on_disk, insist=insist)
+            for segment, held in zip(lacking, fetched):
+                block.keep([segment], held.data.data, segment.start)
+                block.spilled |= not held.cached and not downloads.keep_in_memory(block, segment.size)
+        self._serve(place, block)

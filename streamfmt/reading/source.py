@@ -34,6 +34,36 @@ _RECENT_BLOCKS = 1024
 _RECENT_BYTES = 256 << 20
 
 
+class Holds:
+    """Keeps the blocks of a plan open until their time is up."""
+
+    def __init__(self) -> None:
+        self._until: dict[Source, dict[OpenBlock, float]] = {}
+
+    def keep(self, block: OpenBlock, until: float, now: float | None) -> None:
+        """Hold a block up to that time at least. One whose time is up `now` is let go."""
+        own = self._until.setdefault(block.source, {})
+        own[block] = until = max(until, own.get(block, until))
+        if now is not None and until <= now:
+            self._drop(own, block)
+
+    def expire(self, now: float, source: Source | None = None) -> None:
+        """Let go of the blocks whose time is up, or only of one source's."""
+        for own in self._until.copy().values() if source is None else [self._until.get(source, {})]:
+            for block in [block for block, until in own.copy().items() if until <= now]:
+                self._drop(own, block)
+
+    def clear(self) -> None:
+        """Hold nothing."""
+        self._until.clear()
+
+    @staticmethod
+    def _drop(own: dict[OpenBlock, float], block: OpenBlock) -> None:
+        own.pop(block, None)
+        if block.fleeting:
+            block.release()
+
+
 @dataclass(frozen=True)
 class Outlook:
     """What a reader that follows a plan knows of its rows' future. It changes no result."""
@@ -43,9 +73,15 @@ class Outlook:
     #: [rows, 2]: when, on `clock`, the row's block is done with, and when it is needed again.
     times: NDArray[np.float64] | None = None
     clock: Clock | None = None
-    #: Keeps blocks open until their time is up, for as long as the plan is followed.
-    holds: dict[OpenBlock, float] = field(default_factory=dict)
+    #: When the last of the rows is read, if the cache has no room for old and new blocks at once. Rows are
+    #: then copied out, so that a block that is done with by then can give way.
+    end: float | None = None
+    #: Whether the open blocks should fit, so that a cache that is full will soon have room.
+    hopeful: bool = False
+    holds: Holds = field(default_factory=Holds)
     cancelled: threading.Event | None = None
+    #: Set once someone waits for the rows.
+    due: threading.Event | None = None
 
     def __getitem__(self, rows: Any) -> Outlook:
         return replace(self, home=self.home[rows], times=None if self.times is None else self.times[rows])

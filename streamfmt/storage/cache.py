@@ -25,7 +25,7 @@ from streamfmt.storage.locks import Handle
 from streamfmt.storage.maps import Bytes
 from streamfmt.storage.space import EMPTY_SIZE, KEY, LEDGER, LOCK, Plan, Space
 
-__all__ = ["Cache", "Clock", "Held", "Usage", "Wanted"]
+__all__ = ["Cache", "Check", "Clock", "Held", "NoRoom", "Usage", "Wanted"]
 
 Buffer = bytes | bytearray | memoryview | Bytes
 Download = Callable[[list[int]], Sequence[Buffer]]
@@ -46,6 +46,10 @@ class Held(NamedTuple):
     data: Bytes
     cached: bool
     hit: bool
+
+
+class NoRoom(Exception):
+    """The cache is full of entries in use, and the caller would rather come back than go without it."""
 
 
 class Usage(NamedTuple):
@@ -96,11 +100,14 @@ class Cache:
         download: Download,
         clock: Clock | None = None,
         check: Check | None = None,
+        *,
+        insist: bool = True,
     ) -> list[Held]:
         """Return each entry, from disk, from another's download, or from `download`.
 
         `download(numbers)` returns the verified bytes of those positions in `wanted`; it may be called more
         than once. `check(number, data)` raises CorruptDataError to have an entry on disk fetched again.
+        Without `insist`, entries in use that leave no room raise NoRoom.
         """
         clock = _plain(clock)
         wanted = [_checked(one) for one in wanted]
@@ -124,7 +131,7 @@ class Cache:
             missing = [one for one in missing if one.key not in held]
             plan = Plan()
             try:
-                self._plan(plan, hits, missing, clock)
+                self._plan(plan, hits, missing, clock, insist)
                 load(plan.reserved + plan.refused)
                 self._keep(plan, held)
             finally:
@@ -200,7 +207,9 @@ class Cache:
         self.discard(wanted.key)
         return None
 
-    def _plan(self, plan: Plan, hits: list[Wanted], missing: list[Wanted], clock: Clock | None) -> None:
+    def _plan(
+        self, plan: Plan, hits: list[Wanted], missing: list[Wanted], clock: Clock | None, insist: bool = True
+    ) -> None:
         limit = self.limit
         smallest = min((one.size for one in hits + missing), default=limit)
         try:
@@ -217,6 +226,8 @@ class Cache:
             return
         if plan.refused:
             size = next(one.size for one in missing if one.key == plan.refused[0])
+            if not insist and size + EMPTY_SIZE <= limit:
+                raise NoRoom
             why = "has no room for" if size + EMPTY_SIZE > limit else "is too full of blocks in use to take"
             self.trouble = (
                 f"The cache in {self.folder}, limited to {format_size(limit)}, {why} a block of "
