@@ -95,6 +95,6 @@ def test_f5_a_small_cache_holds_its_limit_through_ten_epochs(s3):
     assert len({str(order) for order in orders}) == 10
     for epochs in results:
         assert all(epoch["disk"] <= limit for epoch in epochs)
-        # [epochs, processes]. What is in flight varies, but a leak of two samples an epoch lifts the floor.
+        # [epochs, processes]. What is in flight varies, but samples that are kept would lift the floor.
         memory = np.array([epoch["memory"] for epoch in epochs])
         assert (memory[7:].min(axis=0) < memory[1:4].max(axis=0) + 64 * MB).all(), memory // MB

@@ -20,7 +20,6 @@ from streamfmt.loader.parcels import Columns, Parcel
 from streamfmt.loader.plan import Span
 from streamfmt.loader.seeding import seeded
 from streamfmt.order.permutation import Ints, derive, permute
-from streamfmt.reading.source import Outlook
 
 # These say nothing about one sample: skipping would hide an outage, damage or a missing part of the program.
 _NEVER_SKIPPED = (StorageError, CorruptDataError, UnknownCodecError, MissingExtraError, MemoryError)
@@ -53,6 +52,9 @@ class Builder:
     def __init__(self, blend: Blend, batching: Batching, threads: int) -> None:
         self._blend, self._batching = blend, batching
         self._by_column = not blend.transformed and batching.collate_fn is None
+        self._infallible = self._by_column and blend.schema.plain
+        # A daemon thread that is inside torch when Python exits aborts the process.
+        self._in_background = self._infallible and not _lists_tensors(blend)
         self._ahead = ReadAhead[Columns | _Window](blend, threads)
         self._parcels: Iterator[Parcel] = iter(())
         self._in_hand = 0  # parcels that the latest window still gives
@@ -71,7 +73,7 @@ class Builder:
             (edges[first], edges[last], functools.partial(self._finish, span, slice(first, last)))
             for first, last in itertools.pairwise(cuts)
         ]
-        self._ahead.add(span.sources, span.indices, Outlook(span.home, span.times, span.clock), windows)
+        self._ahead.add(span.sources, span.indices, span.outlook, windows)
 
     def wait(self, timeout: float) -> bool:
         """Wait for the next step's bytes, and tell whether they came in time."""
@@ -82,6 +84,10 @@ class Builder:
         seconds = 0.0
         if not self._in_hand:
             window, seconds = self._ahead.take()
+            if isinstance(window, _Window) and self._infallible:
+                began = time.perf_counter()
+                window = self._columns(window)
+                seconds += time.perf_counter() - began
             if isinstance(window, Columns):
                 self._parcels, self._in_hand = iter([Parcel(window)]), 1
             else:
@@ -108,16 +114,15 @@ class Builder:
         self._parcels = iter(())
 
     def _finish(self, span: Span, steps: slice, rows: Blended) -> Columns | _Window:
-        """On a decoding thread, build the batches if that takes none of the user's code."""
-        if self._by_column and self._blend.schema.plain:
-            return self._columns(span, rows, span.sizes[steps].tolist())
-        return _Window(span, steps, rows)
+        """On a decoding thread, build the batches if that takes neither torch nor the user's code."""
+        window = _Window(span, steps, rows)
+        return self._columns(window) if self._in_background else window
 
-    def _columns(self, span: Span, rows: Blended, sizes: list[int]) -> Columns:
-        schema = self._blend.schema
+    def _columns(self, window: _Window) -> Columns:
+        (span, steps, rows), schema = window, self._blend.schema
         if span.by_source and (rows.sources == rows.sources[0]).all():
             schema = self._blend.schema_of([self._blend.views[rows.sources[0]]])
-        return Columns.of(rows, schema, sizes)
+        return Columns.of(rows, schema, span.sizes[steps].tolist())
 
     def _step_by_step(self, window: _Window) -> Iterator[Parcel]:
         span, steps, rows = window
@@ -126,7 +131,7 @@ class Builder:
             parcel, began = Parcel([]), time.perf_counter()
             with seeded(derive("transform", self._batching.seed, span.epoch, position, span.rank)):
                 if self._by_column:
-                    parcel.batches = self._careful_columns(span, rows, parcel)
+                    parcel.batches = self._careful_columns(window, parcel)
                 else:
                     samples = [self._sample(rows, row, parcel)[1] for row in range(start, start + size)]
                     parcel.batches = [self._collate(samples, rows, start, parcel)]
@@ -136,14 +141,14 @@ class Builder:
             start += size
             yield parcel
 
-    def _careful_columns(self, span: Span, rows: Blended, parcel: Parcel) -> Columns:
+    def _careful_columns(self, window: _Window, parcel: Parcel) -> Columns:
         """Return one step whose values may fail to decode, as an image may."""
         try:
-            return self._columns(span, rows, [len(rows)])
+            return self._columns(window)
         except Exception:  # noqa: BLE001 - one at a time, the samples tell which it was
-            pass
+            rows = window.rows
         indices = np.array([self._sample(rows, row, parcel)[0] for row in range(len(rows))])
-        return self._columns(span, self._blend.fetch(rows.sources, indices), [len(rows)])
+        return self._columns(window._replace(rows=self._blend.fetch(rows.sources, indices)))
 
     def _sample(self, rows: Blended, row: int, parcel: Parcel) -> tuple[int, Any]:
         """Return the index and the sample that fill a row: its own, or a stand-in if that is skipped."""
@@ -185,3 +190,15 @@ class Builder:
             raise blame(error, f"{where} collate_fn failed") from error
         parcel.counts["transform_seconds"] += time.perf_counter() - began
         return batch
+
+
+def _lists_tensors(blend: Blend) -> bool:
+    """Tell whether a batch may hold a stored tensor on its own, and not stacked with the others."""
+    schema = blend.schema
+    return any(
+        kind.kind == "tensor"
+        for reader in blend.readers
+        for key, column in reader.root.columns.items()
+        if key in schema.columns and (schema.columns[key] is None or schema.form == "mixed")
+        for kind in column.types
+    )

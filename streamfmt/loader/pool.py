@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from streamfmt.errors import StallError, WorkerError
@@ -135,7 +135,8 @@ class Pool:
         self.close = weakref.finalize(self, _end, self._links, os.getpid())
         try:
             for number in range(job.workers):
-                self._links.append(_Link(context, job, number, prefetch))
+                with _interrupt_deferred():
+                    self._links.append(_Link(context, job, number, prefetch))
             # Only now, so that no worker is forked beside these threads.
             for link in self._links:
                 link.start(unpack)
@@ -188,6 +189,22 @@ def stall(timeout: float, who: str) -> StallError:
         f"No batch came from {who} within timeout={timeout:g} s. Look for a transform that hangs or a store "
         "that is slow, or raise timeout."
     )
+
+
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back. In the hooks around a fork, Python would drop it and leave their locks held."""
+    handler, pending = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            handler(*pending[0])
 
 
 def _death(worker: int, process: Any) -> WorkerError:

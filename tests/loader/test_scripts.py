@@ -81,21 +81,29 @@ def test_ctrl_c_interrupts_the_training_process_alone(run):
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
         batches = start(num_workers=2, persistent_workers=True, multiprocessing_context="fork")
+        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
         try:
             print(flush=True)
             next(batches)
         except KeyboardInterrupt:
-            print("interrupted")
+            print("while waiting")
+        try:
+            start(num_workers=2, multiprocessing_context="fork")
+        except KeyboardInterrupt:
+            print("while forking")
     """)
     workers = list(map(int, process.stdout.readline().split()))
     os.killpg(process.pid, signal.SIGINT)
-    assert (*process.communicate(), process.returncode) == ("interrupted\n", "", 0)
+    assert (*process.communicate(), process.returncode) == ("while waiting\nwhile forking\n", "", 0)
     assert len(workers) == 2
     assert not running(workers)
 
 
 def test_a_program_exits_quietly_with_passes_under_way(run, tmp_path):
-    store(tmp_path / "ragged", (torch.zeros(number % 5, 2) for number in range(30_000)))
+    store(
+        tmp_path / "ragged",
+        (torch.zeros(1 + number % 5, 2, dtype=torch.bfloat16) for number in range(30_000)),
+    )
     process = run("""
         hanging = start(num_workers=2, multiprocessing_context="fork")
         ragged = sf.StreamingDataset("ragged")
@@ -103,7 +111,7 @@ def test_a_program_exits_quietly_with_passes_under_way(run, tmp_path):
             iter(sf.StreamingDataLoader(ragged, 500, num_workers=count, multiprocessing_context="fork"))
             for count in (2, 0)
         ]
-        for batches in busy * 2:
+        for batches in busy * 8:
             next(batches)
     """)
     output, errors = process.communicate()
