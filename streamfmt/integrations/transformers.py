@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch.distributed
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from streamfmt.datasets.packing import MASK, POSITIONS
+from streamfmt.datasets.packed_rows import MASK, POSITIONS
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import ColumnError, OptionError, StateError, StreamfmtWarning
 from streamfmt.integrations._evaluation import EvaluationLoader
@@ -128,18 +129,24 @@ class StreamingTrainerMixin(_Host):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate or predict, counting each sample once."""
-        if isinstance(dataloader, EvaluationLoader):
-            # The Trainer puts its own function back after the loop.
-            self.gather_function = functools.partial(
-                dataloader.gather,
-                loss_rows=self.args.eval_batch_size,
-                as_objects=self.args.eval_use_gather_object,
-            )
+        loop = functools.partial(super().evaluation_loop, dataloader, *args, **kwargs)
+        if not isinstance(dataloader, EvaluationLoader):
+            return loop()
+        settings, averaged = self.args, self.args.average_tokens_across_devices
+        self.gather_function = functools.partial(
+            dataloader.gather, loss_rows=settings.eval_batch_size, as_objects=settings.eval_use_gather_object
+        )
+        # Averaged over the ranks, a loss would count the repeats' tokens, and for a model that does not
+        # divide by the tokens it would come out multiplied by the number of ranks.
+        if settings.world_size > 1 and self.__parallel("tp", "cp", "sp") == 1:
+            settings.average_tokens_across_devices = False
         try:
-            return super().evaluation_loop(dataloader, *args, **kwargs)
-        except BaseException:
-            self.gather_function = self.accelerator.gather_for_metrics
-            raise
+            return loop()
+        finally:
+            settings.average_tokens_across_devices = averaged
+            self.gather_function = functools.partial(
+                self.accelerator.gather_for_metrics, use_gather_object=settings.eval_use_gather_object
+            )
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         resuming = kwargs.get("resume_from_checkpoint") and isinstance(self.train_dataset, SampleSequence)
@@ -202,7 +209,7 @@ class StreamingTrainerMixin(_Host):
     def __loader(self, dataset: SampleSequence, description: str, **own: Any) -> StreamingDataLoader:
         args, sharing = self.args, self.__sharing()
         self.__check_columns(dataset)
-        options = {
+        options: dict[str, Any] = {
             "seed": args.seed if args.data_seed is None else args.data_seed,
             "collate_fn": self._get_collator_with_removed_columns(self.data_collator, description),
             "num_workers": args.dataloader_num_workers,
@@ -218,8 +225,11 @@ class StreamingTrainerMixin(_Host):
 
     def __sharing(self) -> int:
         """Return how many consecutive processes work on the same batch."""
-        hooks = [getattr(self, name, lambda: 1) for name in ("get_tp_size", "get_cp_size")]
-        return int(hooks[0]() * hooks[1]())
+        return self.__parallel("tp", "cp")
+
+    def __parallel(self, *kinds: str) -> int:
+        """Return the size of some kinds of model parallelism together. Older releases know fewer."""
+        return math.prod(getattr(self, f"get_{kind}_size", lambda: 1)() for kind in kinds)
 
     def __rank_batch(self, batch_size: int) -> int:
         ranks = self.args.world_size // self.__sharing() if self.accelerator.split_batches else 1

@@ -62,7 +62,7 @@ def fit(folder, resume=None, **options):
     model = Recorder(seed=bool(resume))
     train = toy.training_loader(folder, num_workers=0 if resume else 2, persistent_workers=not resume)
     validation = sf.StreamingDataLoader(sf.StreamingDataset(folder / "data"), 10)
-    trainer = make_trainer(max_epochs=3, val_check_interval=6, **options)
+    trainer = make_trainer(**{"max_epochs": 3, "val_check_interval": 6} | options)
     trainer.fit(model, train, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
     return {"weights": toy.weights_of(model), "trained": model.trained, "validated": model.validated}
 
@@ -78,6 +78,9 @@ def main(folder):
     findings = {None: fit(folder, callbacks=callbacks)}
     for stop, file in CHECKPOINTS.items():
         findings[stop] = fit(folder, file)
+    fit(folder, max_steps=17, callbacks=[ModelCheckpoint(folder / "cut", every_n_train_steps=17, **common)])
+    findings["stopped by max_steps"] = fit(folder, "cut/17", max_epochs=-1, max_steps=39)
+    findings["last batch, by max_steps"] = fit(folder, "batch/26", max_epochs=-1, max_steps=39)
 
     dataset, model = sf.StreamingDataset(folder / "data"), Recorder()
     make_trainer().validate(model, sf.StreamingDataLoader(dataset, 10, num_workers=2), verbose=False)

@@ -13,6 +13,8 @@ STOPS = {
     "after a validation": 19,
     "last batch": 26,
     "epoch end": 13,
+    "stopped by max_steps": 17,
+    "last batch, by max_steps": 26,
 }
 
 

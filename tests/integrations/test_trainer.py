@@ -7,14 +7,13 @@ import os
 import numpy as np
 import pytest
 import torch
-import transformers
 from transformers import Trainer, TrainerCallback
 
 import streamfmt as sf
 from streamfmt.errors import ColumnError, OptionError, StateError
 from streamfmt.integrations.transformers import StreamingTrainer, StreamingTrainerMixin
 from tests.integrations import toy
-from tests.integrations.toy_trainers import Recorder, arguments, classifier
+from tests.integrations.toy_trainers import Recorder, arguments, classifier, language_model
 
 pytestmark = pytest.mark.filterwarnings("error::streamfmt.StreamfmtWarning")
 
@@ -122,9 +121,7 @@ def test_a_mixture_of_packed_views_trains_a_language_model(tmp_path):
             writer.write({"tokens": np.arange(length, dtype=np.uint8) % 7})
     documents = sf.StreamingDataset(tmp_path / "documents")
     mix = sf.CombinedStreamingDataset([documents[:30].pack(16), documents[30:].pack(16)], [0.5, 0.5])
-    model = transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=1)
-    )
+    model = language_model()
     args = arguments(tmp_path, max_steps=20, learning_rate=0.03, per_device_eval_batch_size=64)
     with pytest.raises(ColumnError, match=r"no input among the columns \['tokens', 'position_ids'\].*map"):
         StreamingTrainer(model, args, train_dataset=mix).train()

@@ -1,7 +1,13 @@
 """Tiny transformers models, and Trainers that tell which samples they trained on."""
 
 import transformers
-from transformers import BertConfig, BertForSequenceClassification, TrainingArguments
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    TrainingArguments,
+)
 
 from streamfmt.integrations.transformers import StreamingTrainer
 
@@ -13,6 +19,16 @@ def classifier(seed=0, dropout=0.0):
     return BertForSequenceClassification(
         BertConfig(vocab_size=32, max_position_embeddings=8, **size, **noise)
     )
+
+
+def language_model():
+    transformers.set_seed(0)
+    config = GPT2Config(vocab_size=32, n_positions=16, n_embd=16, n_layer=1, n_head=1, initializer_range=0.2)
+    return GPT2LMHeadModel(config)
+
+
+def as_text(sample):
+    return {"input_ids": sample["input_ids"], "labels": sample["input_ids"]}
 
 
 def arguments(folder, kind=TrainingArguments, **options):
