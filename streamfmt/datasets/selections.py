@@ -59,7 +59,6 @@ class Selection:
         """Return disjoint parts of whole, random blocks, near to these sizes. There must be enough blocks."""
         sizes = self.layout.sizes
         line = self._shuffled_blocks(seed)
-        line = line[sizes[line] > 0]
         middles = np.cumsum(sizes[line]) - (sizes[line] + 1) // 2
         begin, parts = 0, []
         for number, target in enumerate(np.cumsum(counts).tolist()):
@@ -73,8 +72,9 @@ class Selection:
         return parts
 
     def _shuffled_blocks(self, seed: int) -> Ints:
-        count = len(self.layout.sizes)
-        return permute(np.arange(count), count, derive("split blocks", seed))
+        # Empty blocks take no part, so an append does not change the split of a slice that ends before it.
+        blocks = np.flatnonzero(self.layout.sizes)
+        return blocks[permute(np.arange(len(blocks)), len(blocks), derive("split blocks", seed))]
 
     def _portion(self, firsts: Ints, sizes: Ints, key: int | None) -> Selection:
         portion = _Portion(self, firsts, sizes, 1, key)
@@ -92,7 +92,7 @@ class _Portion(Selection):
         super().__init__(Layout(sizes))
         if isinstance(parent, _Portion) and key is None:  # so that slices of slices never pile up
             firsts, step = parent._firsts + firsts * parent._step, step * parent._step
-            parent, key = parent._parent, parent._key
+            key, parent = parent._key, parent._parent
         self._parent: Selection = parent
         self._firsts: Ints = firsts
         self._step: int = step

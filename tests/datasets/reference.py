@@ -42,7 +42,8 @@ class View(NamedTuple):
     def split(self, fractions, seed, by, part):
         counts = _counts(fractions, len(self.samples))
         members = [[i for i, (own, _) in enumerate(self.samples) if own == b] for b in range(self.blocks)]
-        line = [permute(i, self.blocks, derive("split blocks", seed)) for i in range(self.blocks)]
+        filled = [block for block in range(self.blocks) if members[block]]
+        line = [filled[permute(i, len(filled), derive("split blocks", seed))] for i in range(len(filled))]
         parts = (
             _by_sample(members, line, counts, seed) if by == "sample" else _by_block(members, line, counts)
         )
@@ -92,7 +93,7 @@ def _by_sample(members, line, counts, seed):
 
 
 def _by_block(members, line, counts):
-    left, before, parts = [members[block] for block in line if members[block]], 0, []
+    left, before, parts = [members[block] for block in line], 0, []
     for number, count in enumerate(counts):
         later, own = sum(other > 0 for other in counts[number + 1 :]), []
         while (count and not own) or (

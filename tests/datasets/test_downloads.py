@@ -1,10 +1,12 @@
 """Views keep their blocks' locality: what a real S3 server sends, counted by a proxy."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import streamfmt as sf
-from tests.datasets.stock import loaded
+from tests.datasets.stock import documents, loaded
 from tests.support.folders import write
 
 
@@ -39,6 +41,17 @@ def test_four_nodes_download_a_packed_dataset_about_once(s3, proxy, tmp_path, me
         total += sum(int(batch["tokens"][: len(batch["tokens"]) - loader.padding].sum()) for batch in loader)
     assert total == tokens.sum(dtype=np.int64)
     assert size <= proxy.bytes_served <= 1.15 * size
+
+
+def test_packed_sequences_outlive_damage_in_the_cache(s3, proxy, fresh_cache):
+    write(s3, documents(600), block_bytes=4096, compression=None)
+    expected = loaded(opened(s3, proxy).pack(50), shuffle=True)
+    for path in filter(Path.is_file, fresh_cache.rglob("*-*-*")):
+        data = path.read_bytes()
+        path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    proxy.reset()
+    assert loaded(opened(s3, proxy).pack(50), shuffle=True) == expected
+    assert any("/chunks/" in request.path for request in proxy.log)
 
 
 def test_a_label_column_beside_images_downloads_little(photos, proxy):

@@ -135,6 +135,13 @@ def test_a_split_by_block_keeps_blocks_whole_and_no_part_empty(tmp_path):
     assert [len({n // 10 for n in part}) for part in parts] == [1, 13, 6]
 
 
+@pytest.mark.parametrize("by", ["sample", "block"])
+def test_an_append_does_not_change_the_split_of_the_samples_before_it(tmp_path, by):
+    before = numbers(tmp_path / "d", 100, chunk_size=7)
+    after = numbers(tmp_path / "d", 50, 100, chunk_size=7, mode="append")
+    assert list(after[:100].split([0.3, 0.7], by=by)[0]) == list(before.split([0.3, 0.7], by=by)[0])
+
+
 def test_filter_decodes_only_the_columns_that_it_names(tmp_path):
     samples = [{"label": n % 3, "blob": random.Random(n).randbytes(5000)} for n in range(30)]
     folder = write(tmp_path / "d", samples)
