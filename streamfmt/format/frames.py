@@ -26,9 +26,12 @@ _FRAME_HEADER_BYTES = 14
 START, STORED, RAW, CHECKSUM = range(4)
 
 
-def content_name(data: Data | bytearray) -> str:
+def content_name(*parts: Data | bytearray) -> str:
     """Return the name under which a file of these bytes is stored."""
-    return xxhash.xxh3_128_hexdigest(data)
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def checksum(data: Any) -> int:

@@ -52,6 +52,12 @@ class Backend(abc.ABC):
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
         """Store a file atomically. Return False if it exists and is not to be replaced."""
 
+    def put_parts(self, name: str, parts: list[bytes]) -> None:
+        """Store these bytes as one file, atomically, and empty the list."""
+        data = memoryview(b"".join(parts))
+        parts.clear()
+        self.put(name, data, replace=True)
+
     @abc.abstractmethod
     def list(self, folder: str) -> list[Entry]:
         """Return the files directly in a folder, in any order."""

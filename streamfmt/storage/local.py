@@ -7,7 +7,7 @@ import errno
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from streamfmt.storage.backend import Backend, Entry
@@ -40,7 +40,11 @@ class LocalBackend(Backend):
         return self.run("read", name, request)
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
-        return self.run("write", name, lambda _: _put(self.path(name), data, replace))
+        return self.run("write", name, lambda _: _put(self.path(name), [data], replace))
+
+    def put_parts(self, name: str, parts: list[bytes]) -> None:
+        self.run("write", name, lambda _: _put(self.path(name), parts, True))
+        parts.clear()
 
     def list(self, folder: str) -> list[Entry]:
         def request(_: Attempt) -> list[Entry]:
@@ -65,13 +69,13 @@ def _open_at_once(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # a named pipe in a dataset must not hang its reader
 
 
-def _put(path: str, data: memoryview, replace: bool) -> bool:
+def _put(path: str, parts: Sequence[bytes | memoryview], replace: bool) -> bool:
     folder = os.path.dirname(path)
     _make_folder(folder)
     temporary = f"{path}.{secrets.token_hex(8)}.tmp"
     try:
         with open(temporary, "xb") as file:
-            file.write(data)
+            file.writelines(parts)
             file.flush()
             _sync(file.fileno())
         if replace:

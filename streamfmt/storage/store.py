@@ -124,9 +124,15 @@ class Store:
             self._session.backend.policy.count_retry()
             retry.pause(_DAMAGED_PAUSE)
 
-    def write(self, name: str, data: bytes | bytearray | memoryview) -> None:
-        """Store a file. A reader, or a crash, finds the old file or the new one, whole."""
-        self._session.backend.put(check_name(name), _as_bytes(data), replace=True)
+    def write(self, name: str, data: bytes | bytearray | memoryview | list[bytes]) -> None:
+        """Store a file. A reader, or a crash, finds the old file or the new one, whole.
+
+        A list of parts is emptied, so that their memory is freed early.
+        """
+        if isinstance(data, list):
+            self._session.backend.put_parts(check_name(name), data)
+        else:
+            self._session.backend.put(check_name(name), _as_bytes(data), replace=True)
 
     def create(self, name: str, data: bytes | bytearray | memoryview) -> bool:
         """Store a file only if it is absent, and tell whether it was. Of racing callers, one succeeds."""

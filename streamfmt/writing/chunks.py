@@ -6,8 +6,6 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
-
 from streamfmt.format.compress import StoredBlock
 from streamfmt.format.contents import Contents, chunk_path, join
 from streamfmt.format.frames import content_name
@@ -70,10 +68,9 @@ class ChunkWriter:
 
     def _upload(self, blocks: list[StoredBlock]) -> Contents:
         contents = join([block.contents for block in blocks])
-        # NumPy asks for huge pages, which halves the cost of filling fresh memory.
-        data = np.concatenate([np.frombuffer(block.data, np.uint8) for block in blocks]).data
+        parts = [block.data for block in blocks]
         blocks.clear()
-        name = content_name(data)
+        name = content_name(*parts)
         with retry.cancel_on(self._aborted):
-            self._store.write(chunk_path(name), data)
+            self._store.write(chunk_path(name), parts)
         return contents.in_chunk(name)
