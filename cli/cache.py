@@ -9,6 +9,8 @@ import click
 
 from streamfmt.options import format_size
 
+from .display import count
+
 if TYPE_CHECKING:
     from streamfmt.storage.cache import Cache, Usage
 
@@ -58,4 +60,4 @@ def _open(cache_dir: str | None) -> Cache:
 
 
 def _describe(usage: Usage) -> str:
-    return f"{usage.files:,} {'file' if usage.files == 1 else 'files'} ({format_size(usage.bytes)})"
+    return f"{count(usage.files, 'file')} ({format_size(usage.bytes)})"

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import sys
 from typing import Any
 
 import click
 
-from streamfmt.errors import StateError, WorkerError
 from streamfmt.options import parse_size
 from streamfmt.sources.options import CELL_TYPES, FORMATS, LABELS, SPLITS, ReadOptions
 
@@ -17,12 +15,6 @@ from .display import count
 from .shared import columns_option, mode_option, parse_columns, storage_option
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-_FLAGS = {
-    "resume=False": "--restart",
-    " with resume=True": "",
-    "num_workers=": "--workers=",
-    "num_workers": "--workers",
-}
 _TYPE_NAMES = {"string": "str", "text": "str", "integer": "int", "boolean": "bool"}
 
 
@@ -173,18 +165,8 @@ def command(
     except KeyboardInterrupt as interruption:
         interruption.add_note("Run the same command to continue.")
         raise
-    except (StateError, WorkerError) as error:
-        raise type(error)(_in_flags(str(error))) from error
     for failure in report.failures:
         click.echo(f"Skipped {failure.error}", err=True)
     skipped = f" Skipped {count(len(report.failures), 'bad record')}." if report.failures else ""
     wrote = f"Wrote {count(report.samples, 'sample')} to {redact(destination)}"
     click.echo(f"{wrote} (version {report.version}).{skipped}")
-
-
-def _in_flags(message: str) -> str:
-    """Return a message of `optimize` in the command's terms."""
-    message = re.sub(r"identity\['(.*?)'\]", r"\1", message)
-    for argument, flag in _FLAGS.items():
-        message = message.replace(argument, flag)
-    return message

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
 import warnings
 from typing import Any, TextIO
@@ -25,6 +26,18 @@ _COMMANDS = {
     "prune": "Delete what dead writers left behind.",
     "cache": "Show or clear the download cache.",
     "plan": "Show what a training job would read.",
+}
+
+# The library's messages name its arguments; the command's name its options.
+_IN_OPTIONS = {
+    r"identity\['(.*?)'\]": r"\1",
+    r" with resume=True": "",
+    r"\bresume=False": "--restart",
+    r"(?<![\w/])num_workers\b": "--workers",
+    r'\bmode "(append|overwrite)"': r"--mode \1",
+    r"^(compression|version)=": r"--\1=",
+    r"^(chunk|block)_bytes=": r"--\1-bytes=",
+    r"(?<= )storage_options\b": "--storage-option",
 }
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -79,7 +92,13 @@ class _Commands(click.Group):
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and not isinstance(error, StreamfmtError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error)
+    return _in_options(str(error))
+
+
+def _in_options(message: str) -> str:
+    for argument, option in _IN_OPTIONS.items():
+        message = re.sub(argument, option, message)
+    return message
 
 
 def _drop_unwritable_output() -> None:
@@ -97,7 +116,7 @@ def _show_warning(
     file: TextIO | None = None,
     line: str | None = None,
 ) -> None:
-    click.echo(f"Warning: {message}", err=True)
+    click.echo(f"Warning: {_in_options(str(message))}", err=True)
 
 
 @click.group(

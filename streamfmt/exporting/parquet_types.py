@@ -47,6 +47,8 @@ class Survey:
         self._items: Survey | None = None
         self._fields: dict[str, Survey] = {}
         self._dicts = 0
+        self._mapped: Survey | None = None  # the second items, while every list is of pairs
+        self._only_pairs = True
         self._dtypes: set[np.dtype[Any]] = set()
         self._low = self._high = 0
         self._digits = 1  # of decimals, before the point
@@ -117,6 +119,7 @@ class Survey:
         if self._depth >= _DEEPEST:
             return "json"
         items = self._items = self._items or Survey(self._depth + 1)
+        self._add_pairs(values)
         if type(values) is not list:
             self._changes.add("tuples as lists" if type(values) is tuple else "arrays and tensors as lists")
         if isinstance(values, np.ndarray) and values.dtype.kind in "iuf":
@@ -132,6 +135,18 @@ class Survey:
             for value in values:
                 items.add(value)
         return "list"
+
+    def _add_pairs(self, values: Any) -> None:
+        """Follow whether all lists are as Arrow gives a map: (key, value) tuples with distinct text keys."""
+        self._only_pairs = (
+            self._only_pairs
+            and type(values) is list
+            and all(type(pair) is tuple and len(pair) == 2 and type(pair[0]) is str for pair in values)
+            and len({key for key, _ in values if is_unicode(key)}) == len(values)
+        )
+        for _, value in values if self._only_pairs else ():
+            self._mapped = self._mapped or Survey(self._depth + 2)
+            self._mapped.add(value)
 
     def _add_dict(self, fields: dict[Any, Any]) -> str:
         named = all(type(key) is str and is_unicode(key) for key in fields)
@@ -167,6 +182,12 @@ class Survey:
         match next(iter(self._families), "none"):
             case "number":
                 return self._number_plan(note)
+            case "list" if self._only_pairs and self._mapped is not None:
+                item = self._mapped.plan(note)
+                return Plan(
+                    pa.map_(pa.string(), item.type),
+                    lambda pairs: [(key, item.fit(value)) for key, value in pairs],
+                )
             case "list" if self._items is not None:
                 return self._list_plan(self._items.plan(note))
             case "dict" if 0 < len(self._fields) <= _MOST_FIELDS:

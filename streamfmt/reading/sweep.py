@@ -19,6 +19,7 @@ from streamfmt.format.frames import content_name
 from streamfmt.format.index import version_path
 from streamfmt.reading import catalog
 from streamfmt.storage import retry
+from streamfmt.storage.location import Location
 from streamfmt.storage.store import Store
 
 T = TypeVar("T")
@@ -113,12 +114,17 @@ def progress_bar(label: str, total: int, unit: str = "B") -> Any:
 
 
 def open_stores(urls: Iterable[Any], options: Any, retry_seconds: float) -> list[Store]:
-    """Return a store for each URL. Options are a web server's only if no other remote store is named."""
+    """Return a store for each URL, with the options that are meant for it."""
     given = list(urls)
-    stores = [Store(url, options, retry_seconds) for url in given]
-    on_web = [store.url.startswith(("http://", "https://")) for store in stores]
-    if all(web or store.local_root for web, store in zip(on_web, stores)):
-        return stores
-    return [
-        Store(url, None, retry_seconds) if web else store for url, web, store in zip(given, on_web, stores)
-    ]
+    for_web = web_options(given, options)
+    return [Store(url, for_web if is_on_web(url) else options, retry_seconds) for url in given]
+
+
+def web_options(urls: Iterable[Any], options: Any) -> Any:
+    """Return the options for a web server. If another remote store is named, they are that one's."""
+    return options if all(is_on_web(url) or Location(url, None).local_root for url in urls) else None
+
+
+def is_on_web(url: Any) -> bool:
+    """Tell whether a location is read over plain HTTP."""
+    return Location(url, None).protocol in ("http", "https")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import xxhash
 
-from streamfmt.errors import ExistsError, InputError, OptionError
-from streamfmt.sources import tokens
+from streamfmt.errors import InputError, OptionError
+from streamfmt.reading import catalog
+from streamfmt.sources import destination, tokens
 from streamfmt.sources.encodings import check_encoding
 from streamfmt.sources.files import Files, SourceFile
 from streamfmt.sources.formats import choose_reader
@@ -23,6 +22,7 @@ from streamfmt.sources.samples import SampleMaker
 from streamfmt.sources.survey import ParallelMap
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination
+from streamfmt.writing.metadata import appended
 from streamfmt.writing.optimize import Report, optimize
 from streamfmt.writing.parallel import runs
 from streamfmt.writing.settings import Settings
@@ -49,24 +49,27 @@ def convert(
     """Write the samples in `sources` to `url`. `note` is told, in any process, what the user should know."""
     settings = Settings.check(**writer_options)
     store = Store(url, storage_options)
-    _check_place(store, sources)
+    destination.check_place(store, sources)
+    is_new = store.local_root is not None and not store.local_root.exists()
     # After an interruption, a dataset that is in the way may be the one that this very run committed.
     base = check_destination(store, "append" if resume and runs.list_runs(store) else settings.mode)
-    known = base.metadata if base and settings.mode == "append" else {}
+    base = base if settings.mode == "append" else None
+    known, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
     options, tokenizer = _prepare(options)
 
-    files = Files(storage_options)
+    files = Files(storage_options, [*sources, url])
     first_pass = ParallelMap(executor, workers, progress, store, settings)
-    context = Context(options, files, _Once(note), known.get("classes") or (), first_pass)
-    reader, chosen = choose_reader(_outside(files.find(sources), store), context)
-    metadata = _metadata(reader, tokenizer, known)
+    context = Context(options, files, _Once(note), known.get("classes") or (), types, first_pass)
+    reader, chosen = choose_reader(destination.outside(files.find(sources), store), context)
+    metadata = _metadata(reader, tokenizer)
+    appended(store.url, known, metadata)  # a misfit should stop the run before it starts
     make = SampleMaker(reader, tokenizer, skip=on_error == "skip")
     parts = Parts(reader, chosen)
     make.look_ahead(parts)
 
     identity, began = _identity(chosen, options), time.monotonic()
     try:
-        return optimize(
+        report = optimize(
             make,
             parts,
             url,
@@ -82,8 +85,14 @@ def convert(
     except InputError as error:
         if time.monotonic() - began < _SHORT_RUN_SECONDS:
             _forget_run(store, identity)
+        if is_new:
+            destination.remove_if_empty(store)
         # `optimize` names its own input, a part, where the cause already names the file and line.
         raise (error.__cause__ if type(error.__cause__) is type(error) else error) from None
+    if base:
+        for difference in destination.differences(base, catalog.open_root(store, report.version)):
+            note(difference)
+    return report
 
 
 class _Once:
@@ -106,38 +115,6 @@ def _forget_run(store: Store, identity: dict[str, Any]) -> None:
             runs.delete_run(store, run.token)
 
 
-def _check_place(store: Store, sources: Sequence[str]) -> None:
-    """Refuse a destination that is really a source, as when it was forgotten after a shell's glob."""
-    place, last = store.local_root, Path(sources[-1]).absolute()
-    if place is None or not place.exists():
-        return
-    advice = "The last argument is the folder to write the dataset to."
-    if not place.is_dir():
-        raise ExistsError(f"{place} is a file. {advice}")
-    if any(os.path.isdir(source) and place.samefile(source) for source in sources):
-        raise OptionError(f"{place} is both a source and the destination. {advice}")
-    held = [entry for entry in place.iterdir() if entry.is_file() and entry.name != "index.json"]
-    suffixes = {entry.suffix for entry in last.iterdir()} if last.is_dir() else set()
-    if last.parent == place.parent and any(entry.suffix in suffixes - {""} for entry in held):
-        raise ExistsError(f"{place} holds files like those of {last}, and seems to be a source. {advice}")
-
-
-def _outside(found: list[SourceFile], store: Store) -> list[SourceFile]:
-    """Leave out the destination's own files, where it lies inside a source."""
-    files = [file for file in found if not file.path.startswith(f"{store.url}/")]
-    if not files:
-        raise OptionError(f"All the input lies in {store.url}, the destination. Write to another folder.")
-    paths = {file.path for file in files}
-    for file in files:
-        dataset, marker, _ = file.path.partition("/versions/0000")
-        if marker and f"{dataset}/index.json" in paths:
-            raise InputError(
-                f'{dataset} is already a streamfmt dataset. Join datasets with "streamfmt merge", or give '
-                "a glob that leaves it out."
-            )
-    return files
-
-
 def _prepare(options: ReadOptions) -> tuple[ReadOptions, tokens.Tokenizer | None]:
     if options.encoding:
         check_encoding(options.encoding)
@@ -153,27 +130,12 @@ def _prepare(options: ReadOptions) -> tuple[ReadOptions, tokens.Tokenizer | None
     return options, tokens.Tokenizer(str(options.tokenize), text, options.eos_token)
 
 
-def _metadata(
-    reader: Reader[Any], tokenizer: tokens.Tokenizer | None, known: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return what to record, if it agrees with what the dataset that is appended to has recorded."""
+def _metadata(reader: Reader[Any], tokenizer: tokens.Tokenizer | None) -> dict[str, Any]:
     metadata = dict(reader.metadata)
     if reader.classes:
-        classes, before = list(reader.classes), known.get("classes") or []
-        if classes[: len(before)] != before[: len(classes)]:
-            raise InputError(
-                f"The input's labels stand for the classes {classes[:10]}, and the dataset's for "
-                f"{before[:10]}. Convert it to a dataset of its own."
-            )
-        metadata["classes"] = max(classes, before, key=len)
+        metadata["classes"] = list(reader.classes)
     if tokenizer:
         metadata["tokenizer"] = tokenizer.metadata
-        before = known.get("tokenizer")
-        if isinstance(before, dict) and before.get("digest") != tokenizer.metadata["digest"]:
-            raise OptionError(
-                f"The dataset was tokenized with {before.get('name')}, which gives other ids. "
-                "Append with that tokenizer and its end-of-text token."
-            )
     return metadata
 
 

@@ -177,6 +177,7 @@ def _below_title(rows: list[_Row]) -> int:
         remark = cells[0].startswith("#") and len(cells) != width
         unlike = lone or len(cells) != width or _heads_numbers(rows[top + 1 : top + 3])
         set_apart = following > last + 1 and unlike and not any(map(is_number, below))
+        set_apart |= len(cells) != len(below) and _is_sentence_above_header(rows[top : top + 3])
         if not (lone or remark or set_apart) or is_number(cells[0]):
             break
         top += 1
@@ -202,6 +203,14 @@ def _heads_numbers(rows: list[_Row]) -> bool:
     return bool(names) and all(name and name.lower() not in _NO_VALUE for name in names)
 
 
+def _is_sentence_above_header(rows: list[_Row]) -> bool:
+    """Say if the first row reads like "Sales, by name", and the second like the header of the third."""
+    (_, _, first), (_, _, second) = rows[:2]
+    spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
+    plain = not any(cell.startswith(" ") or is_number(cell) for cell in second)
+    return spaced and plain and _heads_numbers(rows[1:])
+
+
 def _find_header(rows: list[_Row]) -> int:
     top = _below_title(rows)
     line, _, header = rows[top]
@@ -221,6 +230,10 @@ def _find_header(rows: list[_Row]) -> int:
         raise AmbiguousInputError(
             f"the header could be line {line}, which leaves columns unnamed, or line {rows[top + 1][0]}. "
             "Give --header-line."
+        )
+    if len(body) > 1 and _is_sentence_above_header(rows[top : top + 3]):
+        raise AmbiguousInputError(
+            f"line {line} could be the header, or a title above line {rows[top + 1][0]}. Give --header-line."
         )
     return top
 

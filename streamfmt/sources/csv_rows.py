@@ -6,12 +6,11 @@ import collections
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamfmt.errors import ColumnError, InputError
-from streamfmt.options import suggest
+from streamfmt.errors import InputError
 from streamfmt.sources import csv_types
 from streamfmt.sources.csv_cells import parser
 from streamfmt.sources.csv_layout import Layout, find_layout
@@ -20,7 +19,15 @@ from streamfmt.sources.encodings import UNDECODABLE
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.names import suffix
 from streamfmt.sources.passages import Passage, open_text
-from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Reader, Records
+from streamfmt.sources.reader import (
+    PIECE_BYTES,
+    AmbiguousInputError,
+    Bad,
+    Context,
+    Reader,
+    Records,
+    no_column,
+)
 from streamfmt.sources.survey import survey
 
 _Piece = tuple[Layout, Passage]
@@ -65,9 +72,7 @@ class CsvReader(Reader[_Piece]):
                 tables[file].extend(table)
         names = {name: None for table in tables.values() for name in _names(table)}
         for name in self.options.type.keys() - names.keys():
-            raise ColumnError(
-                f"--type names the column {name!r}, which the input lacks.{suggest(name, names)}"
-            )
+            raise no_column(name, names, "--type")
         self.columns = list(names)
         self._plans = {file: self._plan(file, table) for file, table in tables.items()}
         self._types = self._decide_types(tables)
@@ -166,7 +171,7 @@ class CsvReader(Reader[_Piece]):
                 cells[name] += csv_types.cell_types(column, mark)
                 if name not in odd and (found := csv_types.odd_cell(column, mark)):
                     odd[name] = f"{found[1]!r} in {file}, line {found[0]}"
-        types = {name: csv_types.column_type(counts) for name, counts in cells.items()}
+        types = {name: self._column_type(name, counts) for name, counts in cells.items()}
         for name, place in odd.items():
             numbers = cells[name]["int"] + cells[name]["float"]
             if types[name] == "str" and name not in self.options.type and numbers * 2 >= cells[name].total():
@@ -175,6 +180,15 @@ class CsvReader(Reader[_Piece]):
                     f"If that marks a missing value, give it to --null; or give --type '{name}=float'."
                 )
         return types | self.options.type
+
+    def _column_type(self, name: str, cells: Collection[str]) -> str:
+        """On an append, a column keeps the dataset's type if that holds all its cells."""
+        own, stored = csv_types.column_type(cells), self.context.types.get(name)
+        if stored is None or stored == own or csv_types.column_type({*cells, stored}) != stored:
+            return own
+        if cells and name not in self.options.type:
+            self.context.note(f"Column {name!r} is read as {stored}, which is its type in the dataset.")
+        return stored
 
     def _misfit(self, name: str, cell: str) -> Bad:
         return Bad(
@@ -212,12 +226,21 @@ def _rows(text: str, piece: _Piece) -> Iterator[tuple[int, list[str] | Bad]]:
             elif damaged and _UNDECODED.search("".join(row)):
                 row = Bad(UNDECODABLE)
             elif len(row) < named or "".join(row[width:]).strip():
-                row = Bad(
-                    f"the header has {named} cells, and this row has {len(row)}. If the file was misread, "
-                    f"give --delimiter (now {layout.dialect.delimiter!r}), --quote or --header-line."
-                )
+                row = _misshapen(named, len(row), layout.dialect.delimiter)
             elif len(row) < width:
                 row += [""] * (width - len(row))
         if last > first and isinstance(row, Bad):
             row = Bad(f"{row.reason} The row runs to line {last}.")
         yield first, row
+
+
+def _misshapen(named: int, cells: int, delimiter: str) -> Bad:
+    if named == 1:
+        return Bad(
+            f"the header has one cell, and this row has {cells}. If the file is one column, give a "
+            "--delimiter that it lacks, such as '|'; if that is a title, give --header-line."
+        )
+    return Bad(
+        f"the header has {named} cells, and this row has {cells}. If the file was misread, "
+        f"give --delimiter (now {delimiter!r}), --quote or --header-line."
+    )

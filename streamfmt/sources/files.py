@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 from streamfmt.errors import NotFoundError, OptionError
 from streamfmt.options import suggest
+from streamfmt.reading import sweep
 from streamfmt.storage.location import redact
 from streamfmt.storage.store import Store
 
@@ -60,8 +61,10 @@ class Span:
 class Files:
     """Access to raw input, wherever it lies."""
 
-    def __init__(self, storage_options: dict[str, Any] | None = None) -> None:
+    def __init__(self, storage_options: dict[str, Any] | None = None, places: Sequence[str] = ()) -> None:
+        """`places` are all that the options were given for: the sources and the destination."""
         self._storage_options = storage_options
+        self._web_options = sweep.web_options(filter(None, places), storage_options)
         self._stores: dict[str, Store] = {}
 
     def find(self, sources: Sequence[str]) -> list[SourceFile]:
@@ -74,8 +77,9 @@ class Files:
         files = [file for group in found for file in group]
         roots = {file.root for file in files}
         if len(roots) > 1 and roots == {file.root for file in files if "/" not in file.name}:
-            # A shell turns photos/* into its class folders, whose names are the labels.
-            return [_seen_from_above(file) for file in files]
+            # A shell turns photos/* into its class folders, whose names are the labels, and loose files.
+            above = set(map(posixpath.dirname, roots))
+            return [file if file.root in above else _seen_from_above(file) for file in files]
         return files
 
     def open(self, file: SourceFile, read_ahead: bool = True) -> io.BufferedReader:
@@ -97,7 +101,8 @@ class Files:
 
     def _store(self, root: str) -> Store:
         if root not in self._stores:
-            self._stores[root] = Store(root, self._storage_options)
+            options = self._web_options if sweep.is_on_web(root) else self._storage_options
+            self._stores[root] = Store(root, options)
         return self._stores[root]
 
     def _find(self, source: str) -> list[SourceFile]:
@@ -112,7 +117,7 @@ class Files:
 
     def _find_remote(self, url: str) -> Iterator[SourceFile]:
         # What surrounds the path stays with the root: a signed query, or the other links of a chain.
-        web = url.startswith(("http://", "https://"))
+        web = sweep.is_on_web(url)
         start = url.index("://") + len("://")
         end = url.find("?" if web else "::", start) % (len(url) + 1)
         path = url[start:end].rstrip("/")

@@ -60,6 +60,12 @@ def choose_reader(found: Sequence[SourceFile], context: Context) -> tuple[Reader
     kind = _FAMILIES.get(given, given) if given else _detect(found, context)
     sources = _select(found, kind, context)
     _report_left_out(found, sources, kind, context)
+    if repeated := [
+        path for path, count in collections.Counter(file.path for file in sources).items() if count > 1
+    ]:
+        context.note(
+            f"Files that several sources name are read each time: {len(repeated):,}, such as {repeated[0]}."
+        )
     reader = _reader_class(kind, context.options)
     _check_settings(reader, kind, context.options)
     return reader(sources, context), sources
@@ -70,7 +76,7 @@ def _detect(found: Sequence[SourceFile], context: Context) -> str:
     kinds = collections.Counter(names.kind(file.name) or "files" for file in data)
     (kind, count), *others = kinds.most_common()
     if kind == "files" and not others:
-        return _detect_by_content(data[0], context)
+        return _detect_by_samples(data, context)
     if kind == "files" and _looks_like_classes(data):
         return kind
     if any(file.named for file in data):
@@ -92,6 +98,14 @@ def _detect(found: Sequence[SourceFile], context: Context) -> str:
             "--format files stores the files' bytes."
         )
     return kind
+
+
+def _detect_by_samples(data: Sequence[SourceFile], context: Context) -> str:
+    """Return the format of files whose names tell none. In a folder, one may start like a table by chance."""
+    filled = [file for file in data if file.size] or data
+    places = [0] if filled[0].named else sorted({0, len(filled) // 2, len(filled) - 1})
+    kinds = {_detect_by_content(filled[place], context) for place in places}
+    return kinds.pop() if len(kinds) == 1 else "files"
 
 
 def _detect_by_content(file: SourceFile, context: Context) -> str:

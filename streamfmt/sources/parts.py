@@ -27,11 +27,11 @@ class Parts:
 
     def __init__(self, reader: Reader[Any], sources: Sequence[SourceFile]) -> None:
         self._reader = reader
-        self._sources = sources
+        self.sources = sources
         self._total_size = sum(file.size for file in sources)
 
     def __iter__(self) -> Iterator[Part]:
-        for file in self._sources:
+        for file in self.sources:
             if self._reader.cuts(file, self._total_size):
                 yield from (Part(file, piece) for piece in pieces(self._reader, Part(file)))
             else:
@@ -39,8 +39,8 @@ class Parts:
 
     def __length_hint__(self) -> int:
         """Estimate their number, for the progress bar."""
-        cut = [file for file in self._sources if self._reader.cuts(file, self._total_size)]
-        whole = len(self._sources) - len(cut)
+        cut = [file for file in self.sources if self._reader.cuts(file, self._total_size)]
+        whole = len(self.sources) - len(cut)
         if not cut:
             return whole
         largest = max(cut, key=lambda file: file.size)

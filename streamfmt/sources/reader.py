@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, TypeVar
 
-from streamfmt.errors import InputError
+from streamfmt.errors import ColumnError, InputError
+from streamfmt.options import suggest
 from streamfmt.sources.compressed import estimate_size
 from streamfmt.sources.files import Files, SourceFile
 from streamfmt.sources.options import ReadOptions
@@ -22,6 +24,13 @@ _MOST_FILES_CUT = 64
 
 class AmbiguousInputError(InputError):
     """The input can be read in several ways. Skipping does not apply: an option must settle it."""
+
+
+def no_column(name: str, known: Collection[str], option: str) -> ColumnError:
+    """Return the error for an option that names a column which the input lacks."""
+    listing = ", ".join(map(repr, itertools.islice(known, 30))) or "none"
+    hint = suggest(name, known)
+    return ColumnError(f"The input has no column {name!r}.{hint} Give {option} one of these: {listing}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +52,7 @@ class Context:
     files: Files
     note: Callable[[str], None]  # tells the user about a decision or an omission
     classes: Sequence[str] = ()  # those of the dataset that is appended to
+    types: Mapping[str, str] = field(default_factory=dict)  # of that dataset's columns, where they have one
     map: Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]] = map  # runs a first pass
 
 

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from streamfmt.errors import ColumnError, InputError, UnsupportedValueError
+from streamfmt.errors import InputError, UnsupportedValueError
 from streamfmt.options import suggest
 from streamfmt.sources import tokens
-from streamfmt.sources.parts import Part, records
-from streamfmt.sources.reader import Bad, Reader
+from streamfmt.sources.parts import Part, Parts, records
+from streamfmt.sources.reader import Bad, Reader, no_column
 from streamfmt.writing.skipped import Skipped
 
 #: How many records are looked at, before the work starts, for a good one and for the named columns.
@@ -35,9 +35,11 @@ class SampleMaker:
                     continue
                 except UnsupportedValueError as refusal:  # the writer throws it back
                     sample = Bad(str(refusal))
-            yield Skipped(self._blame(part, number, sample))
+            problem = self._blame(part, number, sample)
+            self._stop_unless_skipping(problem)
+            yield Skipped(problem)
 
-    def look_ahead(self, parts: Iterable[Part]) -> None:
+    def look_ahead(self, parts: Parts) -> None:
         """Refuse, before anything is written, an input with no sample or without a named column."""
         wanted = self._reader.options.columns or []
         seen: dict[str, None] = dict.fromkeys(self._reader.columns or ())
@@ -50,21 +52,23 @@ class SampleMaker:
                 problem = problem or self._blame(part, number, sample)
             else:
                 good = True
+            if problem and count > 1:  # to skip the only record would be no way out
+                self._stop_unless_skipping(problem)
             if good and (self._reader.columns is not None or seen.keys() >= set(wanted)):
                 break
+        if not count:
+            first, *others = parts.sources
+            place = f"{first} or the other files" if others else first
+            raise InputError(f"There are no records in {place}, a header aside. Nothing was written.")
         if not good:
             raise InputError(
-                f"No record of the first {count:,} can be converted. {problem}"
-                if problem
-                else "There are no records in the input: it is empty, or only a header. Nothing was written."
+                problem if count == 1 else f"None of the first {count:,} records is good. {problem}"
             )
         for name in wanted:
             if name in seen:
                 continue
-            hint = suggest(name, seen)
-            if hint or count < _LOOK_AHEAD or seen.keys().isdisjoint(wanted):
-                listing = ", ".join(map(repr, itertools.islice(seen, 30))) or "none"
-                raise ColumnError(f"The input has no column {name!r}.{hint} Its columns: {listing}.")
+            if suggest(name, seen) or count < _LOOK_AHEAD or seen.keys().isdisjoint(wanted):
+                raise no_column(name, seen, "--columns")
             self._reader.context.note(f"None of the first {count:,} records has the column {name!r}.")
 
     def _records(self, parts: Iterable[Part]) -> Iterator[tuple[Part, int | None, Any]]:
@@ -85,9 +89,9 @@ class SampleMaker:
             return Bad(str(error))
 
     def _blame(self, part: Part, number: int | None, bad: Bad) -> str:
-        """Return what to report about a bad record, or raise it if such records are not skipped."""
         place = f"{part.file}, {self._reader.unit} {number}" if number else part.file
-        message = f"{place}: {bad.reason}"
+        return f"{place}: {bad.reason}"
+
+    def _stop_unless_skipping(self, problem: str) -> None:
         if not self._skip:
-            raise InputError(f"{message} To leave out bad records and list them, give --on-error skip.")
-        return message
+            raise InputError(f"{problem} To leave out bad records and list them, give --on-error skip.")

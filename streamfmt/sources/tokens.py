@@ -55,7 +55,13 @@ class Tokenizer:
         if isinstance(sample, str):
             sample = {column: sample}
         if not isinstance(sample, dict) or column not in sample:
-            raise InputError(f"it has no column {column!r} to tokenize. Name the text with --text-column.")
+            texts = (
+                [key for key in sample if isinstance(sample[key], str)] if isinstance(sample, dict) else []
+            )
+            hint = f", such as {max(texts, key=lambda key: len(sample[key]))!r}" if texts else ""
+            raise InputError(
+                f"it has no column {column!r} to tokenize. Name the text with --text-column{hint}."
+            )
         if not isinstance(text := sample[column], str):
             raise InputError(
                 f"column {column!r} holds {type(text).__name__}, and only text can be tokenized."

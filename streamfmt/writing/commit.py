@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import secrets
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from streamfmt.errors import ExistsError, FormatVersionError, StorageError, StreamfmtWarning
@@ -13,11 +13,11 @@ from streamfmt.format.contents import Contents, join
 from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, pack_index, parse_root, version_path
 from streamfmt.reading import catalog
 from streamfmt.storage.store import Store
-from streamfmt.writing.settings import check_metadata
+from streamfmt.writing.metadata import appended
 
 
-def check_destination(store: Store, mode: str) -> Root | None:
-    """Return the newest root at the destination, if `mode` may write there."""
+def check_destination(store: Store, mode: str, metadata: Mapping[str, Any] | None = None) -> Root | None:
+    """Return the newest root at the destination, if `mode` may write there, and with this `metadata`."""
     try:
         root = catalog.find_newest(store)
     except ForeignIndexError:
@@ -34,15 +34,23 @@ def check_destination(store: Store, mode: str) -> Root | None:
             f"{store.url} uses the features {list(root.optional_features)}, which an append by this "
             "release would lose. Upgrade streamfmt."
         )
+    if root is not None and mode == "append" and metadata:
+        appended(store.url, root.metadata, metadata)
     return root
 
 
 def commit(
-    store: Store, contents: Contents, mode: str, metadata: Mapping[str, Any], token: str | None = None
+    store: Store,
+    contents: Contents,
+    mode: str,
+    metadata: Mapping[str, Any],
+    token: str | None = None,
+    settled: Collection[str] = (),
 ) -> Root:
     """Publish `contents`, whose chunks and dictionaries are stored, and return the new root.
 
     `token` becomes the root's `commit`, by which a caller that was interrupted can recognise it.
+    On an append, the `settled` keys of `metadata` replace the dataset's whatever they say.
     """
     token = token or secrets.token_hex(16)
     lost = 0
@@ -57,7 +65,7 @@ def commit(
         whole, described = contents, metadata
         if base is not None and mode == "append":
             whole = join([catalog.read_contents(store, base), contents])
-            described = check_metadata({**base.metadata, **metadata})
+            described = appended(store.url, base.metadata, metadata, settled)
         created = dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         data, table = pack_index(whole, version, described, created, token)
         root = parse_root(data)

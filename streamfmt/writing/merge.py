@@ -22,6 +22,7 @@ from streamfmt.reading import catalog, sweep
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination, commit
+from streamfmt.writing.metadata import LEGENDS, covers
 from streamfmt.writing.settings import MODES, check_metadata
 
 
@@ -69,7 +70,7 @@ def merge(
         )
     _warn_of_lost_tensors([part.root for part in everything])
     _copy_files(sources, contents, store)
-    return commit(store, joined, mode, described).version
+    return commit(store, joined, mode, described, settled=given).version
 
 
 def _check_urls(urls: Any) -> list[Any]:
@@ -100,12 +101,14 @@ def _join_metadata(parts: Sequence[_Part], given: dict[str, Any]) -> dict[str, A
     origins: dict[str, str] = {}
     for store, root in parts:
         for key, value in root.metadata.items():
-            if key not in joined or _adds_classes(key, joined[key], value):
+            if key in joined and covers(key, joined[key], value):
+                continue
+            if key not in joined or covers(key, value, joined[key]):
                 joined[key], origins[key] = value, store.url
-            elif key not in given and value != joined[key] and not _adds_classes(key, value, joined[key]):
+            elif key not in given:
                 risk = (
                     " The same number would mean two things, so convert their inputs together."
-                    if key in ("classes", "column_classes", "tokenizer")
+                    if key in LEGENDS
                     else ""
                 )
                 raise OptionError(
@@ -114,12 +117,6 @@ def _join_metadata(parts: Sequence[_Part], given: dict[str, Any]) -> dict[str, A
                     f"metadata={{{key!r}: ...}}, or --metadata {key}=VALUE."
                 )
     return joined | given
-
-
-def _adds_classes(key: str, old: Any, new: Any) -> bool:
-    """Tell whether `new` only lists further classes, so that every label keeps its meaning."""
-    lists = isinstance(old, list) and isinstance(new, list)
-    return key == "classes" and lists and len(new) > len(old) and new[: len(old)] == old
 
 
 def _warn_of_lost_tensors(roots: Sequence[Root]) -> None:

@@ -64,7 +64,7 @@ class Writer:
         self._store = Store(url, storage_options, retry_seconds)
         self._pipeline = Pipeline(self._store, self._settings, self._settings.compressor())
         self._cutter = self._pipeline.cutter
-        base = check_destination(self._store, mode)
+        base = check_destination(self._store, mode, self._settings.metadata)
         if base is not None and mode == "append":
             self._cutter.admit(list(base.columns))
         self._lock = threading.RLock()

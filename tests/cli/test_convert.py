@@ -124,7 +124,35 @@ def test_labels_that_mean_other_classes_are_not_appended():
         features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": [name]}}}}
         pq.write_table(pa.table({"label": [0]}, metadata={"huggingface": json.dumps(features)}), f"{name}.pq")
     convert("cat.pq", "out")
-    assert "['dog'], and the dataset's for ['cat']" in refusal("dog.pq", "out", "--mode=append")
+    assert "and ['dog'] for the samples to append" in refusal("dog.pq", "out", "--mode=append")
+
+
+def test_an_appended_table_keeps_the_types_of_the_dataset(here):
+    convert(put(here / "a.csv", "zip,price,n\n01067,1.5,1\n"), "out")
+    notes = convert(put(here / "b.csv", "zip,price,n\n10115,2,\n"), "out", "--mode=append").stderr
+    assert same(samples()[1], {"zip": "10115", "price": 2.0, "n": None})
+    assert "'zip' is read as str" in notes and "'n'" not in notes
+
+
+def test_an_append_tells_how_its_columns_differ(here):
+    convert(put(here / "a.jsonl", JSONL), "out")
+    assert convert("a.jsonl", "out", "--mode=append").stderr == ""
+    notes = convert(put(here / "b.csv", "id,text,new\nx,y,z\n"), "out", "--mode=append").stderr
+    assert "'id' held int, and now holds int, str" in notes
+    assert "only some samples have the columns ['score', 'new']" in notes
+
+
+def test_the_options_of_a_bucket_are_not_sent_to_a_web_source(s3, http_server):
+    put(http_server.root / "a.jsonl", JSONL)
+    options = [f"--storage-option={key}={value}" for key, value in s3.options.items()]
+    convert(f"{http_server.url}/a.jsonl", s3.url, *options)
+    assert samples(s3.url, storage_options=s3.options) == ROWS
+
+
+def test_skipping_is_not_advised_where_nothing_would_be_left(here):
+    message = refusal(put(here / "a.parquet", "junk"), "out")
+    assert message.startswith("Error: a.parquet: it is damaged") and "--on-error" not in message
+    assert "--on-error skip" in refusal(put(here / "a.jsonl", f"oops\n{JSONL}"), "out")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv.gz"])
@@ -150,7 +178,7 @@ def test_a_bad_record_stops_the_run_or_is_listed(here, line, reason):
     assert (
         message.startswith("Error: a.jsonl, line 6: ") and reason in message and "--on-error skip" in message
     )
-    assert not (here / "out/index.json").exists()
+    assert not (here / "out").exists()
     result = convert("a.jsonl", "out", "--on-error=skip")
     assert result.stderr.startswith("Skipped a.jsonl, line 6: ") and "Skipped 1 bad record." in result.stdout
     assert samples() == ROWS * 2
@@ -165,7 +193,7 @@ def test_a_mended_file_converts_with_the_same_command(here):
     assert samples() == ROWS
 
 
-@pytest.mark.parametrize(("content", "words"), [("", "no records"), ("oops\n", "a.jsonl, line 1")])
+@pytest.mark.parametrize(("content", "words"), [("", "no records in a.jsonl"), ("oops\n", "a.jsonl, line 1")])
 def test_an_input_with_no_sample_overwrites_nothing(here, content, words):
     convert(put(here / "a.jsonl", JSONL), "out")
     assert words in refusal(put(here / "a.jsonl", content), "out", "--mode=overwrite", "--on-error=skip")
@@ -184,11 +212,12 @@ def test_a_destination_inside_the_source_is_not_read(here):
     ("arguments", "words"),
     [
         ("b.jsonl out", "does not exist"),
-        ("a.jsonl done", "already holds a dataset"),
+        ("a.jsonl done", "already holds a dataset of 5 samples. Use --mode append"),
         ("done/../a.jsonl a.jsonl", "is a file"),
         ("photos photos", "both a source and the destination"),
         ("photos/cat photos/dog", "seems to be a source"),
         ("a.jsonl out --compression=gzip", "zstd"),
+        ("a.jsonl out --chunk-bytes=1XB", "--chunk-bytes='1XB' is not a size"),
         ("a.jsonl out --encoding=klingon", "--encoding klingon"),
         ("a.jsonl out --type=id=str", "--type does not apply to json"),
         ("a.jsonl out --eos-token=x", "only with --tokenize"),
@@ -240,12 +269,12 @@ def test_the_text_and_its_end_can_be_named(here):
     save_tokenizer(here / "model/tokenizer.json", 9, end="STOP")
     command = ("a.jsonl", "out", "--tokenize=model")
     assert "--eos-token" in refusal(*command)
-    assert "--text-column" in refusal(*command, "--eos-token=STOP")
+    assert "--text-column, such as 'body'" in refusal(*command, "--eos-token=STOP")
     put(here / "model/tokenizer_config.json", '{"eos_token": "STOP"}')
     command += ("--text-column=body", "--columns=tokens", "--on-error=skip")
     assert "line 2: column 'body' holds NoneType" in convert(*command, workers=2).stderr
     assert same(samples(), [{"tokens": np.array([2, 8], np.uint8)}])
-    assert "other ids" in refusal(*command, "--mode=append", "--eos-token=word1")
+    assert "would mean two things" in refusal(*command, "--mode=append", "--eos-token=word1")
 
 
 def test_a_name_is_fetched_from_the_hub(here, monkeypatch):

@@ -219,3 +219,10 @@ def test_any_json_values_survive_both_formats(tmp_path_factory, values):
     table, _ = to_parquet(folder, [{"x": value} for value in values])
     assert holds(table["x"].to_pylist(), values)
     assert repr([json.loads(line)["x"] for line in run("export", folder).stdout.splitlines()]) == repr(values)
+
+
+def test_a_parquet_map_is_exported_as_a_map(tmp_path):
+    rows = [{"m": [], "tags": [("a", "x"), ("a", "y")]}, {"m": [("k", 1), ("l", None)], "tags": []}]
+    table, notes = to_parquet(tmp_path, rows)
+    assert table["m"].to_pylist() == [row["m"] for row in rows] and "'m'" not in notes
+    assert table["tags"].to_pylist() == [[["a", "x"], ["a", "y"]], []]

@@ -28,6 +28,7 @@ SAVED = {
     "title": f"Sales report\n{CLEAN}",
     "one-word title": f"Sales\n{GERMAN}",
     "title and gap": f"Sales, by name\n\n{CLEAN}",
+    "title with a comma": f"Sales, by name\n{CLEAN}",
     "two titles": f"Sales\nFourth quarter\n\n{GERMAN}",
     "padded title": f"Sales;;\n;;\n{GERMAN}",
     "remarks": f"# exported: today, 5 pm\n# by: me\n{CLEAN}",
@@ -204,3 +205,16 @@ def test_bad_rows_are_named_by_line_and_do_not_sway_the_types(table):
 
 def test_a_cell_may_be_long(table):
     assert table(f'a,b\n1,"{"x" * 3_000_000}"\n2,y\n').column("a") == [1, 2]
+
+
+def test_a_title_as_wide_as_the_table_is_not_taken_for_the_header(table):
+    text = "Sales report, 2024\nid,name\n1,a\n"
+    with pytest.raises(InputError, match=r"a title above line 2\. Give --header-line"):
+        table(text)
+    assert table(text, header_line=2).clean == [{"id": 1, "name": "a"}]
+
+
+def test_one_column_with_commas_in_it_is_told_the_way_out(table):
+    text = "price\n1,5\n2,25\n"
+    assert "--delimiter that it lacks, such as '|'" in table(text).bad[0][1]
+    assert table(text, delimiter="|").column("price") == [1.5, 2.25]

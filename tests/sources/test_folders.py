@@ -183,3 +183,20 @@ def test_any_fsspec_url_is_a_source(tmp_path):
         archive.writestr("in/a.txt", "zipped")
     for inside in ("in/a.txt", "in", "**/*.txt"):
         assert read(f"zip://{inside}::{tmp_path}/a.zip").column("text") == ["zipped"]
+
+
+def test_a_loose_file_that_a_shell_listed_makes_no_class(photos):
+    reading = read(put(photos / "a.png", picture(0)), photos / "cat", photos / "dog")
+    assert reading.classes == ["cat", "dog"] and reading.clean == read(photos).clean
+
+
+def test_one_file_that_starts_like_a_table_does_not_decide_for_a_folder(tmp_path):
+    contents = [b"\xff" * 8, b"\0"]
+    for name, content in zip("ab", contents):
+        put(tmp_path / name / "x.bin", content)
+    assert read(tmp_path).column("data") == contents
+
+
+def test_a_file_that_two_sources_name_is_told(photos):
+    reading = read(photos, photos / "*")
+    assert len(reading.clean) == 6 and reading.noted("read each time: 3")

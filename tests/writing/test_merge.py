@@ -132,6 +132,17 @@ def test_metadata_that_conflicts_is_refused_until_it_is_settled(tmp_path):
     assert (read(a), root_of(a).metadata) == ([1, 2], {"classes": None})
 
 
+def test_a_tokenizer_is_known_by_its_digest_and_not_its_name(tmp_path):
+    a, b, c = (
+        write(tmp_path / name, [1], metadata={"tokenizer": {"name": name, "digest": digest}})
+        for name, digest in zip("abc", "112")
+    )
+    sf.merge([a, b], tmp_path / "merged")
+    assert root_of(tmp_path / "merged").metadata == root_of(a).metadata
+    with pytest.raises(OptionError, match="would mean two things"):
+        sf.merge([a, c], tmp_path / "other")
+
+
 def test_a_column_that_stops_being_a_tensor_is_warned_of(tmp_path):
     a = write(tmp_path / "a", [{"x": np.zeros(2), "y": 1, "text": "a"}])
     b = write(tmp_path / "b", [{"x": np.zeros(3), "y": 2}])

@@ -129,3 +129,17 @@ def test_of_two_racing_creates_one_is_refused(place):
     assert [url for url, _ in refused] == [each.url for each in places]
     for each, (_, loser) in zip(places, refused):
         assert read(each) == (numbered(0, 50) if loser else numbered(50, 100))
+
+
+def test_a_racing_append_cannot_change_what_labels_mean(tmp_path):
+    url = write(tmp_path, [0], metadata={"classes": ["cat"]})
+    clashing = sf.Writer(url, "append", metadata={"classes": ["cat", "eel"]})
+    shorter = sf.Writer(url, "append", metadata={"classes": ["cat"]})
+    write(url, [1], "append", metadata={"classes": ["cat", "dog"]})
+    with shorter:
+        shorter.write(0)
+    with pytest.raises(OptionError, match="would mean two things"), clashing:
+        clashing.write(1)
+    assert (read(url), sf.StreamingDataset(url).metadata) == ([0, 1, 0], {"classes": ["cat", "dog"]})
+    with pytest.raises(OptionError, match="would mean two things"):
+        sf.Writer(url, "append", metadata={"classes": ["dog"]})
