@@ -190,6 +190,13 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_names_the_way_out(train, 
     assert train(6, ignore_data_skip=True).ids == order_of(dataset)[101 : 101 + 52]
 
 
+def test_a_release_without_the_hooks_refuses_to_resume(train, monkeypatch):
+    train(**saving(), max_steps=1)
+    monkeypatch.delattr(Trainer, "get_resumed_dataloader")
+    with pytest.raises(StateError, match="release of transformers cannot resume"):
+        train(1)
+
+
 def test_other_datasets_train_and_resume_as_in_the_stock_trainer(tmp_path, dataset):
     samples, weights = list(dataset[:24]), []
     for kind, resume in [(Trainer, None), (StreamingTrainer, None), (StreamingTrainer, "checkpoint-8")]:
