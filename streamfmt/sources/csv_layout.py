@@ -147,16 +147,16 @@ def _usual_width(rows: list[_Row]) -> tuple[float, int]:
 
 
 def _most_regular(tried: list[_Trial], usual: str) -> _Trial:
-    def merit(trial: _Trial) -> tuple[int, float, bool, int]:
+    def merit(trial: _Trial) -> tuple[int, float, float, bool, int]:
         dialect, rows, faults = trial
         expected = dialect.delimiter == usual
         table = rows[_below_title(rows) :]
         if not table or len(table[0][2]) == 1:
-            return expected, 0, False, 0
+            return expected, 0, 0, False, 0
         share, width = _usual_width(table)
-        share *= len(table) / (len(rows) + faults)
+        covered = share * len(table) / (len(rows) + faults)
         # A stray delimiter in the header alone does not make a table.
-        return 2 * (width > 1 or expected), share, expected and usual == "\t", width
+        return 2 * (width > 1 or expected), covered, share, expected and usual == "\t", width
 
     best, second = sorted(tried, key=merit, reverse=True)[:2]
     if merit(best) == merit(second) and merit(best)[0] and len(best.rows) > 1:
@@ -164,7 +164,19 @@ def _most_regular(tried: list[_Trial], usual: str) -> _Trial:
             f"its cells could be separated by {best.dialect.delimiter!r} or by "
             f"{second.dialect.delimiter!r}. Give --delimiter."
         )
+    if not merit(best)[1] and (other := next(filter(_may_have_a_title, tried), None)) and other is not best:
+        raise AmbiguousInputError(
+            f"it could be one column, or a title above cells separated by {other.dialect.delimiter!r}. "
+            f"Give --delimiter {usual!r} for the first, or --header-line {other.rows[1][0]} for the second."
+        )
     return best
+
+
+def _may_have_a_title(trial: _Trial) -> bool:
+    """Say if the rows below the first make a table, with no space after its delimiters as prose has."""
+    share, width = _usual_width(table := trial.rows[1:])
+    spaced = trial.dialect.padded or any(cell.startswith(" ") for _, _, cells in table for cell in cells[1:])
+    return len(table) > 1 and share == 1 and width > 1 and not (spaced or any(map(is_number, table[0][2])))
 
 
 def _below_title(rows: list[_Row]) -> int:
@@ -191,7 +203,9 @@ def _below_title(rows: list[_Row]) -> int:
     # Bare lines above a table look just like one column of text with delimiters in it.
     if len(table[0][2]) > width or any(map(is_number, table[0][2])):
         return 0
-    prose = all(cell.startswith(" ") for cell in table[0][2][1:]) or " " not in rows[0][2][0]
+    prose = all(cell.startswith(" ") for cell in table[0][2][1:]) or (
+        " " not in rows[0][2][0] and width == 2  # as "name" above "Smith,John"
+    )
     return top if any(map(is_number, table[1][2])) or (share > 0.9 and not prose) else 0
 
 
@@ -205,10 +219,11 @@ def _heads_numbers(rows: list[_Row]) -> bool:
 
 def _is_sentence_above_header(rows: list[_Row]) -> bool:
     """Say if the first row reads like "Sales, by name", and the second like the header of the third."""
-    (_, _, first), (_, _, second) = rows[:2]
+    first, second, *rest = (cells for _, _, cells in rows)
     spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
     plain = not any(cell.startswith(" ") or is_number(cell) for cell in second)
-    return spaced and plain and _heads_numbers(rows[1:])
+    wider = all(second) and any(len(first) < len(second) == len(third) for third in rest)
+    return spaced and plain and (wider or _heads_numbers(rows[1:]))
 
 
 def _find_header(rows: list[_Row]) -> int:

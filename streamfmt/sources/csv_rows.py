@@ -74,6 +74,10 @@ class CsvReader(Reader[_Piece]):
         for name in self.options.type.keys() - names.keys():
             raise no_column(name, names, "--type")
         self.columns = list(names)
+        for file, table in tables.items():
+            if table.columns and (absent := sorted(names.keys() - _names(table))):
+                context.note(f"{file} lacks the columns {absent!r:.200}, which other files have.")
+                break
         self._plans = {file: self._plan(file, table) for file, table in tables.items()}
         self._types = self._decide_types(tables)
 

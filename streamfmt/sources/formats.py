@@ -97,6 +97,9 @@ def _detect(found: Sequence[SourceFile], context: Context) -> str:
             f"one labelled sample, or --split {_SPLITS[kind][0]} to make each {_SPLITS[kind][0]} a sample. "
             "--format files stores the files' bytes."
         )
+    partitioned = any("=" in posixpath.dirname(file.name) for file in data)
+    if kind in ("json", "csv", "parquet", "arrow") and _looks_like_classes(data) and not partitioned:
+        context.note(f"The {kind} files of several folders are joined, and the folders' names are not kept.")
     return kind
 
 

@@ -59,7 +59,7 @@ class SampleMaker:
         if not count:
             first, *others = parts.sources
             place = f"{first} or the other files" if others else first
-            raise InputError(f"There are no records in {place}, a header aside. Nothing was written.")
+            raise InputError(f"There are no records in {place}. Nothing was written.")
         if not good:
             raise InputError(
                 problem if count == 1 else f"None of the first {count:,} records is good. {problem}"

@@ -179,6 +179,7 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(table, text, cause, 
         ("0,1\n5,6\n", {"0": 5, "1": 6}),
         ("#id,name\n1,a\n2,b\n", {"#id": 1, "name": "a"}),
         ("text\na; b\nc; d\n", {"text": "a; b"}),
+        ("name, town\nAnn,Rome,\nBob,Oslo,\n", {"name": "Ann", "town": "Rome"}),
         ("text\n\na\nb\n", {"text": "a"}),
         ('text\n""\nb\n', {"text": ""}),
         ("Staff list\nname,town\nAnn,Rome\nBob,Oslo\n", {"name": "Ann", "town": "Rome"}),
@@ -214,7 +215,33 @@ def test_a_title_as_wide_as_the_table_is_not_taken_for_the_header(table):
     assert table(text, header_line=2).clean == [{"id": 1, "name": "a"}]
 
 
+@pytest.mark.parametrize("title", ["People", "People, May", "People; May"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_title_is_found_above_a_table_with_no_numbers(table, title, delimiter):
+    text = f"{title}\n" + "name,city,job\nAnn,Rome,cook\nBo,Oslo,vet\n".replace(",", delimiter)
+    assert table(text).column("city") == ["Rome", "Oslo"]
+
+
+def test_a_title_with_a_comma_does_not_hide_semicolons(table):
+    assert table("Report, May\nname;x\nAnn;1,5\nBo;2,5\n").column("x") == [1.5, 2.5]
+
+
+def test_a_word_above_two_columns_of_text_is_ambiguous(table):
+    text = "People\nname;city\nAnn;Rome\n"
+    with pytest.raises(InputError, match="--delimiter ',' for the first, or --header-line 2"):
+        table(text)
+    assert table(text, header_line=2).clean == [{"name": "Ann", "city": "Rome"}]
+    assert table(text, delimiter=",").column("People") == ["name;city", "Ann;Rome"]
+
+
+def test_files_whose_columns_or_folders_differ_are_told(tmp_path):
+    put(tmp_path / "test/a.csv", "x,y\n1,2\n")
+    put(tmp_path / "train/a.csv", "x\n1\n")
+    reading = read(tmp_path)
+    assert reading.noted("train/a.csv lacks the columns ['y']") and reading.noted("names are not kept")
+
+
 def test_one_column_with_commas_in_it_is_told_the_way_out(table):
     text = "price\n1,5\n2,25\n"
     assert "--delimiter that it lacks, such as '|'" in table(text).bad[0][1]
-    assert table(text, delimiter="|").column("price") == [1.5, 2.25]
+    assert table(text, delimiter="|").column("price") == table(text, "a.tsv").column("price") == [1.5, 2.25]
