@@ -54,13 +54,15 @@ def command(
     from streamfmt.storage.store import Store
 
     extract = Extract(Store(dataset, storage_options), version, columns)
-    if as_json or not sys.stdout.isatty():
-        for sample in extract.samples(stop=samples):
-            sys.stdout.buffer.write(to_line(sample, lambda column, change: None))
-        return
-    for index, sample in enumerate(extract.samples(stop=samples)):
-        click.echo(_show_sample(index, sample))
-    click.echo(f"{min(samples, extract.count):,} of {count(extract.count, 'sample')}")
+    as_json = as_json or not sys.stdout.isatty()
+    with extract.converting():
+        for index, sample in enumerate(extract.samples(stop=samples)):
+            if as_json:
+                sys.stdout.buffer.write(to_line(sample, lambda column, change: None))
+            else:
+                click.echo(_show_sample(index, sample))
+    if not as_json:
+        click.echo(f"{min(samples, extract.count):,} of {count(extract.count, 'sample')}")
 
 
 def _show_sample(index: int, sample: Any) -> str:

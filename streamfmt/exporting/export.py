@@ -57,7 +57,7 @@ def export(
     def note(column: str | None, change: str) -> None:
         changes.setdefault(column, {})[change] = None
 
-    with contextlib.ExitStack() as stack:
+    with extract.converting(), contextlib.ExitStack() as stack:
         file: IO[bytes] = sys.stdout.buffer
         if destination not in STDOUT:
             file = stack.enter_context(open_output(destination, target.storage_options, overwrite))

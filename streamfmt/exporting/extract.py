@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from streamfmt.errors import CorruptDataError
 from streamfmt.format import codecs
+from streamfmt.format.limits import MAX_NESTING
 from streamfmt.format.rows import Key
 from streamfmt.reading import sweep
 from streamfmt.reading.reader import Reader
@@ -19,6 +22,7 @@ class Extract:
 
     def __init__(self, store: Store, version: int | None, names: Sequence[str] | None) -> None:
         self.reader = Reader(store, version)
+        self._url = store.url
         root = self.reader.root
         self.count = root.samples
         self._chosen: list[Key] | None = None
@@ -47,6 +51,17 @@ class Extract:
                 except codecs.UnknownCodecError as error:
                     # The index does not name a codec inside a list or a dict, so each is found by trying.
                     self._stand_in_for(error)
+
+    @contextlib.contextmanager
+    def converting(self) -> Iterator[None]:
+        """Surround code that walks the samples. The decoder lets lists of any depth pass, for speed."""
+        try:
+            yield
+        except RecursionError:
+            raise CorruptDataError(
+                f"A sample of {self._url} is nested more than {MAX_NESTING} levels deep, which no writer "
+                "allows. Leave its column out with --columns."
+            ) from None
 
     def _stand_in_for(self, error: codecs.UnknownCodecError) -> None:
         while isinstance(error.__cause__, codecs.UnknownCodecError):

@@ -21,6 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamfmt as sf
+from spec.vectors.tools import damaged, valid
 from tests.support.folders import run, write
 
 NOON = dt.datetime(2024, 5, 6, 12, 0, 0, 7)
@@ -226,3 +227,13 @@ def test_a_parquet_map_is_exported_as_a_map(tmp_path):
     table, notes = to_parquet(tmp_path, rows)
     assert table["m"].to_pylist() == [row["m"] for row in rows] and "'m'" not in notes
     assert table["tags"].to_pylist() == [[["a", "x"], ["a", "y"]], []]
+
+
+@pytest.mark.parametrize("command", ["head", "export out.jsonl", "export out.parquet"])
+def test_a_forged_value_of_great_depth_gets_one_message(tmp_path, command):
+    valid.write(tmp_path / "forged", *damaged.SOUND)
+    damaged.value(["list", "", []], b"\x91" * 1000 + b"\0")(tmp_path / "forged")
+    name, *files = command.split()
+    result = run(name, tmp_path / "forged", *(tmp_path / file for file in files), status=1)
+    assert "nested more than 100 levels" in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["forged"]
