@@ -1,9 +1,26 @@
-"""Keeps the frameworks' global settings from passing between tests."""
+"""One torchrun launch for each test module, and no global setting passed from test to test."""
 
 import sys
 
 import pytest
 import torch
+
+from tests.integrations import toy
+from tests.support.launch import torchrun
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Where the module's job finds its dataset, `data`, and leaves its checkpoints."""
+    return tmp_path_factory.mktemp("job")
+
+
+@pytest.fixture(scope="module")
+def ranks(request, folder):
+    """What each of 2 ranks found when it ran the module's `JOB`."""
+    toy.write(folder / "data")
+    torchrun(request.path.with_name(request.module.JOB), folder, cwd=folder, timeout=280)
+    return [torch.load(folder / f"findings-{rank}.pt", weights_only=False) for rank in range(2)]
 
 
 @pytest.fixture(autouse=True)

@@ -17,15 +17,7 @@ STOPS = {
     "last batch, by max_steps": 26,
 }
 
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("lightning")
-
-
-@pytest.fixture(scope="module")
-def ranks(folder):
-    return toy.run_job("lightning_job.py", folder)
+JOB = "lightning_job.py"
 
 
 def test_fit_trains_on_the_batches_of_a_plain_loop(ranks, folder):

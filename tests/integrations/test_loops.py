@@ -14,10 +14,7 @@ from tests.integrations.loops_job import STOPS
 
 EVERY_SAMPLE = list(range(toy.SAMPLES))
 
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return toy.run_job("loops_job.py", tmp_path_factory.mktemp("loops"))
+JOB = "loops_job.py"
 
 
 @pytest.fixture

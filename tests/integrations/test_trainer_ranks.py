@@ -10,15 +10,7 @@ from tests.integrations import toy, trainer_job
 from tests.integrations.toy_trainers import arguments, as_text, classifier, language_model
 from tests.integrations.trainer_job import SHAPES, STOPS
 
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("trainer")
-
-
-@pytest.fixture(scope="module")
-def ranks(folder):
-    return toy.run_job("trainer_job.py", folder)
+JOB = "trainer_job.py"
 
 
 @pytest.fixture

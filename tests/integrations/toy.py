@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 import streamfmt as sf
-from tests.support.launch import ROOT, torchrun
 
 SAMPLES = 101
 
@@ -47,10 +46,3 @@ def weights_of(model):
 
 def report(folder, findings):
     torch.save(findings, folder / f"findings-{os.environ['RANK']}.pt")
-
-
-def run_job(name, folder):
-    """Run a job on 2 ranks, and return what each found."""
-    write(folder / "data")
-    torchrun(ROOT / "tests" / "integrations" / name, folder, cwd=folder, timeout=280)
-    return [torch.load(folder / f"findings-{rank}.pt", weights_only=False) for rank in range(2)]
