@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import warnings
 from collections import Counter
@@ -18,6 +17,7 @@ from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import ColumnError, StreamfmtWarning, blame
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
+from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import Ints
 from streamfmt.order.recipe import Recipe
 from streamfmt.reading.reader import Reader
@@ -43,27 +43,27 @@ class Blend:
     def __len__(self) -> int:
         return len(self.views[0]) if self.recipe is None else self.recipe.length
 
-    @functools.cached_property
+    @cached_property
     def shares(self) -> list[float]:
         """Each source's largest share of the samples."""
         return [1.0] if self.recipe is None else [float(share) for share in self.recipe.largest_shares()]
 
-    @functools.cached_property
+    @cached_property
     def drawn(self) -> list[View]:
         """The sources that ever give a sample."""
         return [view for view, share in zip(self.views, self.shares) if share] or list(self.views)
 
-    @functools.cached_property
+    @cached_property
     def transformed(self) -> bool:
         """Whether samples come out of the user's code, so that the index cannot know their form."""
         return bool(self.maps) or any(view.functions or view.rows.schema.form == "any" for view in self.drawn)
 
-    @functools.cached_property
+    @cached_property
     def schema(self) -> Schema:
         """The form of a batch that may hold any of the sources."""
         return self.schema_of(self.drawn)
 
-    @functools.cached_property
+    @cached_property
     def readers(self) -> list[Reader]:
         """The stored datasets, each once."""
         return list(dict.fromkeys(view.rows.reader for view in self.views))
@@ -149,7 +149,7 @@ class Blended:
     def __len__(self) -> int:
         return len(self.indices)
 
-    @functools.cached_property
+    @cached_property
     def _homes(self) -> list[tuple[int, int]]:
         """Each row's source, and its row in that source's window."""
         own = np.empty(len(self), np.int64)

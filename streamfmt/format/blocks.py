@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from streamfmt.format import frames, limits, messages
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType, parse_type
+from streamfmt.lazy import cached_property
 
 #: How a segment's frames are stored: None if raw, "" for zstd alone, or else a dictionary's name.
 Coding = str | None
@@ -39,17 +39,17 @@ class Segment:
     size: int
     raw_size: int
 
-    @functools.cached_property
+    @cached_property
     def value_starts(self) -> NDArray[np.uint32]:
         """[rows + 1]: where each value starts in the uncompressed stream."""
         return _starts(self.lengths)
 
-    @functools.cached_property
+    @cached_property
     def frame_starts(self) -> NDArray[np.uint32]:
         """[frames + 1]: where each frame starts in the uncompressed stream."""
         return _starts(self.frames[:, RAW])
 
-    @functools.cached_property
+    @cached_property
     def itemsizes(self) -> Numbers:
         """[rows]: the bytes of one element of each value that is a run of numbers, and else 0."""
         sizes = [
@@ -57,7 +57,7 @@ class Segment:
         ]
         return np.array(sizes, np.uint8)[self.tags]
 
-    @functools.cached_property
+    @cached_property
     def element_starts(self) -> NDArray[np.uint32]:
         """[rows + 1]: how many elements the runs of numbers before each row hold."""
         return _starts(np.where(self.itemsizes, self.lengths // np.maximum(self.itemsizes, 1), 0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -12,6 +11,7 @@ import numpy as np
 
 from streamfmt.format.rows import Key, RawSegment
 from streamfmt.format.types import MISSING, ValueType
+from streamfmt.lazy import cached_property
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Column:
     raw_bytes: int
     stored_bytes: int
 
-    @functools.cached_property
+    @cached_property
     def count(self) -> int:
         """How many samples have the column."""
         return sum(self.types.values())

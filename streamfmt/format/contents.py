@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from streamfmt.errors import UnsupportedValueError
 from streamfmt.format.columns import Column, join_columns
 from streamfmt.format.limits import MAX_COLUMNS
 from streamfmt.format.rows import Key
+from streamfmt.lazy import cached_property
 
 CHUNK = np.dtype([("name", "V16"), ("blocks", "<u4")])
 BLOCK = np.dtype(
@@ -52,17 +52,17 @@ class Contents:
         """The number of samples."""
         return sum(self.forms.values())
 
-    @functools.cached_property
+    @cached_property
     def raw_bytes(self) -> int:
         """The values' bytes before compression."""
         return sum(column.raw_bytes for column in self.columns.values())
 
-    @functools.cached_property
+    @cached_property
     def stored_bytes(self) -> int:
         """The chunks' bytes."""
         return int(self.blocks["size"].sum(dtype=np.int64))
 
-    @functools.cached_property
+    @cached_property
     def chunk_starts(self) -> NDArray[np.int64]:
         """[chunks + 1]: the number of each chunk's first block."""
         return np.concatenate([[0], np.cumsum(self.chunks["blocks"], dtype=np.int64)])

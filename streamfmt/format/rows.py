@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from streamfmt.errors import UnsupportedValueError
 from streamfmt.format import limits
 from streamfmt.format.types import MISSING, ValueType
 from streamfmt.format.values import encode
+from streamfmt.lazy import cached_property
 
 #: A column's key: a dict's key, a place in a tuple, or None for a sample that is one value.
 Key = str | int | None
@@ -64,7 +64,7 @@ class RawSegment:
     lengths: NDArray[np.int64]  # [rows]
     values: Sequence[bytes]
 
-    @functools.cached_property
+    @cached_property
     def data(self) -> bytes:
         """The values, joined."""
         return b"".join(self.values)
@@ -81,13 +81,13 @@ class RawBlock:
     #: The first row of each run of rows with the same keys, and those keys.
     runs: list[tuple[int, tuple[Key, ...]]]
 
-    @functools.cached_property
+    @cached_property
     def layouts(self) -> list[tuple[tuple[Key, ...], int]]:
         """Each run's keys, and its number of rows."""
         ends = [*(first for first, _ in self.runs[1:]), self.rows]
         return [(keys, end - first) for (first, keys), end in zip(self.runs, ends)]
 
-    @functools.cached_property
+    @cached_property
     def segments(self) -> dict[Key, RawSegment]:
         """The columns, in the order of their first appearance."""
         every_key = dict.fromkeys(key for _, keys in self.runs for key in keys)

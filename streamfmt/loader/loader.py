@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
@@ -11,6 +10,7 @@ from typing import Any, Literal
 
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
+from streamfmt.lazy import cached_property
 from streamfmt.loader import state
 from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.cluster import check_place, find_cluster
@@ -194,7 +194,7 @@ class StreamingDataLoader:
         """End the workers now, persistent ones too. A later pass starts new ones."""
         self._supply.close()
 
-    @functools.cached_property
+    @cached_property
     def _order(self) -> Order:
         return self._shuffling.order(self._dataset._blend)
 

@@ -5,12 +5,12 @@ A draw is a place in that chain: draw d is sample d % length of pass d // length
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import Ints, derive, permute, subkeys
 from streamfmt.order.routes import Line, Routes
 from streamfmt.order.turns import take_turns
@@ -36,7 +36,7 @@ class Layout:
         self.arrangement = None if arrangement is None else np.asarray(arrangement, np.int64)
         self.length = int(self.sizes.sum())
 
-    @functools.cached_property
+    @cached_property
     def starts(self) -> Ints:
         """Each block's first place in block order, and then the length."""
         starts = np.zeros(len(self.sizes) + 1, np.int64)
@@ -59,7 +59,7 @@ class Layout:
         held = [self.arrangement[self.starts[block] : self.starts[block + 1]] for block in blocks]
         return np.array([part.min() for part in held]), np.array([part.max() + 1 for part in held])
 
-    @functools.cached_property
+    @cached_property
     def _places(self) -> Ints:
         places = np.empty(self.length, np.int64)
         places[self.arrangement] = np.arange(self.length)
@@ -178,7 +178,7 @@ class ShuffledPasses:
             table[last, : np.count_nonzero(self._long)] = rows[self._long[rows]].reshape(len(last), -1)
         return table.ravel()
 
-    @functools.cached_property
+    @cached_property
     def _line(self) -> Line:
         return Line(self.layout.sizes, self._bounds, derive(self._key, "line"))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streamfmt.errors import OptionError
+from streamfmt.lazy import cached_property
 from streamfmt.order.epochs import epoch_length
 from streamfmt.order.interleave import Share
 from streamfmt.order.permutation import Ints
@@ -58,7 +58,7 @@ class Recipe:
             else Runs(self._schedule, self.run_length, max(self.length, 1))
         )
 
-    @functools.cached_property
+    @cached_property
     def covers_all(self) -> bool:
         """Whether there is no schedule, and one epoch shows every sample of every source that has weight."""
         sources = zip(self.counts(self.length), self.lengths, self._schedule[0][1])

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 from numpy.typing import NDArray
 
+from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import STRIDE, Ints, permute, subkeys
 from streamfmt.order.turns import take_turns
 
@@ -101,7 +100,7 @@ class Routes:
         table: Ints = np.repeat(pieces, lengths)
         return table.take(lanes * span + (rounds - low))
 
-    @functools.cached_property
+    @cached_property
     def _timetable(self) -> tuple[int, Ints, Ints]:
         """All visits as sorted codes, block * span + the round that ends the visit, and their starts."""
         bounds = self._line.bounds

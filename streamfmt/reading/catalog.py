@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
+from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError, OptionError
 from streamfmt.format import limits
 from streamfmt.format.contents import Contents, dictionary_path
 from streamfmt.format.frames import Data, content_name
@@ -47,6 +47,10 @@ def open_root(store: Store, version: int | None = None) -> Root:
 
 def find_newest(store: Store) -> Root | None:
     """Return the newest root, or None if there is no dataset."""
+    if store.local_root and store.local_root.is_file():
+        raise OptionError(
+            f'{store.url} is a file, and a dataset is a folder. To make one from it, run "streamfmt convert".'
+        )
     root = None
     try:
         root = read_root(store, NEWEST_PATH)

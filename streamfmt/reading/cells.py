@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames, values
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
 from streamfmt.format.types import ValueType
+from streamfmt.lazy import cached_property
 from streamfmt.reading.cuts import Cut, Ints, Spread, ranges
 
 Bytes = NDArray[np.uint8]
@@ -36,14 +36,14 @@ class Values:
         self.lengths = lengths
         self._data = data
 
-    @functools.cached_property
+    @cached_property
     def kinds(self) -> list[ValueType]:
         """Each value's type."""
         if self.tags is None:
             return self.types * len(self.lengths)
         return [self.types[tag] for tag in self.tags.tolist()]
 
-    @functools.cached_property
+    @cached_property
     def slices(self) -> list[Data]:
         """Each value's bytes."""
         if isinstance(self._data, list):

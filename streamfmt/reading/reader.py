@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from streamfmt.errors import CorruptDataError, blame
 from streamfmt.format.columns import width_of
 from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.format.rows import Key
+from streamfmt.lazy import cached_property
 from streamfmt.reading import catalog
 from streamfmt.reading.blocks import OpenBlock
 from streamfmt.reading.cells import Cells, FixedCells, FramedCells, Values
@@ -44,7 +44,7 @@ class Reader:
             else LocalSource(store, self.contents)
         )
 
-    @functools.cached_property
+    @cached_property
     def block_starts(self) -> Ints:
         """[blocks + 1]: the index of each block's first sample."""
         starts = np.zeros(self.root.blocks + 1, np.int64)
