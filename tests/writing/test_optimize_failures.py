@@ -15,6 +15,7 @@ import pytest
 from streamfmt.errors import (
     InputError,
     NotFoundError,
+    OptionError,
     SampleError,
     StorageError,
     UnsupportedValueError,
@@ -202,6 +203,12 @@ def test_what_cannot_be_sent_to_a_worker_is_named(tmp_path):
     with pytest.raises(WorkerError, match="An input cannot be sent"):
         run(str, [lock], tmp_path, 1)
     assert journal_files(tmp_path) == []
+
+
+def test_an_append_of_other_classes_is_refused_before_any_work(tmp_path):
+    run(int, [0], tmp_path, metadata={"classes": ["cat"]})
+    with pytest.raises(OptionError, match="would mean two things"):
+        run(int, ["never reached"], tmp_path, mode="append", metadata={"classes": ["dog"]})
 
 
 def test_a_failed_upload_is_never_skipped(tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ class Journal:
         self._request = {"journal format": JOURNAL_FORMAT, **request}
         self._earlier = self._take_over() if resume else None
         if self._earlier is None:
-            base = check_destination(store, mode)
+            base = check_destination(store, mode, request["metadata"])
             self.token, self._base = secrets.token_hex(16), base.version if base else 0
             self.pulse = runs.pulse_path(self.token, 1)
             store.write(self.pulse, runs.pack_pulse())
@@ -75,7 +75,7 @@ class Journal:
         if self._earlier is None:
             return []
         if self.committed() is None:
-            check_destination(self._store, self._mode)
+            check_destination(self._store, self._mode, self._request["metadata"])
         present = self._present()
         spans: list[Stored | Part] = []
         for name, held in self._earlier.records().items():
