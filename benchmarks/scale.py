@@ -78,8 +78,8 @@ def main() -> None:
                     runs = [pool.apply(plan, (url, ranks, share)) for _ in range(options.runs)]
                     seconds, imported, peak = map(statistics.median, zip(*runs))
                     print(
-                        f"| {blocks * SAMPLES_A_BLOCK:,} | {blocks:,} | {ranks:,} | {share:.0%} | {seconds:.2f} "
-                        f"| {peak:.0f} MB | {imported:.0f} MB |",
+                        f"| {blocks * SAMPLES_A_BLOCK:,} | {blocks:,} | {ranks:,} | {share:.0%} "
+                        f"| {seconds:.2f} | {peak:.0f} MB | {imported:.0f} MB |",
                         flush=True,
                     )
 
