@@ -10,6 +10,7 @@ import numpy as np
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.view import View
+from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.reading.downloads import MEMORY_BYTES
 
 #: Whether a cache holds old and new open blocks at once, only the open ones, or not even those.
@@ -54,11 +55,13 @@ class Pace(NamedTuple):
     ) -> Pace:
         """Return the pace of each of this many readers that share a cache.
 
-        Together they keep `lanes` blocks of each source open. `crowded` says that they have lacked room.
+        If they shuffle, they keep `lanes` blocks of each source open. `crowded` says that they lacked room.
         """
         row_bytes = blocks_a_row = 0.0
         demands: dict[str, _Demand] = defaultdict(_Demand)  # by cache folder
-        for view, share, open_blocks in zip(blend.views, blend.shares, lanes or [1] * len(blend.views)):
+        for view, share, open_blocks in zip(
+            blend.views, blend.shares, lanes or map(_open_in_order, blend.views)
+        ):
             if share and len(view):
                 blocks = int(np.count_nonzero(view.selection.layout.sizes))
                 row_bytes += share * view.rows.row_bytes
@@ -68,7 +71,7 @@ class Pace(NamedTuple):
         row_bytes = max(1.0, row_bytes)
         spilling = any(demand.spills(crowded) for demand in demands.values())
         rows = min(
-            _SPILLED_SPAN_ROWS if spilling else _SPAN_ROWS,
+            _SPILLED_SPAN_ROWS if spilling and row_bytes >= NARROW_BYTES else _SPAN_ROWS,
             (_REMOTE_SPAN_BYTES if demands else _LOCAL_SPAN_BYTES) / row_bytes,
             _SPAN_BLOCKS / max(blocks_a_row, 1e-9),
             *(() if spilling else (demand.rows_ahead() / readers for demand in demands.values())),
@@ -78,6 +81,15 @@ class Pace(NamedTuple):
         room: Room = "short" if crowded or "short" in rooms else "tight" if "tight" in rooms else "ample"
         window = max(1, int(min(_WINDOW_ROWS, _WINDOW_BYTES / row_bytes, span)))
         return cls(window, span, _REMOTE_DEPTH if demands else _LOCAL_DEPTH, room)
+
+
+def is_scattered(view: View) -> bool:
+    """Tell whether a view's order may leave a block and come back to it."""
+    return view.selection.layout.arrangement is not None
+
+
+def _open_in_order(view: View) -> float:
+    return float("inf") if is_scattered(view) else 1
 
 
 class _Demand:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,21 @@ def fetch(blend: Blend, sources: Ints, indices: Ints) -> list[Any]:
 
 def scan(blend: Blend) -> Iterator[Any]:
     """Yield every sample in order, reading ahead."""
-    pace, start, size = Pace.of(blend), 0, 1
-    with contextlib.closing(ReadAhead[Blended](blend, threads=1)) as ahead:
-        while start < len(blend) or ahead.spans:
+    done = 0
+    while done < len(blend):
+        with contextlib.closing(_windows(blend, done)) as windows:
+            for window in windows:
+                warn_of(blend.troubles())
+                yield from map(window.sample, range(len(window)))
+                done += len(window)
+
+
+def _windows(blend: Blend, start: int) -> Generator[Blended, None, None]:
+    """Yield the rows from `start` on. They end early in a forked child, which lacks the reading threads."""
+    pace, size, process = Pace.of(blend), 1, os.getpid()
+    ahead = ReadAhead[Blended](blend, threads=1)
+    try:
+        while process == os.getpid() and (start < len(blend) or ahead.spans):
             # Spans start short, so that a look at the first samples downloads little.
             while start < len(blend) and ahead.spans < pace.depth:
                 count = min(size, len(blend) - start)
@@ -76,9 +89,10 @@ def scan(blend: Blend) -> Iterator[Any]:
                     *address(blend, np.arange(start, start + count)), Outlook(np.ones(count, bool)), windows
                 )
                 start, size = start + count, min(8 * size, pace.span)
-            window, _ = ahead.take()
-            warn_of(blend.troubles())
-            yield from map(window.sample, range(len(window)))
+            yield ahead.take()[0]
+    finally:
+        if process == os.getpid():  # in a child, a thread that is gone may hold its locks
+            ahead.close()
 
 
 def check_index(index: Any, length: int) -> Ints:

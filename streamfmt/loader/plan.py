@@ -141,7 +141,9 @@ class Plan:
         if self.crowded not in self._paces:
             order, cluster = self._steps.order, self._steps.cluster
             ranks = len(cluster.node_ranks)
-            lanes = np.ceil(order.lanes_in_use * ranks / cluster.world_size).tolist()
+            lanes = (
+                np.ceil(order.lanes_in_use * ranks / cluster.world_size).tolist() if order.shuffle else None
+            )
             self._paces[self.crowded] = Pace.of(
                 self._blend, self._readers * ranks, self._steps.batch_size, lanes, crowded=self.crowded
             )
@@ -151,7 +153,7 @@ class Plan:
         """Return what the cache should know of the rows from one position of an epoch to another."""
         if not self._blend.caches:
             return Outlook(dealt.home)
-        order, room = self._steps.order, self._pace().room
+        order, ranks, pace = self._steps.order, self._steps.cluster.world_size, self._pace()
         now, end = float(epoch * order.length + start), float(epoch * order.length + stop)
         # A block's times are those of its last row.
         blocks = dealt.block * len(self._blend.views) + dealt.source
@@ -160,6 +162,6 @@ class Plan:
         # A block that another lane goes on with, or that the next span returns to, stays open for that span.
         until = np.where(again < 2 * end - now, np.maximum(until, end + 1), until)
         times = np.stack([until, np.maximum(until, again)], axis=1)[inverse[::-1]]
-        return Outlook(
-            dealt.home, times, Clock(self._job, now), None if room == "ample" else end, room != "short"
-        )
+        # A forecast names a round of all lanes, and readers are some spans apart.
+        clock = Clock(self._job, now, 2.0 * sum(order.lanes) + pace.depth * pace.span * self._readers * ranks)
+        return Outlook(dealt.home, times, clock, None if pace.room == "ample" else end, pace.room != "short")

@@ -67,6 +67,8 @@ class OpenBlock:
         self.fleeting = False
         #: How many of the stored bytes lie in memory, not in a file.
         self.in_memory = 0
+        #: When the cache was told that the block is needed again.
+        self.again: float | None = None
         self._contents: dict[Key, Stretch] = {}
 
     def keep(self, segments: Iterable[Segment], data: memoryview, start: int) -> None:

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import NamedTuple, Self
 
 from streamfmt.reading.blocks import OpenBlock
@@ -83,8 +83,9 @@ class Job:
             overdue = self._due is None or (
                 self._due.is_set() and time.monotonic() > progressed + _GRACE_SECONDS
             )
-            insist = overdue or self._cancelled.wait(pause)
-            self._running, pause = self._submit(put_off, insist), min(2 * pause, _LONGEST_PAUSE)
+            if self._cancelled.wait(0 if overdue else pause):
+                raise CancelledError
+            self._running, pause = self._submit(put_off, insist=overdue), min(2 * pause, _LONGEST_PAUSE)
 
     def _submit(self, tasks: Sequence[Task], insist: bool) -> list[tuple[Task, Future[bool]]]:
         return [(task, _state.threads.submit(functools.partial(self._run, task, insist))) for task in tasks]

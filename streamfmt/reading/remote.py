@@ -189,6 +189,8 @@ class _Visit(Generic[T]):
         for run in extents.join(parts, most):
             size = sum(part.size for part in parts[run])
             tasks.append(Task(functools.partial(self._open_whole, whole[run], parts[run]), size))
+        if not selective:
+            self._foresee(ready)
         if outlook is not None and self._end is not None:
             # The blocks that are done with make room for the new ones, so they come first.
             with contextlib.suppress(
@@ -214,6 +216,16 @@ class _Visit(Generic[T]):
 
         return finish
 
+    def _foresee(self, ready: list[tuple[int, OpenBlock]]) -> None:
+        """Tell the cache of the open blocks whose future has changed, as when a second lane takes one over."""
+        changed = [
+            Extent.of_block(self._source, block.number).wanted(times)
+            for place, block in ready
+            if self._home[place] and (times := self._times[place]) and times[1] != block.again
+        ]
+        if changed and self._outlook is not None:
+            self._source.cache.foresee(changed, self._outlook.clock)
+
     def _serve(self, place: int, block: OpenBlock) -> None:
         block.fleeting |= self._end is not None
         self._results[place] = self._work(place, block)
@@ -222,6 +234,7 @@ class _Visit(Generic[T]):
         if self._outlook is not None and self._times[place]:
             # A block that only lends a few rows is not worth its room in the cache.
             until = self._times[place][0] if self._home[place] or not block.stored else 0.0
+            block.again = self._times[place][1]
             self._outlook.holds.keep(block, until, self._end)
 
     def _clock(self, places: Sequence[int]) -> Clock | None:

@@ -153,8 +153,12 @@ class Cache:
         wanted = _checked(wanted)
         found = self._find(wanted, 0, check)
         if found and wanted.size:
-            self._plan(Plan(), [wanted], [], _plain(clock))
+            self.foresee([wanted], clock)
         return found
+
+    def foresee(self, wanted: Sequence[Wanted], clock: Clock | None) -> None:
+        """Note new times for entries that are in use."""
+        self._plan(Plan(), list(map(_checked, wanted)), [], _plain(clock))
 
     def discard(self, key: str) -> None:
         """Drop a damaged entry, so that it is downloaded again. Maps of it stay valid."""
@@ -310,7 +314,7 @@ def _checked(wanted: Wanted) -> Wanted:
 
 def _plain(clock: Clock | None) -> Clock | None:
     """Return the clock in Python's own numbers: SQLite would store NumPy's as bytes."""
-    return None if clock is None else Clock(int(clock.job) % 2**63, float(clock.now))
+    return None if clock is None else Clock(int(clock.job) % 2**63, float(clock.now), float(clock.lag))
 
 
 def _as_bytes(buffer: Buffer, wanted: Wanted) -> Bytes:

@@ -67,6 +67,8 @@ class Clock(NamedTuple):
 
     job: int
     now: float
+    #: How late its readers may be for an entry that they will still come for.
+    lag: float = 0
 
 
 class Entry(NamedTuple):
@@ -172,13 +174,13 @@ class Ledger:
         self._aged = True
         update = "UPDATE entries SET {} WHERE job = :job AND state = {} AND {}".format
         wait = f"state = {_WAITING}, due = again"
-        values = {"job": clock.job, "now": clock.now, "time": self._time}
+        values = {"job": clock.job, "now": clock.now, "lag": clock.lag, "time": self._time}
         self._db.execute(update(wait, _PARKED, "due <= :time"), values)
         self._db.execute(update(wait, _READING, "due <= :now"), values)
         last = f"SELECT since > :now FROM entries WHERE job = :job AND state = {_READING} ORDER BY due DESC"
         if self._db.execute(f"{last} LIMIT 1", values).fetchone() == (1,):
             self._db.execute(update(wait, _READING, "since > :now"), values)
-        self._db.execute(update(f"job = {_NO_JOB}", _WAITING, "due < :now"), values)
+        self._db.execute(update(f"job = {_NO_JOB}", _WAITING, "due < :now - :lag"), values)
 
     def _insert(self, entry: Entry, used: int, forecast: _Forecast) -> None:
         self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*entry, used, *forecast))
