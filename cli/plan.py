@@ -17,11 +17,10 @@ if TYPE_CHECKING:
     from streamfmt.datasets.planning import Job
 
 _POSITIVE = click.IntRange(min=1)
-_FEWEST_LANES_A_NODE = 16
 
 
 def _parse_weights(ctx: click.Context, param: click.Parameter, phases: tuple[str, ...]) -> Any:
-    """Return a schedule from words such as "0.7,0.3" and "5e6:0.5,0.5"."""
+    """Return weights, or a schedule, from words such as "0.7,0.3" and "5e6:0.5,0.5"."""
     schedule: dict[int | float, list[int | float | Fraction]] = {}
     for phase in phases:
         start, _, listed = phase.rpartition(":")
@@ -35,7 +34,7 @@ def _parse_weights(ctx: click.Context, param: click.Parameter, phases: tuple[str
             ) from None
         if schedule.setdefault(key, weights) is not weights:
             raise click.BadParameter(f"There are two lists for sample {key}. Write one as 0.7,0.3.")
-    return schedule or None
+    return schedule[0] if list(schedule) == [0] else schedule or None
 
 
 def _parse_epoch_size(ctx: click.Context, param: click.Parameter, word: str | None) -> Any:
@@ -147,8 +146,7 @@ def _job(given: dict[str, Any]) -> Job:
     views = [View.of(reader, given["columns"]) for reader in readers]
     if given["seq_len"]:
         column = given["column"] or "tokens"
-        packed = list(dict.fromkeys([column, *(given["columns"] or ())]))
-        views = [pack(view, given["seq_len"], packed, not given["keep_end"]) for view in views]
+        views = [pack(view, given["seq_len"], column, not given["keep_end"]) for view in views]
     recipe, mixing = None, [given[name] for name in ("weights", "epoch_size", "run_length")]
     if len(views) > 1 or mixing != [None, None, 1]:
         weights, epoch_size, run_length = mixing
@@ -218,6 +216,8 @@ def _passes(passes: float) -> str:
 
 
 def _traffic(plan: dict[str, Any]) -> str:
+    from streamfmt.order.steps import FEWEST_LANES_A_NODE
+
     each, total, cache = (
         format_size(plan[name])
         for name in ("download_bytes_per_node", "download_bytes", "cache_bytes_per_node")
@@ -229,10 +229,10 @@ def _traffic(plan: dict[str, Any]) -> str:
     lines = [table(rows, "<<")]
     if any(source["local"] for source in plan["sources"]):
         lines.append("A local source is read in place. It is counted here as if it were remote.")
-    if plan["shuffle"] and plan["nodes"] > 1 and plan["lanes_per_node"] < _FEWEST_LANES_A_NODE:
+    if plan["shuffle"] and plan["nodes"] > 1 and plan["lanes_per_node"] < FEWEST_LANES_A_NODE:
         lines.append(
             f"Each node draws on only {count(plan['lanes_per_node'], 'block')} at a time, which is a weak "
-            f"shuffle. Give --shuffle-blocks {_FEWEST_LANES_A_NODE * plan['nodes']} or more."
+            f"shuffle. Give --shuffle-blocks {FEWEST_LANES_A_NODE * plan['nodes']} or more."
         )
     return "\n".join(lines)
 

@@ -13,6 +13,7 @@ from streamfmt.datasets.packed_rows import PackedRows
 from streamfmt.datasets.view import View
 from streamfmt.errors import OutOfRangeError
 from streamfmt.format.compress import NARROW_BYTES
+from streamfmt.order.lanes import FEW_BLOCKS_A_LANE
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints
 from streamfmt.order.steps import Cluster, Steps
@@ -26,9 +27,6 @@ _MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
 
 # The reader fetches whole blocks unless the chosen columns are less than this share of them.
 _WHOLE_SHARE = 0.5
-
-# With no more blocks a lane than this, the order cuts its lanes anew for each pass.
-_FEW_BLOCKS_A_LANE = 4
 
 
 class Job(NamedTuple):
@@ -180,7 +178,8 @@ class _Costs:
     def needs(self, seen: _Seen, played: float, draws: int, lanes: int) -> tuple[float, float]:
         """Return a node's download and its open bytes, from the share `played` of the epoch's steps."""
         passes = draws / self._samples
-        cuts = max(1.0, passes) if self._blocks <= _FEW_BLOCKS_A_LANE * lanes else 1.0
+        # With few blocks, the order cuts its lanes anew for each pass.
+        cuts = max(1.0, passes) if self._blocks <= FEW_BLOCKS_A_LANE * lanes else 1.0
         homes, home_lanes = np.unique(seen.block[seen.home]), len(np.unique(seen.lane[seen.home]))
         strays = seen.block[~np.isin(seen.block, homes)]
 

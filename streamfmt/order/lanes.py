@@ -17,7 +17,7 @@ from streamfmt.order.turns import take_turns
 
 MAX_LANES = 2**16
 # With no more blocks a lane than this, a fixed line would put the same samples early in every pass.
-_FEW_BLOCKS_A_LANE = 4
+FEW_BLOCKS_A_LANE = 4
 _FEW_SAMPLES = 256
 # No cache holds a useful part of more blocks than this, so their later visits are not worth a table.
 _MAX_FORECAST_BLOCKS = 2**18
@@ -102,7 +102,7 @@ class ShuffledPasses:
         self._rounds = whole + (rest > 0)
         self._long = np.diff(self._bounds) == self._rounds  # the lanes that take part in the last round
         blocks = int(np.count_nonzero(layout.sizes))
-        self._fixed_line = blocks > _FEW_BLOCKS_A_LANE * self.count
+        self._fixed_line = blocks > FEW_BLOCKS_A_LANE * self.count
         # Every block is open all the time anyway, and this plans nothing for each of the many short passes.
         self._as_one_block = blocks == 1 or (blocks <= self.count and layout.length <= _FEW_SAMPLES)
         self._recent: dict[int, Routes] = {}

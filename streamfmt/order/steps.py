@@ -12,6 +12,9 @@ from streamfmt.errors import OutOfRangeError
 from streamfmt.order.order import Located, Order
 from streamfmt.order.permutation import Ints
 
+#: A node that draws on fewer lanes than this shuffles weakly.
+FEWEST_LANES_A_NODE = 16
+
 # To deal a step to several nodes, each looks at all of it. This bounds the memory that takes.
 _POSITIONS_AT_A_TIME = 2**17
 # So many requests for single samples take longer than one for their whole block.
