@@ -183,7 +183,8 @@ class PackedRows:
     def _unequal(self, name: str, where: str) -> ColumnError:
         return ColumnError(
             f"In {where} of {self.reader.store.url}, {name!r} and {self._name!r} differ in length. "
-            "Columns that are packed together need one value for each token."
+            "Columns that are packed together need one value for each token. Give pack a list of the "
+            f"columns that have it, such as column=[{self._name!r}]."
         )
 
 

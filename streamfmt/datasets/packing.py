@@ -76,7 +76,23 @@ def _stored_keys(rows: StoredRows, column: Any) -> dict[str, Key]:
             "columns, or as its tokens alone."
         )
     known = [key for key in rows.schema.columns if isinstance(key, str)] if rows.count else None
-    return {str(key): key for key in check_columns(names, known, url)}
+    keys = check_columns(names, known, url)
+    if isinstance(column, str):
+        keys += [key for key in known or () if _runs_beside(rows.reader, key, column)]
+    return {str(key): key for key in keys}
+
+
+def _runs_beside(reader: Reader, key: str, tokens: str) -> bool:
+    """Tell whether the index shows another column to have one value for each token."""
+    columns, elements = reader.root.columns, reader.contents.elements
+    return (
+        key not in (tokens, POSITIONS, MASK)
+        and all(kind in (NONE, MISSING) or _is_packable(kind) for kind in columns[key].types)
+        and columns[key].shape in (None, columns[tokens].shape)
+        and key in elements
+        and tokens in elements
+        and np.array_equal(elements[key], elements[tokens])
+    )
 
 
 def _element_dtypes(reader: Reader, key: Key) -> list[Dtype]:
@@ -87,6 +103,7 @@ def _element_dtypes(reader: Reader, key: Key) -> list[Dtype]:
     unfit = [kind for kind in kinds if not _is_packable(kind)]
     if unfit or not kinds:
         what = unfit[0].label if unfit else "only None"
+        what += "s with other items than ints, or with larger ones" if what == "list" else ""
         what += f" of {len(unfit[0].shape)} dimensions" if unfit and len(unfit[0].shape) > 1 else ""
         raise ColumnError(
             f"Cannot pack {'the samples' if key is None else f'the column {key!r}'} of {reader.store.url}: "

@@ -159,6 +159,31 @@ def test_short_documents_do_not_each_decode_the_frame_that_they_share(tmp_path, 
     assert 4096 <= sum(decoded) < 5 * 4096
 
 
+def test_columns_with_a_value_for_each_token_are_cut_alike_unless_a_list_is_given(tmp_path):
+    samples = [
+        {
+            "id": n,
+            "tokens": np.arange(n),
+            "mask": np.arange(n) > 0,
+            "labels": list(range(n)),
+            "attention_mask": [1] * n,
+            "embedding": np.ones(3),  # as many values in all, but not for each document
+            "title": [7] * (n + 1),
+        }
+        for n in (2, 4)
+    ]
+    stored = dataset(tmp_path / "d", samples)
+    assert plain(stored.pack(3)[0]) == {
+        "tokens": [0, 1, 0],
+        "mask": [False, True, False],
+        "labels": [0, 1, 0],
+        "position_ids": [0, 1, 0],
+    }
+    assert stored.pack(3, ["tokens"]).columns == ["tokens", "position_ids"]
+    chosen = sf.StreamingDataset(tmp_path / "d", ["mask", "tokens", "title"])
+    assert chosen.pack(3).columns == ["tokens", "mask", "position_ids"]
+
+
 def test_only_the_packed_slice_needs_the_parallel_column(tmp_path):
     write(tmp_path / "d", [{"tokens": [1, 2]}])
     stored = dataset(tmp_path / "d", [{"tokens": [3, 4], "mask": [0, 1]}], mode="append")
@@ -170,8 +195,8 @@ def test_only_the_packed_slice_needs_the_parallel_column(tmp_path):
 def test_lengths_that_differ_but_add_up_are_found_when_read(tmp_path):
     pairs = [([1], [1]), ([1, 2], [1]), ([3], [1, 1])]
     stored = dataset(tmp_path / "d", [{"tokens": tokens, "mask": mask} for tokens, mask in pairs])
-    with pytest.raises(ColumnError, match=r"In sample 1 of .* differ in length"):
-        stored.pack(2, ["tokens", "mask"])[0]
+    with pytest.raises(ColumnError, match=r"In sample 1 of .* differ in length.*column=\['tokens'\]"):
+        stored.pack(2)[0]
 
 
 @pytest.mark.parametrize(
@@ -191,6 +216,7 @@ def test_a_token_that_the_dtype_would_change_is_refused(tmp_path, odd, dtype, wo
         ({"tokens": np.zeros((2, 2), int)}, "of 2 dimensions"),
         ({"tokens": None}, "only None"),
         ({"tokens": [2**40]}, "32-bit ints"),
+        ({"tokens": [True]}, "lists with other items"),
         ({"tokens": 5}, "holds int"),
         ({"tokens": np.zeros(2)}, "float64, not token ids"),
         ({"tokens": torch.zeros(2, dtype=torch.bfloat16)}, "bfloat16"),
