@@ -88,7 +88,7 @@ class Blend:
 
     def label(self, source: int) -> str | int:
         """Return a source's name, or else its number."""
-        return self.names[source] if self.names else source
+        return self.names[source] if self.names else int(source)
 
     def name_of(self, source: int, index: int) -> str:
         """Return a sample's name in messages."""

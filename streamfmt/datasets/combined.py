@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
@@ -11,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.sequence import SampleSequence, address, check_index, fetch
+from streamfmt.datasets.keywords import LOADER_KEYWORDS, explain_keywords
+from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.streaming import StreamingDataset
 from streamfmt.datasets.view import Transform
 from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
@@ -19,6 +19,19 @@ from streamfmt.options import check_callable, check_choice, check_int, suggest
 from streamfmt.order.recipe import Recipe
 
 Weights = Sequence[float] | Mapping[str, float]
+Pair = tuple[int | str, int]
+
+_NOT_SETTABLE = {
+    "transform": "Use mix.map(fn).",
+    "weights": "Give a schedule, or make a new mixture and load the loader's state.",
+    "epoch_size": "Make a new mixture.",
+}
+_ELSEWHERE = {
+    **LOADER_KEYWORDS,
+    "transform": _NOT_SETTABLE["transform"],
+    "iterate_over_all": 'Give epoch_size="all_exhausted" or "first_exhausted".',
+    "batching_method": "For one source in each step, give run_length=batch_size * world_size.",
+}
 
 
 class CombinedStreamingDataset(SampleSequence):
@@ -36,6 +49,7 @@ class CombinedStreamingDataset(SampleSequence):
         source_key: Add each sample's source, by name or number, under this key.
     """
 
+    @explain_keywords(_ELSEWHERE)
     def __init__(
         self,
         datasets: Iterable[StreamingDataset] | Mapping[str, StreamingDataset],
@@ -58,34 +72,40 @@ class CombinedStreamingDataset(SampleSequence):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self._blend.views)} sources, {len(self):,} samples an epoch>"
 
-    def __getitem__(self, index: int | tuple[int | str, int]) -> Any:
+    def __getitem__(self, index: int | Pair) -> Any:
         """Return a sample of the unshuffled epoch, or that of a (source, index) pair from `indices_at`."""
-        blend = self._blend
         if isinstance(index, slice):
             _refuse("a slice")
-        if not isinstance(index, tuple) or len(index) != 2:
-            position = check_index(index, len(self))
-            self._warn()
-            return fetch(blend, *address(blend, position))[0]
-        source, own = _source_number(blend, index[0]), index[1]
-        return fetch(blend, np.array([source]), check_index(own, len(blend.views[source])))[0]
-
-    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        """Return many samples of the unshuffled epoch at once."""
+        if _is_pair(index):
+            return _fetch_pairs(self._blend, [index])[0]
+        position = check_index(index, len(self))
         self._warn()
-        return super().__getitems__(indices)
+        return fetch(self._blend, *address(self._blend, position))[0]
+
+    def __getitems__(self, indices: Iterable[int] | Sequence[Pair]) -> list[Any]:
+        """Return many samples at once: of the unshuffled epoch, or those of a list of pairs."""
+        if isinstance(indices, list | tuple) and all(map(_is_pair, indices)):
+            return _fetch_pairs(self._blend, indices)
+        self._warn()
+        return fetch(self._blend, *address(self._blend, check_indices(indices, len(self))))
 
     def map(self, fn: Transform) -> CombinedStreamingDataset:
         """Return the same mixture, whose samples go through `fn` when they are read."""
         check_callable("fn", fn, optional=False)
-        mapped = copy.copy(self)
-        mapped._blend = replace(self._blend, maps=(*self._blend.maps, fn))
+        mapped = object.__new__(type(self))
+        vars(mapped).update(vars(self), _blend=replace(self._blend, maps=(*self._blend.maps, fn)))
         return mapped
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("select", "split", "filter", "pack"):
             _refuse(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep its own arguments under these names.
+        if type(self) is CombinedStreamingDataset and name in _NOT_SETTABLE:
+            raise OptionError(f"Setting a mixture's {name} would have no effect. {_NOT_SETTABLE[name]}")
+        super().__setattr__(name, value)
 
     def _warn(self) -> None:
         recipe = self._blend.recipe
@@ -109,6 +129,16 @@ def _refuse(view: str) -> NoReturn:
         f"A mixture cannot take {view}: each epoch holds other samples. Apply it to each source and mix the "
         "results, or shorten the epoch with epoch_size."
     )
+
+
+def _is_pair(index: object) -> bool:
+    return isinstance(index, tuple) and len(index) == 2
+
+
+def _fetch_pairs(blend: Blend, pairs: Sequence[Any]) -> list[Any]:
+    sources = [_source_number(blend, label) for label, _ in pairs]
+    indices = [check_index(own, len(blend.views[source]))[0] for source, (_, own) in zip(sources, pairs)]
+    return fetch(blend, np.array(sources), np.array(indices))
 
 
 def _source_number(blend: Blend, label: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any, overload
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.filtering import matching
+from streamfmt.datasets.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.datasets.packing import pack
 from streamfmt.datasets.rows import OverriddenRows
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
@@ -21,6 +22,14 @@ from streamfmt.reading.reader import Reader
 from streamfmt.storage.cache import Cache
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
+
+_ELSEWHERE = {
+    **LOADER_KEYWORDS,
+    **dict.fromkeys(("input_dir", "remote"), "Give the dataset's url first."),
+    "local": "Give the dataset's url first, and for a remote one perhaps cache_dir.",
+    "cache_limit": "Give max_cache_size.",
+    "item_loader": "For sequences of tokens, use pack(seq_len).",
+}
 
 
 class StreamingDataset(SampleSequence):
@@ -40,6 +49,7 @@ class StreamingDataset(SampleSequence):
         retry_seconds: How long a failing store is tried again.
     """
 
+    @explain_keywords(_ELSEWHERE)
     def __init__(
         self,
         url: str | os.PathLike[str],
@@ -59,6 +69,9 @@ class StreamingDataset(SampleSequence):
                     f"The loader would bypass {type(self).__name__}.{name}. Override __getitem__, which "
                     "every way of reading calls, or give transform=."
                 )
+        if not self._is_overridden:
+            early = vars(self).pop("transform", None)
+            transform = early if transform is None else transform
         reader = Reader(Store(url, storage_options, retry_seconds), version, Cache(cache_dir, max_cache_size))
         self._adopt(replace(View.of(reader, columns), transform=transform))
 
@@ -111,6 +124,8 @@ class StreamingDataset(SampleSequence):
         if self._is_overridden:
             # Such a subclass calls what it stores here itself, so applying it too would do it twice.
             vars(self)["transform"] = transform
+        elif "_direct" not in vars(self):  # a subclass has yet to call __init__, which takes it from here
+            vars(self)["transform"] = check_callable("transform", transform)
         else:
             self._adopt(replace(self._direct.views[0], transform=check_callable("transform", transform)))
 
@@ -158,9 +173,10 @@ class StreamingDataset(SampleSequence):
 
         A sample has the column, and "position_ids", which restart with each document and each sequence.
         With `drop_last=False` the last sequence is filled with `pad_value`, and all have "attention_mask".
-        These are int64 unless `dtype` is given. Name several columns, the tokens first, to cut them alike.
+        These are int64 unless `dtype` is given. Columns with one value for each token, such as a loss mask,
+        are cut alike. To choose those yourself, give a list with the tokens first.
 
-        >>> packed = ds.pack(2048, ["tokens", "loss_mask"])
+        >>> packed = ds.pack(2048)
         """
         return _dataset(pack(self._view, seq_len, column, drop_last, dtype, pad_value))
 

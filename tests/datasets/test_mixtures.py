@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import warnings
 from collections import Counter
 
@@ -12,6 +13,7 @@ import torch
 import streamfmt as sf
 from streamfmt import CombinedStreamingDataset as Mix
 from streamfmt.errors import ColumnError, OptionError, OutOfRangeError, StateError
+from streamfmt.format import codecs
 from tests.datasets.stock import assert_reads_as, dataset, loaded, numbers, rows
 
 
@@ -204,6 +206,30 @@ def test_200_sources_with_weights_down_to_a_millionth_keep_their_shares(tmp_path
 def test_a_bad_mixture_names_the_value_or_the_way_that_works(sources, make, words):
     with pytest.raises(OptionError, match=words):
         make(*sources)
+
+
+def test_the_pairs_of_a_step_can_be_read_at_once(sources):
+    mix = Mix({"a": sources[0], "b": sources[1]}, [1, 1], 40)
+    loader = sf.StreamingDataLoader(mix, 8, shuffle=True)
+    with warnings.catch_warnings(action="error"):
+        assert mix.__getitems__(loader.indices_at(2)) == loader.batch_at(2).tolist()
+
+
+def test_a_failed_batch_names_its_source_by_number(sources):
+    with pytest.raises(TypeError, match="source 0 of the mixture"):
+        loaded(Mix(sources[:1]).map(lambda sample: None))
+
+
+def test_map_needs_no_codec_to_be_picklable(sources, monkeypatch):
+    monkeypatch.setattr(codecs, "registered", threading.Lock)
+    assert Mix(sources[:1]).map(str)[3] == "3"
+
+
+def test_what_would_have_no_effect_is_refused(sources):
+    with pytest.raises(OptionError, match=r"transform would have no effect. Use mix.map"):
+        Mix(sources).transform = str
+    with pytest.raises(OptionError, match=r"no option 'seed'. Give it to StreamingDataLoader"):
+        Mix(sources, seed=1)
 
 
 def test_source_key_never_replaces_a_column(tmp_path):

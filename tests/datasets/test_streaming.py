@@ -91,6 +91,38 @@ def test_a_subclass_that_keeps_and_calls_its_transform_has_it_applied_once(folde
     assert loaded(Ids(folder, lambda number: number + 100)) == list(range(100, 150))
 
 
+def test_a_subclass_may_set_its_transform_before_it_opens_the_dataset(folder):
+    class Ids(sf.StreamingDataset):
+        def __init__(self, url):
+            self.transform = lambda sample: sample["id"]
+            super().__init__(url)
+
+    assert loaded(Ids(folder)) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "words"),
+    [
+        ("shuffle", "Give it to StreamingDataLoader"),
+        ("cache_limit", "Give max_cache_size"),
+        ("colums", r"Did you mean 'columns'\? It takes url, columns"),
+    ],
+)
+def test_an_unknown_keyword_names_the_way_that_works(folder, keyword, words):
+    with pytest.raises(OptionError, match=f"StreamingDataset has no option '{keyword}'. {words}"):
+        sf.StreamingDataset(folder, **{keyword: 1})
+
+
+def test_an_iterator_goes_on_in_a_forked_worker_and_in_its_parent(tmp_path):
+    samples = iter(sf.StreamingDataset(write(tmp_path / "d", range(2000), chunk_size=500)))
+    assert next(samples) == 0
+    rest = type("Rest", (torch.utils.data.IterableDataset,), {"__iter__": lambda self: samples})()
+    [batch] = torch.utils.data.DataLoader(
+        rest, 2000, num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    assert batch.tolist() == list(samples) == list(range(1, 2000))
+
+
 @pytest.mark.parametrize("name", ["__iter__", "__getitems__", "transform"])
 def test_an_override_that_the_loader_would_bypass_is_refused(folder, name):
     with pytest.raises(OptionError, match=f"bypass Own.{name}. Override __getitem__"):
