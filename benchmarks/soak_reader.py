@@ -21,7 +21,7 @@ WORKERS = 2
 SOURCES = ((6000, 8000, 64), (1500, 40_000, 16), (20_000, 600, 500))
 
 # Long enough for any run of spoiled requests. A stalled one is tried again after a quarter of it.
-_RETRY_SECONDS = 20
+_RETRY_SECONDS = 16
 
 # Some lines of a log.
 _TAIL_BYTES = 16 << 10

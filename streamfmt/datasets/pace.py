@@ -12,6 +12,7 @@ from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.view import View
 from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.reading.downloads import MEMORY_BYTES
+from streamfmt.reading.remote import WHOLE_SHARE
 
 #: Whether a cache holds old and new open blocks at once, only the open ones, or not even those.
 Room = Literal["ample", "tight", "short"]
@@ -101,8 +102,8 @@ class _Demand:
 
     def add(self, view: View, limit: int, share: float, blocks: int, open_blocks: float) -> None:
         rows, reader = view.rows, view.rows.reader
-        # Columns that hold under half of the bytes are downloaded apart.
-        block_bytes = min(reader.contents.stored_bytes, 2 * rows.row_bytes * rows.count) / reader.root.blocks
+        wanted = rows.row_bytes * rows.count
+        block_bytes = min(reader.contents.stored_bytes, wanted / WHOLE_SHARE) / reader.root.blocks
         self._limit = min(self._limit, limit)
         self._total += block_bytes * blocks
         self._open += block_bytes * min(blocks, open_blocks)

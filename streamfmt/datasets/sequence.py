@@ -14,7 +14,7 @@ import torch.utils.data
 from streamfmt import shipping
 from streamfmt.datasets.ahead import ReadAhead
 from streamfmt.datasets.blend import Blend, Blended, warn_of
-from streamfmt.datasets.pace import Pace
+from streamfmt.datasets.pace import Pace, is_scattered
 from streamfmt.errors import OptionError, OutOfRangeError
 from streamfmt.format import codecs
 from streamfmt.order.permutation import Ints
@@ -59,7 +59,9 @@ def fetch(blend: Blend, sources: Ints, indices: Ints) -> list[Any]:
     if not len(indices):
         return []
     window = blend.fetch(sources, indices)
-    warn_of(blend.troubles())
+    # One of a stock loader's workers speaks for all.
+    if not getattr(torch.utils.data.get_worker_info(), "id", 0):
+        warn_of(blend.troubles())
     return list(map(window.sample, range(len(indices))))
 
 
@@ -77,6 +79,8 @@ def scan(blend: Blend) -> Iterator[Any]:
 def _windows(blend: Blend, start: int) -> Generator[Blended, None, None]:
     """Yield the rows from `start` on. They end early in a forked child, which lacks the reading threads."""
     pace, size, process = Pace.of(blend), 1, os.getpid()
+    # A block that is evicted before the order comes back to it is not worth downloading whole.
+    home = np.array([pace.room == "ample" or not is_scattered(view) for view in blend.views])
     ahead = ReadAhead[Blended](blend, threads=1)
     try:
         while process == os.getpid() and (start < len(blend) or ahead.spans):
@@ -85,9 +89,8 @@ def _windows(blend: Blend, start: int) -> Generator[Blended, None, None]:
                 count = min(size, len(blend) - start)
                 cuts = range(0, count, pace.window)
                 windows = [(cut, min(cut + pace.window, count), lambda rows: rows) for cut in cuts]
-                ahead.add(
-                    *address(blend, np.arange(start, start + count)), Outlook(np.ones(count, bool)), windows
-                )
+                sources, indices = address(blend, np.arange(start, start + count))
+                ahead.add(sources, indices, Outlook(home[sources]), windows)
                 start, size = start + count, min(8 * size, pace.span)
             yield ahead.take()[0]
     finally:

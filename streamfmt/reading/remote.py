@@ -30,8 +30,8 @@ _REQUEST_BYTES = 8 << 20
 # One request, or the blocks that a process keeps open for random access, take at most this part of a cache.
 _SMALL_PART = 8
 
-# Columns are downloaded apart only if that saves half of the bytes.
-_WHOLE_SHARE = 0.5
+#: Columns are downloaded apart only if that saves half of the bytes.
+WHOLE_SHARE = 0.5
 
 # More ranges than this, smaller than this, cost more than the segment that they lie in.
 _MANY_RANGES = 32
@@ -169,7 +169,7 @@ class _Visit(Generic[T]):
         source, request, outlook = self._source, self._request, self._outlook
         columns, sizes = source.contents.columns, source.contents.blocks["size"]
         wanted = sum(columns[key].stored_bytes for key in request.keys)
-        selective = wanted < _WHOLE_SHARE * sum(column.stored_bytes for column in columns.values())
+        selective = wanted < WHOLE_SHARE * sum(column.stored_bytes for column in columns.values())
         ready, whole, tasks = [], [], []
         for place, block in enumerate(blocks):
             if block and not block.lacking(request.keys):
@@ -217,7 +217,7 @@ class _Visit(Generic[T]):
         return finish
 
     def _foresee(self, ready: list[tuple[int, OpenBlock]]) -> None:
-        """Tell the cache of the open blocks whose future has changed, as when a second lane takes one over."""
+        """Tell the cache of open blocks whose future has changed, as when another lane takes one over."""
         changed = [
             Extent.of_block(self._source, block.number).wanted(times)
             for place, block in ready

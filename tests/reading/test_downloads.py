@@ -67,6 +67,12 @@ def test_a_scan_by_index_takes_whole_blocks(sources, proxy):
     assert proxy.bytes_served < 1.1 * sources[0].size
 
 
+def test_iterating_over_a_scattered_view_of_data_larger_than_the_cache_uses_byte_ranges(sources, proxy):
+    order = np.random.default_rng(0).permutation(500)[:150].tolist()
+    assert sources[0].checked(sources[0].open(proxy, max_cache_size=500_000).select(order)) == order
+    assert proxy.bytes_served < 1.2 * 150 * 4000
+
+
 def test_a_narrow_column_is_downloaded_without_the_wide_one(sources, proxy):
     loader = sf.StreamingDataLoader(sources[0].open(proxy, columns=["id"]), 50, shuffle=True)
     assert sorted(number for batch in loader for number in batch["id"].tolist()) == list(range(500))

@@ -30,10 +30,6 @@ def spoil_each_kind(proxy):
     proxy.fault = lambda request: next(faults, None) if request.number % 2 else None
 
 
-def go_down(proxy):
-    proxy.fault = lambda request: Fault.DOWN
-
-
 def downloading():
     return [thread for thread in threading.enumerate() if thread.name.startswith("streamfmt-")]
 
@@ -198,7 +194,7 @@ def test_a_process_exits_during_an_outage(remote, proxy):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "ready\n"
-            go_down(proxy)
+            proxy.fault = lambda request: Fault.DOWN
             print(file=process.stdin, flush=True)
             assert process.stdout.readline() == "[5, 5]\n"
             wait_until(lambda: any(request.fault for request in proxy.log))

@@ -114,6 +114,7 @@ def texts(s3_server):
     return place.url
 
 
+@pytest.mark.filterwarnings("ignore:The cache in")
 @pytest.mark.parametrize("spot", [0.0, 0.5], ids=["start", "middle"])
 @pytest.mark.parametrize("kind", READS)
 def test_whatever_is_damaged_in_the_cache_is_fetched_again(texts, s3_server, fresh_cache, kind, spot):

@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -96,6 +97,19 @@ def test_a_cache_that_cannot_be_written_warns_once(remote, proxy, tmp_path, disk
         )
     assert len(warned) == 1 and "cannot be written" in warned[0]
     assert proxy.bytes_served < 2.1 * remote.size
+
+
+def test_of_a_stock_loaders_workers_only_one_warns(remote, proxy, tmp_path):
+    def count_warnings(_):
+        return len(caught)
+
+    (tmp_path / "file").touch()
+    dataset = remote.open(proxy, cache_dir=tmp_path / "file")[:32]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", sf.StreamfmtWarning)
+        options = {"num_workers": 2, "collate_fn": count_warnings, "multiprocessing_context": "fork"}
+        assert list(torch.utils.data.DataLoader(dataset, 8, **options)) == [1, 0, 1, 0]
 
 
 def test_a_cache_that_is_deleted_in_mid_epoch_is_made_again(remote, proxy, fresh_cache):
