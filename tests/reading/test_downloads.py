@@ -84,6 +84,7 @@ def blocks(s3_server):
     return transfer.write_blocks(s3_server, 120)
 
 
+@pytest.mark.filterwarnings("ignore:Each of . nodes")
 @pytest.mark.parametrize("nodes", [2, 3])
 def test_nodes_download_their_own_shares_and_next_to_nothing_in_the_second_epoch(blocks, proxy, nodes):
     first, second = transfer.served(proxy, blocks, nodes, 2, shuffle=True, shuffle_blocks=24)
@@ -96,6 +97,7 @@ def test_unshuffled_nodes_download_only_their_own_samples(blocks, proxy):
     assert 1 <= first <= 1.1
 
 
+@pytest.mark.filterwarnings("ignore:Each of . nodes")
 def test_nodes_share_out_a_mixture(s3_server, proxy):
     [first] = transfer.served(
         proxy, transfer.write_blocks(s3_server, 200, 3), 2, 1, shuffle=True, shuffle_blocks=16
