@@ -17,6 +17,7 @@ from streamfmt.order.lanes import FEW_BLOCKS_A_LANE
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints
 from streamfmt.order.steps import Cluster, Steps
+from streamfmt.reading.remote import WHOLE_SHARE
 
 # Up to these bounds every step of every node is played through; past them, an even sample.
 _MOST_NODES = 8
@@ -24,9 +25,6 @@ _MOST_POSITIONS = 1 << 23  # over all the nodes that are played
 _MOST_ROWS = 1 << 21
 _MOST_STRETCHES = 32
 _MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
-
-# The reader fetches whole blocks unless the chosen columns are less than this share of them.
-_WHOLE_SHARE = 0.5
 
 
 class Job(NamedTuple):
@@ -172,7 +170,7 @@ class _Costs:
         headers = blocks["header_size"].astype(float)
         bodies = blocks["size"] - headers
         self._entry = headers + bodies * narrow  # [blocks]: for any sample of the block
-        self._rest = bodies * ((wanted if wanted < _WHOLE_SHARE else 1) - narrow)  # to have it whole
+        self._rest = bodies * ((wanted if wanted < WHOLE_SHARE else 1) - narrow)  # to have it whole
         self._sample = bodies * (wanted - narrow) / np.maximum(1, view.selection.layout.sizes)
 
     def needs(self, seen: _Seen, played: float, draws: int, lanes: int) -> tuple[float, float]:
