@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
+from streamfmt.datasets.keywords import explain_keywords
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
 from streamfmt.lazy import cached_property
@@ -21,9 +23,15 @@ from streamfmt.loader.stats import Stats
 from streamfmt.loader.supply import Supply, Workers, check_start_method, check_timeout
 from streamfmt.options import check_callable, check_choice, check_flag, check_int
 from streamfmt.order.order import Order
-from streamfmt.order.steps import Steps
+from streamfmt.order.steps import FEWEST_LANES_A_NODE, Steps
 
-_FEWEST_LANES_A_NODE = 16
+_TORCH_KEYWORDS = {
+    **dict.fromkeys(
+        ("sampler", "batch_sampler"),
+        "It shuffles and shards by itself: give shuffle=True, and choose samples with the dataset's select.",
+    ),
+    "generator": "Give seed.",
+}
 
 
 class StreamingDataLoader:
@@ -54,6 +62,7 @@ class StreamingDataLoader:
     #: Lightning looks for it on whatever has a `sampler`.
     batch_sampler = None
 
+    @explain_keywords(_TORCH_KEYWORDS)
     def __init__(
         self,
         dataset: SampleSequence,
@@ -128,6 +137,12 @@ class StreamingDataLoader:
 
     def __repr__(self) -> str:
         return f"<StreamingDataLoader of {self._dataset!r}, batch_size={self._batch_size}>"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's loader heeds some such changes. A subclass may keep its own arguments under these names.
+        if type(self) is StreamingDataLoader and name in _OPTIONS:
+            raise OptionError(f"A loader's {name} cannot be changed. Make a new loader, and load the state.")
+        super().__setattr__(name, value)
 
     @property
     def dataset(self) -> SampleSequence:
@@ -220,14 +235,17 @@ class StreamingDataLoader:
         return steps
 
 
+_OPTIONS = frozenset(inspect.signature(StreamingDataLoader).parameters)
+
+
 def _advice(steps: Steps) -> Iterator[str]:
     """Yield what is probably not as the user intends."""
     order, cluster = steps.order, steps.cluster
     nodes = -(-cluster.world_size // cluster.ranks_per_node)
-    if order.shuffle and nodes > 1 and steps.lanes_per_node < _FEWEST_LANES_A_NODE:
+    if order.shuffle and nodes > 1 and steps.lanes_per_node < FEWEST_LANES_A_NODE:
         yield (
             f"Each of {nodes} nodes draws on only {steps.lanes_per_node} blocks at a time, which "
-            f"is a weak shuffle. Give shuffle_blocks={_FEWEST_LANES_A_NODE * nodes} or more, or "
+            f"is a weak shuffle. Give shuffle_blocks={FEWEST_LANES_A_NODE * nodes} or more, or "
             "ranks_per_node if ranks share machines."
         )
     if (

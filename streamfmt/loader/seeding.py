@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+
+# The generators are the whole process's, so loaders on several threads must take turns.
+_turn = threading.RLock()
+
+
+def _reset() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset)
 
 
 def seed_all(seed: int) -> None:
@@ -22,11 +35,12 @@ def seed_all(seed: int) -> None:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Run a block under `seed`, and leave the generators as they were."""
-    python, numpy, tensors = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        seed_all(seed)
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
+    with _turn:
+        python, numpy, tensors = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+        try:
+            seed_all(seed)
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(tensors)

@@ -58,6 +58,21 @@ def test_options_that_do_not_go_together_are_refused(dataset, options, message):
         sf.StreamingDataLoader(dataset, **options)
 
 
+@pytest.mark.parametrize(
+    ("keyword", "words"),
+    [("sampler", "shards by itself"), ("generator", "Give seed"), ("workers", "Did you mean 'num_workers'")],
+)
+def test_an_unknown_keyword_names_the_way_that_works(dataset, keyword, words):
+    with pytest.raises(OptionError, match=f"no option '{keyword}'.*{words}"):
+        sf.StreamingDataLoader(dataset, **{keyword: None})
+
+
+@pytest.mark.parametrize("name", ["collate_fn", "drop_last", "batch_size"])
+def test_an_option_cannot_be_set_afterwards(dataset, name):
+    with pytest.raises(OptionError, match=f"{name} cannot be changed"):
+        setattr(sf.StreamingDataLoader(dataset), name, 1)
+
+
 def test_another_kind_of_dataset_is_refused(dataset):
     for other in ([1, 2], "s3://bucket/data", torch.utils.data.Subset(dataset, [0])):
         with pytest.raises(OptionError, match=f"a {type(other).__name__}. Give a StreamingDataset"):

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -58,6 +60,19 @@ def test_the_training_processs_generators_are_undisturbed(make, workers):
     loader = make(num_workers=workers, shuffle=True)
     loader.batch_at(3)
     assert [*(draw_more() for _ in loader), draw_more()] == wanted
+
+
+def test_loaders_on_several_threads_disturb_neither_each_other_nor_the_generators(tmp_path):
+    noisy = numbers(tmp_path, 24).map(lambda _: time.sleep(0.001) or draw())
+
+    def read(seed):
+        return lists(sf.StreamingDataLoader(noisy, 2, seed=seed))
+
+    reset()
+    wanted = list(map(read, range(3))), draw_more()
+    reset()
+    with ThreadPoolExecutor(3) as threads:
+        assert (list(threads.map(read, range(3))), draw_more()) == wanted
 
 
 def test_a_failing_transform_leaves_the_generators_as_they_were(tmp_path):
