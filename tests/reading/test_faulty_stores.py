@@ -31,7 +31,7 @@ def spoil_each_kind(proxy):
 
 
 def downloading():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("streamfmt-")]
+    return [thread for thread in threading.enumerate() if thread.name == "streamfmt-download"]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -89,9 +89,9 @@ def test_an_outage_is_an_error_that_is_never_skipped_and_the_state_resumes(remot
 def test_a_short_outage_is_ridden_out(remote, proxy):
     loader = sf.StreamingDataLoader(remote.open(proxy), 16, shuffle=True, shuffle_blocks=4)
     proxy.reset()
-    proxy.fault = lambda request: Fault.DOWN if 6 <= request.number < 16 else None
+    proxy.fault = lambda request: Fault.UNAVAILABLE if 6 <= request.number < 16 else None
     remote.assert_epoch(loader)
-    assert loader.stats()["retries"] >= 5
+    assert loader.stats()["retries"] >= 10
 
 
 def test_a_missing_bucket_index_or_chunk_fails_at_once_and_is_named(s3, s3_server):
