@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,9 @@ import msgpack
 
 from spec.vectors.tools.draft import Draft, edit_root
 from spec.vectors.tools.valid import Commit, phrases
+from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
+from streamfmt.format.types import parse_type
 
 Change = Callable[[Path], object]
 
@@ -59,8 +62,16 @@ def segment(place: int = 1, **fields: Any) -> Change:
 
 
 def value(kind: list[Any], data: bytes) -> Change:
-    """Return the change that makes each value of the column "v" this one."""
-    return segment(types=[kind], lengths=len(data), raw_sizes=None, stored=[data, data])
+    """Return the change that makes each value of the column "v" this one, in the block and the root."""
+
+    def apply(folder: Path) -> None:
+        segment(types=[kind], lengths=len(data), raw_sizes=None, stored=[data, data])(folder)
+        with contextlib.suppress(CorruptDataError):
+            shape = parse_type(kind).shape
+            types = [[*kind[:2], [None, *[0] * len(shape[1:])] if shape else [], 2]]
+            edit_root(folder, lambda root: root["columns"][1].update(types=types, raw_bytes=2 * len(data)))
+
+    return apply
 
 
 def _nested_tuples(levels: int) -> bytes:
