@@ -30,6 +30,11 @@ class Column:
         """How many samples have the column."""
         return sum(self.types.values())
 
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """The kinds that its segments may hold."""
+        return frozenset({MISSING.kind, *(kind.kind for kind in self.types)})
+
     @property
     def has_vectors(self) -> bool:
         """Whether the index counts this column's elements in each block."""

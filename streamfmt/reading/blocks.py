@@ -55,6 +55,11 @@ class OpenBlock:
             self.segments = parse_header(data[: record["header_size"]], self.rows, self.size)
         except CorruptDataError as error:
             raise self.damaged(error) from error
+        for key, segment in self.segments.items():
+            # Readers decide from the index alone whether decoding can run Pillow or the user's code.
+            column = source.contents.columns.get(key)
+            if column is None or not column.kinds.issuperset([kind.kind for kind in segment.types]):
+                raise self.damaged(f"the column {key!r} is not what the index says")
         #: Whole segments as they are stored. Their frames are checked when they are used.
         self.stored: dict[Key, Stretch] = {}
         # The cache knows a pin by the array that it handed out.

@@ -150,3 +150,9 @@ def test_a_frame_that_holds_many_rows_is_not_decoded_once_for_each(store):
     dataset = sf.StreamingDataset(folder)
     with little_memory():
         assert dataset.__getitems__(range(200)) == samples
+
+
+def test_a_kind_that_the_index_does_not_list_is_never_decoded(sound):
+    damaged.segment(types=[["image", "", []]])(sound)
+    with pytest.raises(CorruptDataError, match="not what the index says"):
+        sf.StreamingDataLoader(sf.StreamingDataset(sound), batch_size=2).batch_at(0)
