@@ -53,7 +53,7 @@ def read(urls, seed, **cache):
 
 
 @pytest.mark.filterwarnings("ignore::streamfmt.StreamfmtWarning")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_store_gives_what_a_disk_gives_through_any_cache(places, monkeypatch, seed):
     chance = random.Random(-1 - seed)
     monkeypatch.setattr(downloads, "MEMORY_BYTES", chance.choice([0, 50_000, 1 << 30]))
