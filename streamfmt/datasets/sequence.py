@@ -12,7 +12,7 @@ import numpy as np
 import torch.utils.data
 
 from streamfmt import shipping
-from streamfmt.datasets.ahead import ReadAhead
+from streamfmt.datasets.ahead import ReadAhead, threads_for
 from streamfmt.datasets.blend import Blend, Blended, warn_of
 from streamfmt.datasets.pace import Pace, is_scattered
 from streamfmt.errors import OptionError, OutOfRangeError
@@ -81,7 +81,7 @@ def _windows(blend: Blend, start: int) -> Generator[Blended, None, None]:
     pace, size, process = Pace.of(blend), 1, os.getpid()
     # A block that is evicted before the order comes back to it is not worth downloading whole.
     home = np.array([pace.room == "ample" or not is_scattered(view) for view in blend.views])
-    ahead = ReadAhead[Blended](blend, threads=1)
+    ahead = ReadAhead[Blended](blend, min(1, threads_for(blend)))
     try:
         while process == os.getpid() and (start < len(blend) or ahead.spans):
             # Spans start short, so that a look at the first samples downloads little.

@@ -189,7 +189,7 @@ class StreamingDataLoader:
 
     def batch_at(self, step: int, *, epoch: int | None = None) -> Any:
         """Return this rank's batch at a step of an epoch, by default the present one. It changes nothing."""
-        with contextlib.closing(Builder(self._dataset._blend, self._batching, threads=1)) as builder:
+        with contextlib.closing(Builder(self._dataset._blend, self._batching, threads=0)) as builder:
             builder.add(self._span_at(step, epoch))
             return builder.next_parcel().unpack(pin=False)[0]
 

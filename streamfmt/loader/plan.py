@@ -72,7 +72,7 @@ class Plan:
         self._planned: deque[Step] = deque()
         self._blend, self._steps = blend, steps
         self._at = self._place = place  # of the next step to deliver, and of the next to plan
-        self._readers, self._endless = readers, endless
+        self._readers, self._endless, self._first_epoch = readers, endless, place.epoch
         self._size = 1  # steps in the next span, for each reader
         self._spans: deque[int] = deque()  # the steps in each span that is not yet wholly delivered
         self._job = derive(*(view.fingerprint for view in blend.views), steps.order.shuffle, seed)
@@ -96,6 +96,8 @@ class Plan:
 
     def next_span(self) -> Span | None:
         """Return another span, if the readers should have one now."""
+        if self._at.position == 0 and self._planned and self._at.epoch != self._first_epoch:
+            return None  # a later epoch's first batch is waiting, and planning can follow it
         wanted = len(self._spans) < self._depth and self._steps.count(self._place.position)
         return self.cut_span() if wanted else None
 
@@ -120,7 +122,7 @@ class Plan:
             )
         self._place = self._planned[-1].after
         if count == left and self._endless:
-            self._place, self._size = Place(epoch + 1, 0), _GROWTH
+            self._place, self._size = Place(epoch + 1, 0), 1
         recipe = self._blend.recipe
         by_source = recipe is not None and recipe.run_length > 1 and recipe.run_length % width == 0
         # A batch of columns whose values may fail to decode is built on its own.

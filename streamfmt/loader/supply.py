@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from streamfmt.datasets.ahead import threads_for
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError
 from streamfmt.loader.batches import Batching, Builder
@@ -27,9 +28,6 @@ from streamfmt.loader.worker import Job
 from streamfmt.options import check_choice
 from streamfmt.order.permutation import derive
 from streamfmt.order.steps import Steps
-
-# zstd frees the GIL, so a second thread decodes while the first slices and checks.
-_DECODE_THREADS = 2
 
 # The owner of persistent workers between passes.
 _NOBODY = object()
@@ -129,7 +127,7 @@ class Supply:
         if not workers.count:
             if old is not None:
                 old.close()
-            builder = Builder(self._blend, self._batching, _DECODE_THREADS)
+            builder = Builder(self._blend, self._batching, threads_for(self._blend))
             return LocalFeed(plan, builder, unpack, self._stats, workers.timeout)
         if isinstance(old, WorkerFeed):
             old.halt()

@@ -20,6 +20,7 @@ from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from streamfmt import shipping
+from streamfmt.datasets.ahead import threads_for
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import WorkerError, blame
 from streamfmt.loader import wire
@@ -131,7 +132,8 @@ class _Worker:
             if message[0] != generation:
                 if builder is not None:
                     builder.close()
-                generation, self._builder = message[0], Builder(job.dataset._blend, job.batching, threads=1)
+                generation, blend = message[0], job.dataset._blend
+                self._builder = Builder(blend, job.batching, threads_for(blend, worker=True))
             if self._builder is not None and message[1] is not None:
                 self._builder.add(message[1])
 

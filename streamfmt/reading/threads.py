@@ -18,7 +18,10 @@ _IDLE_SECONDS = 2.0
 
 
 class Threads:
-    """Runs tasks in order on up to `limit` threads, which start when needed and end when idle."""
+    """Runs tasks in order on up to `limit` threads, which start when needed and end when idle.
+
+    With a limit of 0, `submit` runs each task itself.
+    """
 
     def __init__(self, limit: int, name: str) -> None:
         self._limit = limit
@@ -31,6 +34,12 @@ class Threads:
     def submit(self, task: Callable[[], T]) -> Future[T]:
         """Queue a task."""
         future: Future[T] = Future()
+        if not self._limit:
+            try:
+                future.set_result(task())
+            except Exception as error:  # noqa: BLE001 - whoever waits for the future gets it
+                future.set_exception(error)
+            return future
         with self._changed:
             self._tasks.append((future, task))
             self._changed.notify()
