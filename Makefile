@@ -7,6 +7,8 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 # Compiling every module up front takes longer than the install, and most are never imported.
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
+# Without cached bytecode, each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test lint install

@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import streamfmt as sf
 
@@ -22,6 +23,7 @@ def blocks(page, language):
 
 
 def run_as_script(page, folder):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     os.chdir(folder)
     sys.modules["__main__"] = script = types.ModuleType("__main__")
     for number, block in enumerate(blocks(page, "python"), 1):
@@ -34,7 +36,8 @@ def run_as_script(page, folder):
 def test_a_pages_examples_run_in_order_in_an_empty_folder(page, tmp_path):
     process = multiprocessing.get_context("fork").Process(target=run_as_script, args=(page, tmp_path))
     process.start()
-    process.join()
+    process.join(120)
+    process.kill()
     assert process.exitcode == 0
 
 

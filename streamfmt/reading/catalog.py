@@ -49,7 +49,7 @@ def find_newest(store: Store) -> Root | None:
     """Return the newest root, or None if there is no dataset."""
     if store.local_root and store.local_root.is_file():
         raise OptionError(
-            f'{store.url} is a file, and a dataset is a folder. To make one from it, run "streamfmt convert".'
+            f'{store.url} is a file, not a folder. To make a dataset from it, run "streamfmt convert".'
         )
     root = None
     try:
