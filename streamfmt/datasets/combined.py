@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.streaming import StreamingDataset
 from streamfmt.datasets.view import Transform
 from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
+from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.options import check_callable, check_choice, check_int, suggest
 from streamfmt.order.recipe import Recipe
 

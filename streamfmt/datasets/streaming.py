@@ -10,13 +10,13 @@ from typing import Any, overload
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.filtering import matching
-from streamfmt.datasets.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.datasets.packing import pack
 from streamfmt.datasets.rows import OverriddenRows
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.splitting import split
 from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import OptionError
+from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.options import check_callable
 from streamfmt.reading.reader import Reader
 from streamfmt.storage.cache import Cache

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
-from streamfmt.datasets.keywords import explain_keywords
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
+from streamfmt.keywords import explain_keywords
 from streamfmt.lazy import cached_property
 from streamfmt.loader import state
 from streamfmt.loader.batches import Batching, Builder
@@ -244,8 +244,8 @@ def _advice(steps: Steps) -> Iterator[str]:
     nodes = -(-cluster.world_size // cluster.ranks_per_node)
     if order.shuffle and nodes > 1 and steps.lanes_per_node < FEWEST_LANES_A_NODE:
         yield (
-            f"Each of {nodes} nodes draws on only {steps.lanes_per_node} blocks at a time, which "
-            f"is a weak shuffle. Give shuffle_blocks={FEWEST_LANES_A_NODE * nodes} or more, or "
+            f"Each of {nodes} nodes draws on only {max(1, steps.lanes_per_node)} of the blocks at a time, "
+            f"which is a weak shuffle. Give shuffle_blocks={FEWEST_LANES_A_NODE * nodes} or more, or "
             "ranks_per_node if ranks share machines."
         )
     if (

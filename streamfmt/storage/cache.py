@@ -1,6 +1,6 @@
 """The block cache: one download for all the processes of a machine, under a hard limit on disk.
 
-It only makes reads faster. Whatever it cannot keep comes back from memory, and no read waits for space.
+It only makes reads faster. Whatever it cannot keep comes back from memory, at once.
 """
 
 from __future__ import annotations

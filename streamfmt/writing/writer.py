@@ -14,11 +14,18 @@ import numpy as np
 
 from streamfmt.errors import OptionError, StreamfmtWarning, UnsupportedValueError
 from streamfmt.format.rows import Row, encode_sample
+from streamfmt.keywords import explain_keywords
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination, commit
 from streamfmt.writing.pipeline import Pipeline
 from streamfmt.writing.settings import Settings
+
+_ELSEWHERE = {
+    "columns": "Leave it out: each sample's keys and types are stored as they come.",
+    "hashes": "Leave it out: every byte has a checksum.",
+    "size_limit": "Give chunk_bytes.",
+}
 
 
 class Writer:
@@ -40,6 +47,7 @@ class Writer:
         retry_seconds: How long a failing store is tried again.
     """
 
+    @explain_keywords(_ELSEWHERE)
     def __init__(
         self,
         url: str | os.PathLike[str],

@@ -82,6 +82,14 @@ def test_a_bad_option_is_named_before_anything_is_written(tmp_path, option, valu
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("option", "advice"), [("columns", "Leave it out"), ("size_limit", "chunk_bytes"), ("moed", "'mode'")]
+)
+def test_an_unknown_option_gets_advice(tmp_path, option, advice):
+    with pytest.raises(OptionError, match=f"Writer has no option '{option}'.*{advice}"):
+        sf.Writer(tmp_path / "data", **{option: 1})
+
+
 def test_create_refuses_an_existing_dataset_and_names_the_other_modes(place):
     write(place, numbered(0, 3))
     with pytest.raises(ExistsError, match=r'3 samples.*"append".*"overwrite"'):
