@@ -52,15 +52,14 @@ def prepare(folder: Path, batch_size: int) -> Callable[[], None]:
             some = stream[first : first + batch_size]
             # The numbers are made anew, so that they lie in memory in the order of their use.
             spans = [(chunk, start + 0, stop + 0) for (chunk, start, stop), _ in some]
-            batches.append((decoder, spans, sum(raw for _, raw in some)))
-    output = np.ones(max(size for _, _, size in batches), np.uint8)
+            batches.append((decoder, spans, np.array([raw for _, raw in some])))
 
     def decode() -> None:
-        for decoder, spans, size in batches:
+        for decoder, spans, sizes in batches:
             stored = [chunk[start:stop] for chunk, start, stop in spans]
             if decoder is None:
                 b"".join(stored)
             else:
-                decoder.decompress(stored, output[:size])
+                decoder.decompress(stored, sizes)
 
     return decode

@@ -207,7 +207,7 @@ class BlockTarget(_DatasetTarget):
             block, size = next(source.glob("chunks/*")).read_bytes(), int(contents.blocks["header_size"][0])
             header = block[4:size]
             if raw_size := int.from_bytes(block[:4], "little"):
-                header = frames.join_into([header], frames.PLAIN, raw_size).tobytes()
+                header = frames.PLAIN.decompress_one(header, raw_size)
             self.seeds.append(bytes([0, number]) + _join(header, block[size:]))
 
     def __call__(self, data: bytes) -> bool:

@@ -21,6 +21,9 @@ from benchmarks.job import Figures, Job
 
 MEMORY_LOOKS = 16
 
+# A trial goes on for this many batches at least, so that it holds more than the workers' start.
+FEWEST_BATCHES = 32
+
 # Epochs that were cut short end with the process: closing one in good order can take seconds.
 _abandoned: list[Any] = []
 
@@ -50,7 +53,7 @@ def read(library: ModuleType, job: Job) -> Figures:
     for batch in epoch:
         times.append(perf_counter() - start)
         marks.append(mark(batch))
-        if job.cap is not None and times[-1] - times[0] > job.cap:
+        if job.cap is not None and times[-1] - times[0] > job.cap and len(times) >= FEWEST_BATCHES:
             whole = False
             _abandoned.append(epoch)
             break
@@ -63,7 +66,7 @@ def read(library: ModuleType, job: Job) -> Figures:
 def _best_pace(times: list[float]) -> float:
     """Return the seconds a batch in the faster half of a cut run, so that one stall is not multiplied."""
     last = len(times) - 1
-    edges = (0, last // 2, last) if last >= 16 else (0, last)  # Workers deliver a few batches in bursts.
+    edges = (0, last // 2, last)
     return min((times[end] - times[start]) / (end - start) for start, end in itertools.pairwise(edges))
 
 

@@ -114,13 +114,14 @@ def threads_for(blend: Blend, *, worker: bool = False) -> int:
     """Return how many decoding threads help: in the training process two, so that one is always in zstd.
 
     Handing the GIL back and forth costs up to a third of the time. That pays while downloading, and while
-    zstd runs without the GIL, unless other workers are there to use the cores.
+    zstd or a read runs without the GIL, unless other workers are there to use the cores.
     """
     columns = [view.rows.reader.root.columns.values() for view in blend.drawn]
     compressed = any(sum(c.stored_bytes - c.raw_bytes * _NEARLY_RAW for c in own) < 0 for own in columns)
     if worker:
         return 1 if blend.caches else 0
-    return 2 if blend.caches or compressed else 0
+    by_position = any(view.rows.reader.source.by_position for view in blend.drawn)
+    return 2 if blend.caches or compressed or by_position else 0
 
 
 @functools.cache

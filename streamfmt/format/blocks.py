@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,7 +103,7 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     """Return the segments of a block of `rows` rows. They cover its bytes exactly."""
     raw_size = int.from_bytes(header[:4], "little")
     _require(raw_size <= min(limits.MAX_HEADER_BYTES, len(header) * limits.MAX_EXPANSION), "is too large")
-    body = frames.join_into([header[4:]], frames.PLAIN, raw_size).data if raw_size else header[4:]
+    body = frames.PLAIN.decompress_one(header[4:], raw_size) if raw_size else header[4:]
     try:
         entries = messages.unpack(body)
     except (ValueError, TypeError) as error:
@@ -136,9 +137,12 @@ def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
     _require(len(raw) == count and framed == raw_size, "has frames that do not cover the values")
     _require(raw_sizes is None or count <= raw_size, "has empty frames")
     _require(raw_size <= min(limits.MAX_BLOCK_BYTES, size * limits.MAX_EXPANSION), "claims too many bytes")
-    table = np.zeros((count, 4), np.uint32)
-    stored[:-1].cumsum(dtype=np.uint32, out=table[1:, START])
-    table[:, STORED], table[:, RAW], table[:, CHECKSUM] = stored, raw, np.frombuffer(checksums, "<u4")
+    if count == 1:
+        table = np.array([(0, size, raw_size, int.from_bytes(checksums, "little"))], np.uint32)
+    else:
+        table = np.zeros((count, 4), np.uint32)
+        np.add.accumulate(stored[:-1], dtype=np.uint32, out=table[1:, START])
+        table[:, STORED], table[:, RAW], table[:, CHECKSUM] = stored, raw, np.frombuffer(checksums, "<u4")
     kinds = [parse_type(kind) for kind in types]
     return Segment(key, kinds, tags, lengths, coding, table, raw_sizes is None, start, size, raw_size)
 
@@ -154,13 +158,17 @@ def _pack_numbers(numbers: Numbers) -> int | bytes:
 def _parse_numbers(stored: Any, count: int, fold: np.ufunc) -> tuple[Numbers, int]:
     """Return what `_pack_numbers` stored, and its sum or maximum."""
     if type(stored) is int and 0 <= stored < 1 << 32:
-        # A stride of 0 repeats the number without memory.
-        repeated: Numbers = np.ndarray((count,), "<u4", stored.to_bytes(4, "little"), strides=(0,))
-        return repeated, stored * count if fold is np.add else stored
+        return _repeated(stored, count), stored * count if fold is np.add else stored
     width, rest = divmod(len(stored), count) if type(stored) is bytes and count else (0, 0)
     _require(width in _WIDTHS and not rest, "has a malformed list of numbers")
     numbers = np.frombuffer(stored, _WIDTHS[width])
     return numbers, int(fold.reduce(numbers))
+
+
+@functools.lru_cache(maxsize=1024)
+def _repeated(number: int, count: int) -> Numbers:
+    """Return a read-only array, which takes no memory since its stride is 0."""
+    return np.ndarray((count,), "<u4", number.to_bytes(4, "little"), strides=(0,))
 
 
 def _starts(sizes: Numbers) -> NDArray[np.uint32]:

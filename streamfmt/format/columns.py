@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -79,6 +80,7 @@ def join_columns(parts: Iterable[Mapping[Key, Column]]) -> dict[Key, Column]:
     return joined
 
 
+@functools.lru_cache(maxsize=1024)
 def width_of(kind: ValueType) -> int:
     """Return the bytes of a value whose type has a full shape."""
     return math.prod(size or 0 for size in kind.shape) * (0 if kind.dtype is None else kind.dtype.itemsize)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -14,6 +16,8 @@ from numpy.typing import NDArray
 from streamfmt.errors import CorruptDataError
 
 Data = memoryview | bytes
+#: Anything with a length that `memoryview` takes.
+Buffer = Any
 
 # Every zstd frame starts so. It is not stored, which saves 2% on short texts.
 _MAGIC = b"\x28\xb5\x2f\xfd"
@@ -52,6 +56,16 @@ def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) ->
     return [data[a:b] for data, a, b in zip(buffers, starts.tolist(), (starts + sizes).tolist())]
 
 
+def checked_slices(
+    buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]
+) -> tuple[list[Data], NDArray[np.uint32]]:
+    """Return `slices` and their `checksums`. Each is hashed while it is still in the processor's cache."""
+    bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
+    hashed, kept = itertools.tee(map(operator.getitem, buffers, bounds))
+    sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64, len(starts))
+    return list(kept), sums.astype(np.uint32)
+
+
 class Encoder:
     """Compresses frames at one level, with one dictionary or none. Any thread may use it."""
 
@@ -81,18 +95,47 @@ class Decoder:
         self._dictionary = dictionary
         self._local = threading.local()
 
-    def decompress(self, frames: Sequence[Data], out: NDArray[np.uint8]) -> None:
-        """Fill `out` with the frames' content, which must be exactly that long. No frame is empty."""
+    def decompress(self, frames: Sequence[Data], sizes: NDArray[Any]) -> Sequence[Buffer]:
+        """Return each frame's content, which must have that size. No frame is empty."""
+        if len(frames) < 2 or "multi_decompress_to_buffer" not in zstandard.backend_features:
+            return list(map(self.decompress_one, frames, sizes.tolist()))
+        places = np.zeros((len(frames), 2), np.uint64)
+        places[:, 1] = np.fromiter(map(len, frames), np.uint64, len(frames)) + len(_MAGIC)
+        places[:-1, 1].cumsum(out=places[1:, 0])
+        joined = zstandard.BufferWithSegments(_MAGIC.join([b"", *frames]), places.tobytes())
         try:
-            reader = self._context().stream_reader(_MAGIC.join([b"", *frames]), read_across_frames=True)
-            whole = reader.readinto(out) == len(out) and not reader.read(1)
+            if sizes.sum(dtype=np.int64) > _TRUSTED_BYTES:
+                _check_declared(frames, sizes.tolist())
+            # One call frees the GIL once. Frame by frame, two threads would mostly wait for each other.
+            contents = self._context().multi_decompress_to_buffer(joined, sizes.astype(np.uint64).tobytes())
+            return cast(Sequence[Buffer], contents)
         except zstandard.ZstdError as error:
-            # A context that failed in mid-frame would spoil the next call.
-            self._local.context = None
             raise CorruptDataError(f"a frame does not decompress ({error})") from error
-        if not whole:
-            self._local.context = None
+
+    def stream(self, frames: Sequence[Data], sizes: NDArray[Any]) -> bytes:
+        """Return the content of all of a segment's frames, some of which may be empty."""
+        if len(frames) == 1 and (size := sizes.item()):
+            return self.decompress_one(frames[0], size)
+        if not sizes.all():
+            if any(len(frames[place]) for place in np.flatnonzero(sizes == 0).tolist()):
+                raise CorruptDataError("a frame's content is not as long as recorded")
+            frames, sizes = list(itertools.compress(frames, sizes.tolist())), sizes[sizes > 0]
+        return b"".join(self.decompress(frames, sizes))
+
+    def decompress_one(self, frame: Data, size: int) -> bytes:
+        """Return a frame's content, which must have that size."""
+        # A context that failed in mid-frame would spoil the next call, so it is kept only after a success.
+        context, self._local.context = self._context(), None
+        try:
+            if size > _TRUSTED_BYTES:
+                _check_declared([frame], [size])
+            content: bytes = context.stream_reader(_MAGIC + frame).read(size + 1)
+        except zstandard.ZstdError as error:
+            raise CorruptDataError(f"a frame does not decompress ({error})") from error
+        if len(content) != size:
             raise CorruptDataError("a frame's content is not as long as recorded")
+        self._local.context = context
+        return content
 
     def _context(self) -> Any:
         if getattr(self._local, "context", None) is None:
@@ -105,20 +148,11 @@ class Decoder:
 PLAIN = Decoder()
 
 
-def join_into(frames: Sequence[Data], decoder: Decoder | None, size: int) -> NDArray[np.uint8]:
-    """Return the `size` bytes of the frames' content, writable. Without a decoder they are raw."""
-    if decoder is None:
-        return np.frombuffer(bytearray().join(frames), np.uint8)
-    if size > _TRUSTED_BYTES and _declared_size(frames) != size:
+def join(parts: Iterable[Buffer]) -> NDArray[np.uint8]:
+    """Return the parts' bytes, writable."""
+    return np.frombuffer(bytearray().join(parts), np.uint8)
+
+
+def _check_declared(frames: Sequence[Data], sizes: list[int]) -> None:
+    if [zstandard.frame_content_size(_MAGIC + frame[:_FRAME_HEADER_BYTES]) for frame in frames] != sizes:
         raise CorruptDataError("a frame's content is not as long as recorded")
-    out = np.empty(size, np.uint8)
-    if size:
-        decoder.decompress(frames, out)
-    return out
-
-
-def _declared_size(frames: Sequence[Data]) -> int:
-    try:
-        return sum(zstandard.frame_content_size(_MAGIC + frame[:_FRAME_HEADER_BYTES]) for frame in frames)
-    except zstandard.ZstdError as error:
-        raise CorruptDataError(f"a frame does not decompress ({error})") from error

@@ -69,7 +69,7 @@ class ValueType(NamedTuple):
     @property
     def tensor_dtype(self) -> str:
         """The name of the torch dtype that a batch of such numbers has."""
-        return self.name if self.kind == "tensor" else str(self.dtype)
+        return self.name if self.kind == "tensor" else _dtype_name(self.dtype)
 
     @property
     def is_vector(self) -> bool:
@@ -110,8 +110,10 @@ def is_codec_name(name: object) -> bool:
 
 def parse_type(stored: Any) -> ValueType:
     """Return the type that a stored [kind, name, shape] describes."""
-    match stored:
-        case [str(kind), str(name), [*shape]] if _known(kind, name) and _sound(kind, shape):
+    if isinstance(stored, (list, tuple)) and len(stored) == 3:
+        kind, name, shape = stored
+        sound = type(kind) is type(name) is str and type(shape) in (list, tuple) and _sound(kind, shape)
+        if sound and _known(kind, name):
             return ValueType(kind, name, tuple(shape))
     raise CorruptDataError(f"unknown value type {reprlib.repr(stored):.80}")
 
@@ -125,15 +127,18 @@ def _known(kind: str, name: str) -> bool:
     )
 
 
-def _sound(kind: str, shape: list[Any]) -> bool:
+def _sound(kind: str, shape: Any) -> bool:
     if kind not in ("array", "tensor"):
         return not shape
-    sizes = shape[1:] if shape[:1] == [None] else shape
+    sizes = shape[1:] if shape and shape[0] is None else shape
     return (
         len(shape) <= MAX_DIMENSIONS
         and all(type(size) is int and size >= 0 for size in sizes)
         and math.prod(size or 1 for size in sizes) <= MAX_SAMPLE_BYTES
     )
+
+
+_dtype_name = functools.lru_cache(maxsize=1024)(str)  # NumPy works a name out in Python
 
 
 @functools.lru_cache(maxsize=1024)

@@ -30,7 +30,7 @@ class Columns(NamedTuple):
         if schema.form == "mixed":
             return cls("value", {None: list(map(rows.sample, range(len(rows))))}, {}, sizes)
         columns = {key: rows.column(key, kind) for key, kind in schema.columns.items()}
-        dtypes = {key: k.name for key, k in schema.columns.items() if k and k.tensor_dtype != str(k.dtype)}
+        dtypes = {key: k.name for key, k in schema.columns.items() if k and k.kind == "tensor"}
         return cls(schema.form, columns, dtypes, sizes)
 
     def batches(self) -> list[Any]:

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
 from streamfmt.format.blocks import Segment, parse_header
-from streamfmt.format.frames import CHECKSUM, START, STORED, Data
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
 from streamfmt.format.rows import Key
+from streamfmt.storage.files import OpenFile
 
 if TYPE_CHECKING:
     from streamfmt.reading.source import Source
@@ -23,7 +24,7 @@ Table = NDArray[np.uint32]  # [frames, 4]
 
 
 class Stretch(NamedTuple):
-    """Some bytes, as the bytes object or mmap that they lie in and their place there."""
+    """Some bytes, as the bytes object, mmap or open file that they lie in and their place there."""
 
     owner: Any
     offset: int
@@ -40,19 +41,22 @@ class Stretch(NamedTuple):
             owner, np.frombuffer(view, np.uint8).ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
         )
 
+    def uncopied(self) -> Any:
+        """Return the owner in a form whose slices are no copies, if it has one."""
+        return self.owner if isinstance(self.owner, OpenFile) else memoryview(self.owner)
+
 
 class OpenBlock:
     """One block, kept open by whoever still has rows of it to decode."""
 
     def __init__(self, source: Source, number: int, data: memoryview) -> None:
         """`data` is the block's header, or all of the block."""
-        record = source.contents.blocks[number]
+        self.rows, self.size, header_size, _, _ = source.contents.blocks.item(number)
         self.source = source
         self.number = number
-        self.rows, self.size = int(record["rows"]), int(record["size"])
         source.check_header(number, data)
         try:
-            self.segments = parse_header(data[: record["header_size"]], self.rows, self.size)
+            self.segments = parse_header(data[:header_size], self.rows, self.size)
         except CorruptDataError as error:
             raise self.damaged(error) from error
         for key, segment in self.segments.items():
@@ -80,7 +84,11 @@ class OpenBlock:
         """Have these segments at hand. `data` holds them, and starts `start` bytes into the block."""
         owner, offset = Stretch.of(data)
         self._held.append(data)
-        self.stored.update({s.key: Stretch(owner, offset + s.start - start) for s in segments})
+        self.place(segments, owner, offset - start)
+
+    def place(self, segments: Iterable[Segment], owner: Any, offset: int) -> None:
+        """Note that these segments lie in `owner`, where the block starts at `offset`."""
+        self.stored.update({s.key: Stretch(owner, offset + s.start) for s in segments})
 
     def release(self) -> None:
         """Let go of the stored bytes."""
@@ -111,10 +119,16 @@ class OpenBlock:
 
     def check(self, data: Any, table: Table, start: int = 0) -> list[Data]:
         """Return the frames within `data`, which starts `start` bytes into their segment."""
-        starts = table[:, START].astype(np.int64) - start
         data = data.data if isinstance(data, np.ndarray) else data
-        found = frames.slices(itertools.repeat(data), starts, table[:, STORED])
-        if frames.checksums(found).tobytes() != table[:, CHECKSUM].tobytes():
+        if len(table) == 1:  # as in every narrow column, where arrays would cost more than the check
+            [(first, size, _, expected)] = table.tolist()
+            found = [data[first - start : first - start + size]]
+            sound = frames.checksum(found[0]) & 0xFFFFFFFF == expected
+        else:
+            starts = table[:, START].astype(np.int64) - start
+            found, sums = frames.checked_slices(itertools.repeat(data), starts, table[:, STORED])
+            sound = sums.tobytes() == table[:, CHECKSUM].tobytes()
+        if not sound:
             raise self.damaged("checksum mismatch")
         return found
 
@@ -122,12 +136,14 @@ class OpenBlock:
         """Return all of a narrow segment, checked and uncompressed. That is done once."""
         content = self._contents.get(segment.key)
         if content is None:
-            found = [frame for frame in self.checked_frames(segment, segment.frames) if len(frame)]
-            decoder = self.source.decoder(self.number, segment.coding)
-            content = None if decoder else self.lasting(segment.key)
-            try:
-                content = content or Stretch(frames.join_into(found, decoder, segment.raw_size).tobytes(), 0)
-            except CorruptDataError as error:
-                raise self.damaged(error) from error
+            found = self.checked_frames(segment, segment.frames)
+            content = self.lasting(segment.key)
+            if decoder := self.source.decoder(self.number, segment.coding):
+                try:
+                    content = Stretch(decoder.stream(found, segment.frames[:, RAW]), 0)
+                except CorruptDataError as error:
+                    raise self.damaged(error) from error
+            elif content is None or isinstance(content.owner, OpenFile):
+                content = Stretch(b"".join(found), 0)
             self._contents[segment.key] = content
         return content

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames, values
-from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Buffer, Data
 from streamfmt.format.types import ValueType
 from streamfmt.lazy import cached_property
 from streamfmt.reading.cuts import Cut, Ints, Spread, ranges
@@ -26,10 +26,10 @@ _TINY_BYTES = 2 << 10
 
 
 class Values:
-    """Some rows of a column, checked and uncompressed: as one array of their own, or as slices."""
+    """Some rows of a column, checked and uncompressed: as one array of their own, or value by value."""
 
     def __init__(
-        self, types: list[ValueType], tags: Ints | None, lengths: NDArray[Any], data: Bytes | list[Data]
+        self, types: list[ValueType], tags: Ints | None, lengths: NDArray[Any], data: Bytes | Sequence[Buffer]
     ) -> None:
         self.types = types
         self.tags = tags  # None if there is one type
@@ -46,22 +46,23 @@ class Values:
     @cached_property
     def slices(self) -> list[Data]:
         """Each value's bytes."""
-        if isinstance(self._data, list):
-            return self._data
-        return _cut_up(self._data, np.cumsum(self.lengths) - self.lengths, self.lengths)
+        if isinstance(self._data, np.ndarray):
+            return _cut_up(self._data, np.cumsum(self.lengths) - self.lengths, self.lengths)
+        return self._data if isinstance(self._data, list) else _as_data(self._data, self.lengths)
 
     def joined(self) -> Bytes:
         """Return all the bytes, in memory that no other read shares."""
-        return frames.join_into(self._data, None, 0) if isinstance(self._data, list) else self._data
+        return self._data if isinstance(self._data, np.ndarray) else frames.join(self._data)
 
     def objects(self) -> list[Any]:
         """Return the values, with None for a missing one."""
         kind = self.types[0].kind if self.tags is None else None
+        parts = self.slices if isinstance(self._data, np.ndarray) else self._data
         if kind == "bytes":
-            return list(map(bytes, self.slices))
+            return list(map(bytes, parts))
         if kind == "str":
             with contextlib.suppress(UnicodeDecodeError):  # a lone surrogate, or damage
-                return list(map(bytes.decode, map(bytes, self.slices)))
+                return list(map(str, parts, itertools.repeat("utf-8")))
         return list(map(values.decode, self.kinds, self.slices))
 
 
@@ -101,7 +102,7 @@ class FramedCells:
         self._cut_of = np.repeat(np.arange(len(cuts)), [len(cut.frames) for cut in cuts])[order]
         # A slice of bytes or of an mmap is a copy: cheap if it is small, and all that a bytes value needs.
         copies = self._types == [_BYTES] or self._frames[:, STORED].sum() <= _SMALL_BYTES * len(self._frames)
-        owners = (cut.data.owner if copies else memoryview(cut.data.owner) for cut in cuts)
+        owners = (cut.data.owner if copies else cut.data.uncopied() for cut in cuts)
         self._owners = np.fromiter(owners, object, len(cuts))
 
     def read(self, start: int, stop: int) -> Values:
@@ -112,37 +113,43 @@ class FramedCells:
         first, last = self._firsts[start], self._firsts[stop]
         skips, lengths = self._spread.skips[start:stop], self._spread.lengths[start:stop]
         edges = np.concatenate([[0], np.cumsum(self._frames[first:last, RAW], dtype=np.int64)])
-        data = Values(self._types, None, lengths, self._decode(first, last)).joined()
+        data = frames.join(self._decode(first, last))
         if edges[-1] == lengths.sum():
             return Values(self._types, tags, lengths, data)
         starts = edges[self._firsts[start:stop] - first] + skips
         return Values(self._types, tags, lengths, _cut_up(data, starts, lengths))
 
-    def _decode(self, first: int, last: int) -> Bytes | list[Data]:
+    def _decode(self, first: int, last: int) -> Sequence[Buffer]:
         table, cut_of = self._frames[first:last], self._cut_of[first:last]
         starts = self._offsets[cut_of] + table[:, START]
-        found = frames.slices(self._owners[cut_of].tolist(), starts, table[:, STORED])
-        unchecked = self._unchecked[cut_of]
-        if unchecked.any() and (bad := unchecked & (frames.checksums(found) != table[:, CHECKSUM])).any():
-            raise self._blocks[cut_of[bad.argmax()]].damaged("checksum mismatch")
+        owners, unchecked = self._owners[cut_of].tolist(), self._unchecked[cut_of]
+        if unchecked.any():
+            found, sums = frames.checked_slices(owners, starts, table[:, STORED])
+            if (bad := unchecked & (sums != table[:, CHECKSUM])).any():
+                raise self._blocks[cut_of[bad.argmax()]].damaged("checksum mismatch")
+        else:
+            found = frames.slices(owners, starts, table[:, STORED])
+        if self._decoders == [None]:
+            return found
         decoder_of = self._decoder_of[cut_of]
         for number, decoder in enumerate(self._decoders):
             where = np.flatnonzero((decoder_of == number) & (table[:, RAW] > 0))
             if decoder is None or not len(where):
                 continue
-            everything, sizes = len(where) == len(found), table[where, RAW].astype(np.int64)
-            own = found if everything else [found[place] for place in where.tolist()]
-            data = self._decompress(own, decoder, sizes, cut_of[where])
-            if everything:
-                return data
-            parts = _cut_up(data, np.cumsum(sizes) - sizes, sizes)
-            for place, part in zip(where.tolist(), parts):
+            sizes = table[where, RAW]
+            if len(where) == len(found):
+                return self._decompress(found, decoder, sizes, cut_of)
+            own = [found[place] for place in where.tolist()]
+            parts = self._decompress(own, decoder, sizes, cut_of[where])
+            for place, part in zip(where.tolist(), _as_data(parts, sizes)):
                 found[place] = part
         return found
 
-    def _decompress(self, found: list[Data], decoder: frames.Decoder, sizes: Ints, cuts: Ints) -> Bytes:
+    def _decompress(
+        self, found: list[Data], decoder: frames.Decoder, sizes: NDArray[Any], cuts: Ints
+    ) -> Sequence[Buffer]:
         try:
-            return frames.join_into(found, decoder, int(sizes.sum()))
+            return decoder.decompress(found, sizes)
         except CorruptDataError as error:
             if len(found) > 1:  # one at a time, to name the block
                 for one in (slice(place, place + 1) for place in range(len(found))):
@@ -156,6 +163,10 @@ Cells = FixedCells | FramedCells
 def _cut_up(data: Bytes, starts: NDArray[Any], sizes: NDArray[Any]) -> list[Data]:
     whole = data.tobytes() if len(data) < _TINY_BYTES * len(sizes) else data.data
     return frames.slices(itertools.repeat(whole), starts, sizes)
+
+
+def _as_data(parts: Sequence[Buffer], sizes: NDArray[Any]) -> list[Data]:
+    return list(map(bytes if sizes.sum() < _SMALL_BYTES * len(sizes) else memoryview, parts))
 
 
 def _spread_of(cut: Cut) -> Spread:

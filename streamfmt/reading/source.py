@@ -23,6 +23,7 @@ from streamfmt.format.rows import Key
 from streamfmt.reading import catalog
 from streamfmt.reading.blocks import OpenBlock, Table
 from streamfmt.storage.cache import Clock
+from streamfmt.storage.files import OpenFile
 from streamfmt.storage.store import Store
 
 T = TypeVar("T")
@@ -104,6 +105,7 @@ class _Open:
         self.lock = threading.Lock()
         self.loading = threading.Lock()
         self.blocks: weakref.WeakValueDictionary[int, OpenBlock] = weakref.WeakValueDictionary()
+        self.files: weakref.WeakValueDictionary[int, OpenFile] = weakref.WeakValueDictionary()  # by chunk
         self.recent: OrderedDict[OpenBlock, None] = OrderedDict()
         self.recent_bytes = 0
         self.counts: Counter[str] = Counter()
@@ -126,6 +128,8 @@ class Source(ABC):
 
     store: Store
     contents: Contents
+    #: Whether values are read from their file, which frees the GIL, and not from a map.
+    by_position = False
 
     @abstractmethod
     def visit(self, request: Request, work: Callable[[int, OpenBlock], T]) -> Pending[list[T]]:
@@ -155,8 +159,8 @@ class Source(ABC):
 
     def check_header(self, block: int, data: Any) -> None:
         """Refuse a block, or the header of one, whose header is damaged."""
-        record = self.contents.blocks[block]
-        if frames.checksum(data[: record["header_size"]]) != int(record["header_checksum"]):
+        _, _, size, _, checksum = self.contents.blocks.item(block)
+        if frames.checksum(data[:size]) != checksum:
             raise self.damaged(block, "checksum mismatch")
 
     def check_block(self, block: int, data: Any) -> None:

@@ -16,7 +16,7 @@ from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, 
 from streamfmt.format import frames, limits
 from streamfmt.format.blocks import Coding, parse_header
 from streamfmt.format.contents import chunk_path, dictionary_path
-from streamfmt.format.frames import CHECKSUM, START, STORED
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED
 from streamfmt.format.index import NEWEST_PATH, Root, parse_root, parse_table, version_path
 from streamfmt.options import check_int
 from streamfmt.reading import catalog, sweep
@@ -196,7 +196,7 @@ class _Check:
             if segment.coding and segment.coding not in dictionaries:
                 raise CorruptDataError("it names a dictionary that the index does not")
             if decoder := self._decoders.get(segment.coding):  # none if raw, or if its dictionary is lost
-                frames.join_into([frame for frame in stored if len(frame)], decoder, segment.raw_size)
+                decoder.stream(stored, table[:, RAW])
 
     def _is_spoiled(self, version: int, root: Root | None) -> bool:
         faults = self._found.faults

@@ -1,0 +1,43 @@
+"""Local files that are read by position, which threads can do side by side."""
+
+from __future__ import annotations
+
+import os
+import resource
+import weakref
+
+from streamfmt.errors import StorageError
+
+_MOST_OPEN = 256
+# The rest of a process's descriptors are left to the program.
+_SHARE_OF_THE_LIMIT = 8
+
+_open: weakref.WeakSet[OpenFile] = weakref.WeakSet()
+
+
+class OpenFile:
+    """A file whose slices are read without the GIL. It is closed when it is collected."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.size = os.fstat(self._descriptor).st_size
+        _open.add(self)
+
+    @staticmethod
+    def may_open() -> bool:
+        """Tell whether this process has less than its share of them open."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return len(_open) < (_MOST_OPEN if limit < 0 else min(_MOST_OPEN, limit // _SHARE_OF_THE_LIMIT))
+
+    def __getitem__(self, part: slice) -> bytes:
+        """Return those bytes, or as many of them as the file has."""
+        try:
+            return os.pread(self._descriptor, part.stop - part.start, part.start)
+        except OSError as error:
+            raise StorageError(f"Could not read {self._path}: {error.strerror}.") from error
+
+    def will_need(self, start: int, size: int) -> None:
+        """Have the kernel read these bytes ahead."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_WILLNEED)
