@@ -20,6 +20,8 @@ Room = Literal["ample", "tight", "short"]
 # A window should stay in the processor's cache, and still be worth a thread's while.
 _WINDOW_BYTES = 2 << 20
 _WINDOW_ROWS = 8192
+# Large rows leave that cache anyway, so more of them share a window's fixed cost.
+_FEW_ROWS, _FEW_ROWS_BYTES = 128, 8 << 20
 
 # Finding rows costs a fixed time for each open block, which a long span shares among many rows.
 _SPAN_ROWS = 1 << 16
@@ -80,7 +82,8 @@ class Pace(NamedTuple):
         span = max(1, int(rows))
         rooms = {demand.room(_REMOTE_DEPTH * readers * max(span, batch_size)) for demand in demands.values()}
         room: Room = "short" if crowded or "short" in rooms else "tight" if "tight" in rooms else "ample"
-        window = max(1, int(min(_WINDOW_ROWS, _WINDOW_BYTES / row_bytes, span)))
+        fitting = max(_WINDOW_BYTES / row_bytes, min(_FEW_ROWS, _FEW_ROWS_BYTES / row_bytes))
+        window = max(1, int(min(_WINDOW_ROWS, fitting, span)))
         return cls(window, span, _REMOTE_DEPTH if demands else _LOCAL_DEPTH, room)
 
 

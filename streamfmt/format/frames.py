@@ -26,6 +26,8 @@ _MAGIC = b"\x28\xb5\x2f\xfd"
 _TRUSTED_BYTES = 64 << 20
 _FRAME_HEADER_BYTES = 14
 
+_LARGE_BYTES = 2 << 10
+
 #: The columns of a table of frames. START counts from the segment's first byte.
 START, STORED, RAW, CHECKSUM = range(4)
 
@@ -59,7 +61,11 @@ def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) ->
 def checked_slices(
     buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]
 ) -> tuple[list[Data], NDArray[np.uint32]]:
-    """Return `slices` and their `checksums`. Each is hashed while it is still in the processor's cache."""
+    """Return `slices` and their `checksums`."""
+    if sizes.sum() < _LARGE_BYTES * len(sizes):
+        found = slices(buffers, starts, sizes)
+        return found, checksums(found)
+    # Each is hashed at once, while it is still in the processor's cache.
     bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
     hashed, kept = itertools.tee(map(operator.getitem, buffers, bounds))
     sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64, len(starts))

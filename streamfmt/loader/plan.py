@@ -17,8 +17,9 @@ from streamfmt.reading.cuts import ranges
 from streamfmt.reading.source import Outlook
 from streamfmt.storage.cache import Clock
 
-# Spans start at one step and grow by this factor, so that the first batch waits for little.
-_GROWTH = 8
+# Spans start at one step and grow by a factor, so that the first batch waits for little. On a local disk it is
+# mostly the number of spans that costs.
+_REMOTE_GROWTH, _LOCAL_GROWTH = 8, 64
 
 # On several nodes, planning looks at every rank's positions.
 _MOST_POSITIONS = 1 << 20
@@ -110,7 +111,8 @@ class Plan:
         longest = max(1, min(pace.span // steps.batch_size, _MOST_POSITIONS // (width * self._readers)))
         count = min(left, min(self._size, longest) * self._readers)
         dealt = steps.take(epoch, start, 0, count)
-        self._size, self._depth = min(self._size * _GROWTH, longest), pace.depth
+        growth = _REMOTE_GROWTH if self._blend.caches else _LOCAL_GROWTH
+        self._size, self._depth = min(self._size * growth, longest), pace.depth
         self._spans.append(count)
         ends = np.cumsum(dealt.sizes).tolist()
         for step, (size, end, padding) in enumerate(
