@@ -17,8 +17,8 @@ from streamfmt.reading.cuts import ranges
 from streamfmt.reading.source import Outlook
 from streamfmt.storage.cache import Clock
 
-# Spans start at one step and grow by a factor, so that the first batch waits for little. On a local disk it is
-# mostly the number of spans that costs.
+# Spans start at one step and grow by a factor, so that the first batch waits for little. On a local disk
+# it is mostly the number of spans that costs.
 _REMOTE_GROWTH, _LOCAL_GROWTH = 8, 64
 
 # On several nodes, planning looks at every rank's positions.
