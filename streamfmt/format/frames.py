@@ -67,7 +67,8 @@ def checked_slices(
         return found, checksums(found)
     # Each is hashed at once, while it is still in the processor's cache.
     bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
-    hashed, kept = itertools.tee(map(operator.getitem, buffers, bounds))
+    parts: Iterable[Any] = map(operator.getitem, buffers, bounds)
+    hashed, kept = itertools.tee(parts)
     sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64, len(starts))
     return list(kept), sums.astype(np.uint32)
 
