@@ -36,6 +36,7 @@ $(VENV)/.streamfmt-base: pyproject.toml $(VENV)/.streamfmt-torch
 	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.streamfmt-dev: pyproject.toml $(VENV)/.streamfmt-torch
-	$(INSTALL) -e ".[dev]"
-	touch $@ $(VENV)/.streamfmt-base
+# moto needs the boto3 of s3fs's botocore. Left to itself, pip spends minutes on trying every later one.
+$(VENV)/.streamfmt-dev: $(VENV)/.streamfmt-base
+	$(INSTALL) -e ".[dev]" "boto3==$$("$(BIN)/python" -c 'import botocore; print(botocore.__version__)')"
+	touch $@
