@@ -21,7 +21,7 @@ from benchmarks.results import Results
 from benchmarks.s3 import CREDENTIALS, Store
 
 # Seconds after which a job has failed.
-TRIAL_TIMEOUT, RUN_TIMEOUT, BUILD_TIMEOUT = 15, 90, 1800
+TRIAL_TIMEOUT, RUN_TIMEOUT, BUILD_TIMEOUT = 30, 90, 1800
 
 
 def _files(folder: Path) -> list[Path]:

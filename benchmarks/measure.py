@@ -21,8 +21,9 @@ from benchmarks.job import Figures, Job
 
 MEMORY_LOOKS = 16
 
-# A trial goes on for this many batches at least, so that it holds more than the workers' start.
-FEWEST_BATCHES = 32
+# Some workers are slow for their first dozens of batches. So a trial runs past its cap until it has this many
+# batches, or has taken this long.
+TRIAL_BATCHES, LONGEST_TRIAL = 128, 6.0
 
 # Epochs that were cut short end with the process: closing one in good order can take seconds.
 _abandoned: list[Any] = []
@@ -53,7 +54,7 @@ def read(library: ModuleType, job: Job) -> Figures:
     for batch in epoch:
         times.append(perf_counter() - start)
         marks.append(mark(batch))
-        if job.cap is not None and times[-1] - times[0] > job.cap and len(times) >= FEWEST_BATCHES:
+        if job.cap and times[-1] - times[0] > (job.cap if len(times) >= TRIAL_BATCHES else LONGEST_TRIAL):
             whole = False
             _abandoned.append(epoch)
             break
@@ -64,9 +65,10 @@ def read(library: ModuleType, job: Job) -> Figures:
 
 
 def _best_pace(times: list[float]) -> float:
-    """Return the seconds a batch in the faster half of a cut run, so that one stall is not multiplied."""
+    """Return the seconds a batch in the fastest quarter of a cut run, so that one stall is not multiplied."""
     last = len(times) - 1
-    edges = (0, last // 2, last)
+    parts = max(1, min(4, last // 8))  # Workers deliver a few batches in bursts.
+    edges = [last * part // parts for part in range(parts + 1)]
     return min((times[end] - times[start]) / (end - start) for start, end in itertools.pairwise(edges))
 
 

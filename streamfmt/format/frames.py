@@ -65,11 +65,14 @@ def checked_slices(
     if sizes.sum() < _LARGE_BYTES * len(sizes):
         found = slices(buffers, starts, sizes)
         return found, checksums(found)
-    # Each is hashed at once, while it is still in the processor's cache.
     bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
-    parts: Iterable[Any] = map(operator.getitem, buffers, bounds)
+    return checked(map(operator.getitem, buffers, bounds))
+
+
+def checked(parts: Iterable[Any]) -> tuple[list[Data], NDArray[np.uint32]]:
+    """Return large parts and their `checksums`. Each is hashed as it comes, from the processor's cache."""
     hashed, kept = itertools.tee(parts)
-    sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64, len(starts))
+    sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64)
     return list(kept), sums.astype(np.uint32)
 
 

@@ -19,7 +19,7 @@ from streamfmt.storage.cache import Clock
 
 # Spans start at one step and grow by a factor, so that the first batch waits for little. On a local disk
 # it is mostly the number of spans that costs.
-_REMOTE_GROWTH, _LOCAL_GROWTH = 8, 64
+_REMOTE_GROWTH, _LOCAL_GROWTH = 8, 128
 
 # On several nodes, planning looks at every rank's positions.
 _MOST_POSITIONS = 1 << 20

@@ -16,6 +16,7 @@ from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Buffer, Data
 from streamfmt.format.types import ValueType
 from streamfmt.lazy import cached_property
 from streamfmt.reading.cuts import Cut, Ints, Spread, ranges
+from streamfmt.storage.files import OpenFile, read_parts
 
 Bytes = NDArray[np.uint8]
 
@@ -104,6 +105,7 @@ class FramedCells:
         copies = self._types == [_BYTES] or self._frames[:, STORED].sum() <= _SMALL_BYTES * len(self._frames)
         owners = (cut.data.owner if copies else cut.data.uncopied() for cut in cuts)
         self._owners = np.fromiter(owners, object, len(cuts))
+        self._by_position = all(isinstance(cut.data.owner, OpenFile) for cut in cuts)
 
     def read(self, start: int, stop: int) -> Values:
         """Check and decompress those rows. Any thread may call it."""
@@ -124,7 +126,10 @@ class FramedCells:
         starts = self._offsets[cut_of] + table[:, START]
         owners, unchecked = self._owners[cut_of].tolist(), self._unchecked[cut_of]
         if unchecked.any():
-            found, sums = frames.checked_slices(owners, starts, table[:, STORED])
+            if self._by_position:
+                found, sums = frames.checked(read_parts(owners, starts.tolist(), table[:, STORED].tolist()))
+            else:
+                found, sums = frames.checked_slices(owners, starts, table[:, STORED])
             if (bad := unchecked & (sums != table[:, CHECKSUM])).any():
                 raise self._blocks[cut_of[bad.argmax()]].damaged("checksum mismatch")
         else:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import resource
 import weakref
+from collections.abc import Iterator, Sequence
 
 from streamfmt.errors import StorageError
 
@@ -32,12 +34,21 @@ class OpenFile:
 
     def __getitem__(self, part: slice) -> bytes:
         """Return those bytes, or as many of them as the file has."""
-        try:
-            return os.pread(self._descriptor, part.stop - part.start, part.start)
-        except OSError as error:
-            raise StorageError(f"Could not read {self._path}: {error.strerror}.") from error
+        return next(read_parts([self], [part.start], [part.stop - part.start]))
 
     def will_need(self, start: int, size: int) -> None:
-        """Have the kernel read these bytes ahead."""
-        if hasattr(os, "posix_fadvise"):
+        """Have the kernel read these bytes ahead, unless they seem to be in memory: asking is slow."""
+        with contextlib.suppress(OSError, AttributeError):  # only Linux has this flag
+            os.preadv(self._descriptor, [bytearray(1)], start + size // 2, os.RWF_NOWAIT)
+            return
+        with contextlib.suppress(OSError, AttributeError):
             os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+
+def read_parts(files: Sequence[OpenFile], starts: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes]:
+    """Yield one part of each file, all of which lie in one folder."""
+    try:
+        yield from map(os.pread, [file._descriptor for file in files], sizes, starts)
+    except OSError as error:
+        where = files[0]._path if len(set(files)) == 1 else f"a file in {os.path.dirname(files[0]._path)}"
+        raise StorageError(f"Could not read {where}: {error.strerror}.") from error
