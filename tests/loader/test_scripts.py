@@ -10,7 +10,7 @@ import textwrap
 import pytest
 import torch
 
-from tests.support.launch import ROOT, kill_tree
+from tests.support.launch import kill_tree, with_root
 from tests.support.loading import running, store, wait_until
 
 PRELUDE = """
@@ -41,7 +41,7 @@ def run(tmp_path):
         process = subprocess.Popen(
             [sys.executable, *(["train.py"] if as_file else ["-c", code])],
             cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            env=with_root(),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

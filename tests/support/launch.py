@@ -19,6 +19,12 @@ class LaunchError(AssertionError):
     """A rank failed, or the job ran out of time. The message holds all its output."""
 
 
+def with_root():
+    """Return the environment of a process that can import `tests.support`."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path}
+
+
 def torchrun(script, *arguments, ranks=2, nodes=1, env=None, node_envs=None, timeout=240, cwd=None):
     """Run `script` on `nodes` nodes of `ranks` ranks each, and return all that they printed.
 
@@ -27,10 +33,9 @@ def torchrun(script, *arguments, ranks=2, nodes=1, env=None, node_envs=None, tim
     """
     node_envs = node_envs or [{}] * nodes
     shared = {
-        **os.environ,
+        **with_root(),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         **(env or {}),
     }
     command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(node_envs)}"]
