@@ -124,13 +124,11 @@ class Decoder:
 
     def stream(self, frames: Sequence[Data], sizes: NDArray[Any]) -> bytes:
         """Return the content of all of a segment's frames, some of which may be empty."""
-        if len(frames) == 1 and (size := sizes.item()):
-            return self.decompress_one(frames[0], size)
-        if not sizes.all():
-            if any(len(frames[place]) for place in np.flatnonzero(sizes == 0).tolist()):
-                raise CorruptDataError("a frame's content is not as long as recorded")
-            frames, sizes = list(itertools.compress(frames, sizes.tolist())), sizes[sizes > 0]
-        return b"".join(self.decompress(frames, sizes))
+        sized = list(zip(frames, sizes.tolist()))
+        if any(len(frame) and not size for frame, size in sized):
+            raise CorruptDataError("a frame's content is not as long as recorded")
+        # One by one, since only that notices bytes after a frame's end.
+        return b"".join([self.decompress_one(frame, size) for frame, size in sized if size])
 
     def decompress_one(self, frame: Data, size: int) -> bytes:
         """Return a frame's content, which must have that size."""
@@ -139,7 +137,7 @@ class Decoder:
         try:
             if size > _TRUSTED_BYTES:
                 _check_declared([frame], [size])
-            content: bytes = context.stream_reader(_MAGIC + frame).read(size + 1)
+            content: bytes = context.stream_reader(_MAGIC + frame, read_across_frames=True).read(size + 1)
         except zstandard.ZstdError as error:
             raise CorruptDataError(f"a frame does not decompress ({error})") from error
         if len(content) != size:

@@ -37,3 +37,9 @@ def test_only_an_empty_frame_has_no_content(stored):
     assert frames.Decoder().stream([b"", stored[1], b""], np.array([0, 3, 0])) == CONTENTS[1]
     with pytest.raises(CorruptDataError):
         frames.Decoder().stream(stored, np.array([100, 0, 200]))
+
+
+@pytest.mark.parametrize("tail", [b"junk after the frame", zstandard.compress(b"more")])
+def test_bytes_after_a_frame_are_refused_in_a_segment(stored, tail):
+    with pytest.raises(CorruptDataError):
+        frames.Decoder().stream([stored[0] + tail, *stored[1:]], np.array([100, 3, 200]))
