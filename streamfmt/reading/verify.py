@@ -188,10 +188,10 @@ class _Check:
             raise CorruptDataError("its checksum is not the one in the table")
         for segment in parse_header(header, int(record["rows"]), len(block)).values():
             table = segment.frames
-            stored = frames.slices(
+            stored, sums = frames.checked_slices(
                 itertools.repeat(block[segment.start :]), table[:, START], table[:, STORED]
             )
-            if not np.array_equal(frames.checksums(stored), table[:, CHECKSUM]):
+            if not np.array_equal(sums, table[:, CHECKSUM]):
                 raise CorruptDataError(f"a frame of the column {segment.key!r} fails its checksum")
             if segment.coding and segment.coding not in dictionaries:
                 raise CorruptDataError("it names a dictionary that the index does not")

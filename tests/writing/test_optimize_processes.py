@@ -8,7 +8,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.optimizing import ROOT, Calls, read, run, script, square, wait_for
+from tests.support.launch import with_root
+from tests.support.optimizing import Calls, read, run, script, square, wait_for
 
 UNGUARDED = """
 import dataclasses, sys
@@ -45,7 +46,7 @@ sf.optimize(stuck, range(2), url, 2, **options)
 
 
 def python(*args, cwd):
-    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    env = with_root()
     return subprocess.run(
         [sys.executable, *args], cwd=cwd, env=env, text=True, capture_output=True, check=True
     )
