@@ -136,7 +136,7 @@ class Compressor:
     def _store(self, raw: Sequence[Data], name: str) -> tuple[Coding, list[Data]]:
         if self._level is not None:
             encoder = self._encoder(name)
-            probe = [frame for frame in raw if len(frame)][_PROBE_STRIDE // 2 :: _PROBE_STRIDE]
+            probe = list(filter(None, raw))[_PROBE_STRIDE // 2 :: _PROBE_STRIDE]
             if not probe or _pays(encoder.compress(probe), probe):
                 stored = encoder.compress(raw)
                 if _pays(stored, raw):

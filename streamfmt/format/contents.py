@@ -27,6 +27,8 @@ BLOCK = np.dtype(
     ]
 )
 
+CHUNK_FOLDER = "chunks"
+
 # A fingerprint is a polynomial in the blocks' hashes, so that of a join needs no block to be read.
 MODULUS = (1 << 127) - 1
 _BASE = 0x5851F42D4C957F2D14057B7EF767814F
@@ -118,7 +120,7 @@ def join(parts: Sequence[Contents]) -> Contents:
 
 def chunk_path(name: str) -> str:
     """Return where a chunk lies within its dataset."""
-    return f"chunks/{name}"
+    return f"{CHUNK_FOLDER}/{name}"
 
 
 def dictionary_path(name: str) -> str:

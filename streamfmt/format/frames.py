@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -31,13 +31,13 @@ _LARGE_BYTES = 2 << 10
 #: The columns of a table of frames. START counts from the segment's first byte.
 START, STORED, RAW, CHECKSUM = range(4)
 
+#: Takes a file's bytes through `update`. Its `hexdigest` is the name under which the file is stored.
+ContentHash = xxhash.xxh3_128
 
-def content_name(*parts: Data | bytearray) -> str:
+
+def content_name(data: Data | bytearray) -> str:
     """Return the name under which a file of these bytes is stored."""
-    digest = xxhash.xxh3_128()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
+    return ContentHash(data).hexdigest()
 
 
 def checksum(data: Any) -> int:
@@ -88,14 +88,15 @@ class Encoder:
     def compress(self, frames: Sequence[Data]) -> list[Data]:
         """Return each frame compressed. An empty one stays empty."""
         context = zstandard.ZstdCompressor(self._level, dict_data=self._dictionary, write_dict_id=False)
-        filled: Any = [frame for frame in frames if len(frame)]
-        packed: Any
+        filled: Any = list(filter(None, frames))
+        packed: Iterator[bytes]
         if filled and "multi_compress_to_buffer" in zstandard.backend_features:
             # One call frees the GIL once. A call for each frame would queue behind the writing thread.
-            packed = (frame.tobytes() for frame in context.multi_compress_to_buffer(filled))  # type: ignore[attr-defined]
+            packed = map(bytes, cast(Sequence[Buffer], context.multi_compress_to_buffer(filled)))
         else:
             packed = map(context.compress, filled)
-        return [next(packed)[len(_MAGIC) :] if len(frame) else b"" for frame in frames]
+        bare = map(operator.itemgetter(slice(len(_MAGIC), None)), packed)
+        return list(bare) if len(filled) == len(frames) else [next(bare) if f else b"" for f in frames]
 
 
 class Decoder:

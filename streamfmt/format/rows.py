@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from numpy.typing import NDArray
 from streamfmt.errors import UnsupportedValueError
 from streamfmt.format import limits
 from streamfmt.format.types import MISSING, ValueType
-from streamfmt.format.values import encode
+from streamfmt.format.values import ENCODERS, encode
 from streamfmt.lazy import cached_property
 
 #: A column's key: a dict's key, a place in a tuple, or None for a sample that is one value.
@@ -24,6 +26,14 @@ Key = str | int | None
 Row = tuple[tuple[Key, ...], Sequence[Any], int]
 
 _ONLY_STR = frozenset({str})
+
+
+class AlikeRows(NamedTuple):
+    """Rows that have the same keys: their cells joined, and their sizes."""
+
+    keys: tuple[Key, ...]
+    cells: list[Any]
+    sizes: Sequence[int]
 
 
 def encode_sample(sample: Any) -> Row:
@@ -39,8 +49,9 @@ def encode_sample(sample: Any) -> Row:
     size = 0
     try:
         for value in values:
-            cells += encode(value)
-            size += len(cells[-1])
+            cell = (ENCODERS.get(type(value)) or encode)(value)  # which spares most values a call
+            cells += cell
+            size += len(cell[1])
     except UnsupportedValueError as error:
         if (key := keys[len(cells) // 2]) is None:
             raise
@@ -166,6 +177,20 @@ class BlockCutter:
         self._rows += 1
         self._size += size
         return full
+
+    def add_alike(self, rows: AlikeRows) -> Iterator[RawBlock]:
+        """Take rows as `add` would, and yield the blocks that they fill."""
+        keys, cells, sizes = rows
+        ends, stride, first = list(itertools.accumulate(sizes)), 2 * len(keys), 0
+        while first < len(sizes):
+            if full := self.add((keys, cells[first * stride : (first + 1) * stride], sizes[first])):
+                yield full
+            fitting = bisect.bisect_right(ends, ends[first] + self._block_bytes - self._size)
+            stop = max(first + 1, min(fitting, first + 1 + self._room - self._rows))
+            self._cells += cells[(first + 1) * stride : stop * stride]
+            self._rows += stop - first - 1
+            self._size += ends[stop - 1] - ends[first]
+            first = stop
 
     def flush(self) -> RawBlock | None:
         """Return the open block, if it has any rows."""

@@ -44,7 +44,7 @@ def register_codec(name: str, cls: type, encode: Callable[[Any], Any], decode: C
 
     >>> sf.register_codec("fraction", Fraction, str, Fraction)
     """
-    if cls in (*_ENCODERS, list, tuple, dict):
+    if cls in (*ENCODERS, list, tuple, dict):
         raise OptionError(f"{cls.__name__} is stored without a codec. Register one for a class of your own.")
     codecs.register(codecs.Codec(name, cls, encode, decode))
 
@@ -52,7 +52,7 @@ def register_codec(name: str, cls: type, encode: Callable[[Any], Any], decode: C
 def encode(value: Any, depth: int = 0) -> Encoded:
     """Return a value's type and bytes. The bytes share no memory that could change."""
     cls = type(value)
-    if encoder := _ENCODERS.get(cls):
+    if encoder := ENCODERS.get(cls):
         return encoder(value)
     if cls is list:
         return _encode_list(value, depth)
@@ -127,7 +127,7 @@ def _refusal(value: Any) -> str:
     cls = type(value)
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
     tensor = getattr(sys.modules.get("torch"), "Tensor", dict)
-    plain = next((base for base in (*_ENCODERS, list, tuple, tensor) if isinstance(value, base)), None)
+    plain = next((base for base in (*ENCODERS, list, tuple, tensor) if isinstance(value, base)), None)
     plain = dict if isinstance(value, Mapping) else plain
     convert = f"a plain {plain.__name__}" if plain else "a supported type, such as a list, dict or array"
     return f"type {name} cannot be stored. Convert it to {convert}, or call streamfmt.register_codec."
@@ -232,7 +232,8 @@ def _decode_nested(kind: ValueType, data: Data, open_images: bool, depth: int) -
     return tuple(value) if kind.kind == "tuple" else value
 
 
-_ENCODERS: dict[type, Callable[[Any], Encoded]] = {
+#: What `encode` does with the types that hold no other values.
+ENCODERS: dict[type, Callable[[Any], Encoded]] = {
     type(None): lambda value: (NONE, b""),
     bool: lambda value: (_BOOL, b"\x01" if value else b"\x00"),
     int: _encode_int,

@@ -52,11 +52,9 @@ class Backend(abc.ABC):
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
         """Store a file atomically. Return False if it exists and is not to be replaced."""
 
-    def put_parts(self, name: str, parts: list[bytes]) -> None:
-        """Store these bytes as one file, atomically, and empty the list."""
-        data = memoryview(b"".join(parts))
-        parts.clear()
-        self.put(name, data, replace=True)
+    def draft(self, folder: str) -> Draft:
+        """Begin a file that will get its name in this folder."""
+        return Draft(self)
 
     @abc.abstractmethod
     def list(self, folder: str) -> list[Entry]:
@@ -69,3 +67,21 @@ class Backend(abc.ABC):
     def copy_directly(self, source: Backend, name: str) -> bool:
         """Copy a file without bringing it into this process. Return False if there is no such way."""
         return False
+
+
+class Draft:
+    """A file that is built part by part, and named when it is whole. Until then it lies in memory."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._parts: list[bytes] = []
+
+    def add(self, data: bytes) -> None:
+        """Append some bytes."""
+        self._parts.append(data)
+
+    def publish(self, name: str) -> None:
+        """Store the file atomically, in place of any other of that name."""
+        data = memoryview(b"".join(self._parts))
+        self._parts.clear()
+        self._backend.put(name, data, replace=True)

@@ -7,10 +7,13 @@ import errno
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
-from streamfmt.storage.backend import Backend, Entry
+from streamfmt.errors import StorageError
+from streamfmt.storage.backend import Backend, Draft, Entry
+from streamfmt.storage.maps import map_file
 from streamfmt.storage.retry import Attempt
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EXDEV)
@@ -40,11 +43,13 @@ class LocalBackend(Backend):
         return self.run("read", name, request)
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
-        return self.run("write", name, lambda _: _put(self.path(name), [data], replace))
+        return self.run("write", name, lambda _: _put(self.path(name), data, replace))
 
-    def put_parts(self, name: str, parts: list[bytes]) -> None:
-        self.run("write", name, lambda _: _put(self.path(name), parts, True))
-        parts.clear()
+    def draft(self, folder: str) -> Draft:
+        self.run("write", folder, lambda _: _make_folder(self.path(folder)))
+        with contextlib.suppress(OSError, AttributeError):  # macOS and most network mounts have no such files
+            return _DiskDraft(self, folder, os.open(self.path(folder), os.O_TMPFILE | os.O_RDWR, 0o666))
+        return super().draft(folder)
 
     def list(self, folder: str) -> list[Entry]:
         def request(_: Attempt) -> list[Entry]:
@@ -65,26 +70,80 @@ class LocalBackend(Backend):
         self.run("delete", name, lambda _: os.unlink(self.path(name)))
 
 
+class _DiskDraft(Draft):
+    """Goes to the disk as it grows, in a nameless file that vanishes with its process."""
+
+    def __init__(self, backend: Backend, folder: str, descriptor: int) -> None:
+        super().__init__(backend)
+        self._folder, self._descriptor, self._size = folder, descriptor, 0
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
+
+    def add(self, data: bytes) -> None:
+        def request(_: Attempt) -> None:
+            written = 0
+            while written < len(data):
+                written += os.pwrite(self._descriptor, memoryview(data)[written:], self._size + written)
+
+        self._backend.run("write", self._folder, request)
+        self._size += len(data)
+
+    def publish(self, name: str) -> None:
+        try:
+            try:
+                _sync(self._descriptor)
+            except OSError as error:
+                # Never tried again: the kernel reports a lost write once, and would then claim success.
+                raise StorageError(
+                    f"Could not write {self._backend.location.show(name)}: {error.strerror}. "
+                    "Check the disk and its free space, or write elsewhere."
+                ) from None
+            self._backend.run("write", name, lambda _: self._name(self._backend.path(name)))
+        finally:
+            self._close()
+
+    def _name(self, path: str) -> None:
+        folder = os.path.dirname(path)
+        with _temporary(path) as temporary:
+            try:
+                with _open_folder(folder) as within:  # without it, Python links the symbolic link itself
+                    os.link(f"/proc/self/fd/{self._descriptor}", temporary, src_dir_fd=within)
+            except OSError:
+                _write(temporary, map_file(self._descriptor, 0, self._size).data)
+            os.replace(temporary, path)
+        _sync_folder(folder)
+
+
 def _open_at_once(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # a named pipe in a dataset must not hang its reader
 
 
-def _put(path: str, parts: Sequence[bytes | memoryview], replace: bool) -> bool:
-    folder = os.path.dirname(path)
-    _make_folder(folder)
+@contextlib.contextmanager
+def _temporary(path: str) -> Iterator[str]:
     temporary = f"{path}.{secrets.token_hex(8)}.tmp"
     try:
-        with open(temporary, "xb") as file:
-            file.writelines(parts)
-            file.flush()
-            _sync(file.fileno())
+        yield temporary
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
+def _write(path: str, data: memoryview) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+        file.flush()
+        _sync(file.fileno())
+
+
+def _put(path: str, data: memoryview, replace: bool) -> bool:
+    folder = os.path.dirname(path)
+    _make_folder(folder)
+    with _temporary(path) as temporary:
+        _write(temporary, data)
         if replace:
             os.replace(temporary, path)
         elif not _publish_if_absent(temporary, path):
             return False
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
     # The name is durable before the caller goes on to write an index that points to it.
     _sync_folder(folder)
     return True

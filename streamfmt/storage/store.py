@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from streamfmt.errors import CorruptDataError, NotFoundError, OptionError
 from streamfmt.options import check_int, format_size
 from streamfmt.storage import retry
-from streamfmt.storage.backend import Backend, Entry
+from streamfmt.storage.backend import Backend, Draft, Entry
 from streamfmt.storage.local import LocalBackend
 from streamfmt.storage.location import Location, check_name
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 
-__all__ = ["Entry", "Store"]
+__all__ = ["Draft", "Entry", "Store"]
 
 T = TypeVar("T")
 
@@ -124,15 +124,13 @@ class Store:
             self._session.backend.policy.count_retry()
             retry.pause(_DAMAGED_PAUSE)
 
-    def write(self, name: str, data: bytes | bytearray | memoryview | list[bytes]) -> None:
-        """Store a file. A reader, or a crash, finds the old file or the new one, whole.
+    def write(self, name: str, data: bytes | bytearray | memoryview) -> None:
+        """Store a file. A reader, or a crash, finds the old file or the new one, whole."""
+        self._session.backend.put(check_name(name), _as_bytes(data), replace=True)
 
-        A list of parts is emptied, so that their memory is freed early.
-        """
-        if isinstance(data, list):
-            self._session.backend.put_parts(check_name(name), data)
-        else:
-            self._session.backend.put(check_name(name), _as_bytes(data), replace=True)
+    def draft(self, folder: str) -> Draft:
+        """Begin a file of a folder, whose name is not known yet. One that is dropped leaves nothing."""
+        return self._session.backend.draft(check_name(folder))
 
     def create(self, name: str, data: bytes | bytearray | memoryview) -> bool:
         """Store a file only if it is absent, and tell whether it was. Of racing callers, one succeeds."""

@@ -7,13 +7,36 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from streamfmt.format.compress import StoredBlock
-from streamfmt.format.contents import Contents, chunk_path, join
-from streamfmt.format.frames import content_name
+from streamfmt.format.contents import CHUNK_FOLDER, Contents, chunk_path, join
+from streamfmt.format.frames import ContentHash
 from streamfmt.storage import retry
-from streamfmt.storage.store import Store
+from streamfmt.storage.store import Draft, Store
 from streamfmt.writing.settings import Settings
 
 _UPLOADS = 2
+
+
+class _Chunk:
+    """The blocks that one file has got so far."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.rows = self.raw_bytes = 0
+        self._draft = draft
+        self._hash = ContentHash()
+        self._blocks: list[Contents] = []
+
+    def add(self, block: StoredBlock) -> None:
+        self._hash.update(block.data)
+        self._draft.add(block.data)
+        self._blocks.append(block.contents)
+        self.rows += block.contents.samples
+        self.raw_bytes += _weight(block)
+
+    def publish(self, aborted: threading.Event) -> Contents:
+        contents, name = join(self._blocks), self._hash.hexdigest()
+        with retry.cancel_on(aborted):
+            self._draft.publish(chunk_path(name))
+        return contents.in_chunk(name)
 
 
 class ChunkWriter:
@@ -24,29 +47,28 @@ class ChunkWriter:
         self.stored: list[Contents] = []
         self._store = store
         self._settings = settings
-        self._blocks: list[StoredBlock] = []
-        self._rows = self._raw_bytes = 0
+        self._open: _Chunk | None = None
         self._uploads: deque[Future[Contents]] = deque()
         self._pool = ThreadPoolExecutor(_UPLOADS, "streamfmt-upload")
         self._aborted = threading.Event()
 
     def add(self, block: StoredBlock) -> None:
         """Take the next block. An earlier upload's failure is raised here."""
-        rows, raw_bytes = block.contents.samples, max(block.contents.raw_bytes, block.contents.samples)
-        too_many = self._settings.chunk_size and self._rows + rows > self._settings.chunk_size
-        if too_many or self._raw_bytes + raw_bytes > self._settings.chunk_bytes:
-            self.end_chunk()
-        self._blocks.append(block)
-        self._rows += rows
-        self._raw_bytes += raw_bytes
+        if (chunk := self._open) is not None:
+            most_rows = self._settings.chunk_size
+            too_many = most_rows and chunk.rows + block.contents.samples > most_rows
+            if too_many or chunk.raw_bytes + _weight(block) > self._settings.chunk_bytes:
+                self.end_chunk()
+        self._open = self._open or _Chunk(self._store.draft(CHUNK_FOLDER))
+        self._open.add(block)
         self._collect(_UPLOADS)
 
     def end_chunk(self) -> None:
         """Start to upload the open chunk, if it has any blocks."""
-        if self._blocks:
+        if self._open is not None:
             self._collect(_UPLOADS - 1)
-            self._uploads.append(self._pool.submit(self._upload, self._blocks))
-            self._blocks, self._rows, self._raw_bytes = [], 0, 0
+            self._uploads.append(self._pool.submit(self._open.publish, self._aborted))
+            self._open = None
 
     def finish(self) -> Contents:
         """Wait for every upload, and return the description of all the chunks."""
@@ -58,7 +80,7 @@ class ChunkWriter:
     def abort(self) -> None:
         """Stop uploading. What is stored stays, since another writer may have chunks of the same content."""
         self._aborted.set()
-        self._blocks = []
+        self._open = None
         self._pool.shutdown(cancel_futures=True)
 
     def _collect(self, leave: int) -> None:
@@ -66,11 +88,6 @@ class ChunkWriter:
             self.stored.append(self._uploads[0].result())
             self._uploads.popleft()
 
-    def _upload(self, blocks: list[StoredBlock]) -> Contents:
-        contents = join([block.contents for block in blocks])
-        parts = [block.data for block in blocks]
-        blocks.clear()
-        name = content_name(*parts)
-        with retry.cancel_on(self._aborted):
-            self._store.write(chunk_path(name), parts)
-        return contents.in_chunk(name)
+
+def _weight(block: StoredBlock) -> int:
+    return max(block.contents.raw_bytes, block.contents.samples)

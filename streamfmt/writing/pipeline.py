@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from streamfmt.format.compress import PILOT_BYTES, Compressor, StoredBlock
 from streamfmt.format.contents import Contents, dictionary_path
-from streamfmt.format.rows import RawBlock, Row
+from streamfmt.format.rows import AlikeRows, RawBlock, Row
 from streamfmt.storage.store import Store
 from streamfmt.writing.chunks import ChunkWriter
 from streamfmt.writing.settings import Settings
@@ -24,7 +24,10 @@ _PILOT_ROWS = 1 << 17
 class Pipeline:
     """Stores rows in order, in bounded memory. The dictionaries that `compressor` has are already stored."""
 
-    def __init__(self, store: Store, settings: Settings, compressor: Compressor) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, compressor: Compressor, *, threaded: bool = True
+    ) -> None:
+        """Threads compress only if `threaded`: without an idle processor, they cost a fifth of the time."""
         self.cutter = settings.cutter()
         self._store = store
         self._settings = settings
@@ -32,12 +35,15 @@ class Pipeline:
         self._stored_dictionaries = set(compressor.dictionaries)
         self._chunks = ChunkWriter(store, settings)
         self._pool = ThreadPoolExecutor(_THREADS, "streamfmt-compress")
+        self._threaded = threaded
         self._pilot: list[RawBlock] = []
         self._queue: deque[tuple[Future[StoredBlock], int]] = deque()
 
-    def extend(self, rows: Iterable[Row]) -> None:
+    def extend(self, rows: Iterable[Row] | AlikeRows) -> None:
         """Take the next rows."""
-        for block in filter(None, map(self.cutter.add, rows)):
+        add = self.cutter.add
+        blocks = self.cutter.add_alike(rows) if isinstance(rows, AlikeRows) else filter(None, map(add, rows))
+        for block in blocks:
             self.submit(block)
 
     def submit(self, block: RawBlock) -> None:
@@ -76,8 +82,11 @@ class Pipeline:
     def _end_pilot(self, *, more: bool) -> None:
         self._compressor.train(self._pilot, more=more)
         for block in self._pilot:
-            self._queue.append((self._pool.submit(self._compressor.compress, block), block.size))
-            self._drain(_THREADS + 1)
+            if self._threaded:
+                self._queue.append((self._pool.submit(self._compressor.compress, block), block.size))
+                self._drain(_THREADS + 1)
+            else:
+                self._chunks.add(self._compressor.compress(block))
         self._pilot.clear()
 
     def _drain(self, leave: int) -> None:

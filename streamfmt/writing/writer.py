@@ -107,7 +107,8 @@ class Writer:
         A sample that is refused leaves the writer as it was.
         """
         with self._lock:
-            self._check_open()
+            if not self._open or self._pid != os.getpid():
+                self._check_open()
             try:
                 block = self._cutter.add(encode_sample(sample))
             except UnsupportedValueError as error:

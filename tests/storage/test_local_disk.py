@@ -13,7 +13,7 @@ from streamfmt.storage.store import Store
 
 
 def failing(code):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError(code, os.strerror(code))
 
     return fail
@@ -81,3 +81,30 @@ def test_other_things_in_place_of_files_and_folders_are_errors(tmp_path):
         store.read("folder")
     with pytest.raises(CorruptDataError):
         store.read("pipe", 0, 1)
+
+
+@pytest.mark.parametrize("lacking", [None, "O_TMPFILE", "link"])
+def test_a_draft_appears_whole_under_its_name_or_leaves_nothing(tmp_path, monkeypatch, lacking):
+    if lacking == "link":
+        monkeypatch.setattr(os, "link", failing(errno.ENOENT))
+    elif lacking:
+        monkeypatch.delattr(os, lacking, raising=False)
+    store = Store(tmp_path)
+    store.write("chunks/a", b"old")
+    kept, dropped = store.draft("chunks"), store.draft("chunks")
+    for part in (b"123", b"", b"45"):
+        kept.add(part)
+        dropped.add(part)
+    assert (os.listdir(tmp_path / "chunks"), store.read("chunks/a")) == (["a"], b"old")
+    kept.publish("chunks/a")
+    assert (os.listdir(tmp_path / "chunks"), store.read("chunks/a")) == (["a"], b"12345")
+    assert (tmp_path / "chunks/a").stat().st_nlink == 1
+
+
+def test_a_draft_that_the_disk_lost_is_not_published(tmp_path, monkeypatch):
+    draft = Store(tmp_path, retry_seconds=0).draft("chunks")
+    draft.add(b"12345")
+    monkeypatch.setattr(local, "_sync", failing(errno.ETIMEDOUT))
+    with pytest.raises(StorageError, match=f"Could not write {tmp_path}/chunks/a: .*timed out"):
+        draft.publish("chunks/a")
+    assert not os.listdir(tmp_path / "chunks")

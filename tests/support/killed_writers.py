@@ -15,9 +15,11 @@ import time
 import traceback
 
 import streamfmt as sf
-from streamfmt.storage.store import Store
+from streamfmt.storage.local import _DiskDraft
+from streamfmt.storage.store import Draft, Store
 
 SAMPLES = 40
+STORING = [step.__code__ for step in (Store.write, Store.create, Draft.publish, _DiskDraft.publish)]
 
 
 def samples_of(round_number):
@@ -29,7 +31,7 @@ def write_until_killed(url, options, mode, round_number, steps, delay):
     asked = iter(range(steps - 1, -1, -1))
 
     def watch(frame, event, argument):
-        storing = event == "call" and frame.f_code in (Store.write.__code__, Store.create.__code__)
+        storing = event == "call" and frame.f_code in STORING
         if storing and next(asked, None) == 0:
             if not delay:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -37,6 +37,8 @@ class Crew(abc.ABC):
     backlog = 1
     #: Whether a job may run twice, and must then stop at the same input.
     repeats = False
+    #: Whether the workers leave no processor idle.
+    full = False
 
     @abc.abstractmethod
     def start(self, context: Context) -> None:

@@ -53,7 +53,7 @@ class Context:
     on_idle: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
-    def pipeline(self, compressor: Compressor) -> Iterator[Pipeline]:
+    def pipeline(self, compressor: Compressor, *, threaded: bool = True) -> Iterator[Pipeline]:
         """Open a pipeline, which is stopped on the way out."""
         try:
             _look_once(self.store, self.witness)
@@ -62,7 +62,7 @@ class Context:
                 f"A worker does not see the files that optimize wrote in {self.store.url}. "
                 "Write to storage that every worker shares, such as S3 or a network file system."
             ) from None
-        pipeline = Pipeline(self.store, self.settings, compressor)
+        pipeline = Pipeline(self.store, self.settings, compressor, threaded=threaded)
         try:
             yield pipeline
         finally:
@@ -106,6 +106,8 @@ class Order(NamedTuple):
     bundles: list[list[tuple[int, int, int, int]]]
     compressor: Compressor
     more: bool
+    #: Whether other processors may be idle.
+    threaded: bool
 
 
 def run_task(context: Context, task: Task) -> tuple[Outcome, Payload]:
@@ -148,7 +150,7 @@ def run_task(context: Context, task: Task) -> tuple[Outcome, Payload]:
 def store_bundles(context: Context, order: Order, *payloads: Callable[[], Payload]) -> tuple[Written, bytes]:
     """Cut, compress and upload the rows of some bundles."""
     compressor = _own(order.compressor)
-    with context.pipeline(compressor) as pipeline:
+    with context.pipeline(compressor, threaded=order.threaded) as pipeline:
         for slices in order.bundles:
             for number, rows, start, stop in slices:
                 payload = payloads[number]()
@@ -199,16 +201,19 @@ class _Rows:
         """Add an input's rows, and return their number and their bytes."""
         self._packed_before, self._open_before = len(self.payload), len(self._open)
         self._faults_before = len(self.faults)
-        count = size = weight = 0
+        count = size = cells = 0
+        spilt = -self._open_bytes  # the weight at which the open rows began
+        due = min(spilt + _RUN_BYTES, self._large)
         for row in self._encode(position, item):
             self._open.append(row)
             count += 1
             size += row[2]
-            packed = row[2] + _CELL_BYTES * (len(row[0]) + 1)
-            weight += packed
-            self._open_bytes += packed
-            if self._open_bytes >= _RUN_BYTES or weight >= self._large:
-                self._spill(weight >= self._large)
+            cells += len(row[0]) + 1
+            if size + _CELL_BYTES * cells >= due:
+                spilt = size + _CELL_BYTES * cells
+                self._spill(spilt >= self._large)
+                due = spilt + _RUN_BYTES if self.pipeline else min(spilt + _RUN_BYTES, self._large)
+        self._open_bytes = size + _CELL_BYTES * cells - spilt
         return count, size
 
     def undo(self) -> None:
@@ -221,6 +226,7 @@ class _Rows:
     def finish_large(self) -> Written:
         """Store the last rows of a large input."""
         assert self.pipeline is not None
+        self._spill(large=True)
         return Written(self.pipeline.finish(more=True), self._compressor)
 
     def finish(self) -> bytearray:

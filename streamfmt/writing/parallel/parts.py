@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import struct
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgpack
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.format.contents import Contents
-from streamfmt.format.rows import Key, Row
+from streamfmt.format.rows import AlikeRows, Key, Row
 from streamfmt.format.types import ValueType
 
 #: One input that gave samples. `mark` is the hash of all the inputs before it.
@@ -74,11 +75,12 @@ class Part(Span):
 
 def pack_rows(rows: Sequence[Row], payload: bytearray) -> None:
     """Add rows to the end of a payload."""
-    cells = list(itertools.chain.from_iterable(map(itemgetter(1), rows)))
-    values, sizes = cells[1::2], list(map(itemgetter(2), rows))
+    keys, own_cells, sizes = zip(*rows)
+    cells: list[Any] = functools.reduce(operator.iadd, own_cells, [])
+    values = cells[1::2]
     # Wide values follow the table as they are, which spares two copies of them.
     apart = values if sum(sizes) > _WIDE_BYTES * len(values) else []
-    layouts, kinds = _tabulate(list(map(itemgetter(0), rows))), _tabulate(cells[::2])
+    layouts, kinds = _tabulate(keys, 1), _tabulate(cells[::2], len(keys[0]))
     table = msgpack.packb(
         [layouts, kinds, list(map(len, apart)) or values, sizes], unicode_errors="surrogatepass"
     )
@@ -91,12 +93,12 @@ def count_rows(payload: Payload) -> int:
     return sum(rows for rows, _, _ in _runs(payload))
 
 
-def unpack_rows(payload: Payload, start: int = 0, stop: int | None = None) -> Iterator[list[Row]]:
+def unpack_rows(payload: Payload, start: int = 0, stop: int | None = None) -> Iterator[list[Row] | AlikeRows]:
     """Yield the rows from `start` to `stop`, some at a time."""
     first = 0
     for count, table, wide in _runs(payload):
         if first + count > start and (stop is None or first < stop):
-            yield _unpack(table, wide)[max(0, start - first) : None if stop is None else stop - first]
+            yield _unpack(table, wide, max(0, start - first), count if stop is None else stop - first)
         first += count
 
 
@@ -109,23 +111,31 @@ def _runs(payload: Payload) -> Iterator[tuple[int, memoryview, memoryview]]:
         view = view[middle + wide_size :]
 
 
-def _tabulate(values: list[Hashable]) -> tuple[list[Hashable], list[int]]:
-    """Return the distinct values, and the number of each value among them."""
+def _tabulate(values: Sequence[Hashable], period: int) -> tuple[Sequence[Hashable], list[int] | None]:
+    """Return a table, and each value's place in it, or None if the values only repeat the table."""
+    if period and values[period:] == values[:-period]:
+        return values[:period], None
     numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
     return list(numbers), list(map(numbers.__getitem__, values))
 
 
-def _unpack(table: memoryview, wide: memoryview) -> list[Row]:
+def _untabulate(table: list[Any], places: Sequence[int] | None, count: int) -> list[Any]:
+    if places is None:
+        return (table * -(-count // len(table)))[:count]
+    return list(map(table.__getitem__, places))
+
+
+def _unpack(table: memoryview, wide: memoryview, start: int, stop: int) -> list[Row] | AlikeRows:
     fields = msgpack.unpackb(table, use_list=False, unicode_errors="surrogatepass")
     (layouts, layout_of), (kinds, kind_of), values, sizes = fields
     if len(wide):
         values = [wide[a:b] for a, b in itertools.pairwise(itertools.accumulate(values, initial=0))]
-    keys = list(map(layouts.__getitem__, layout_of))
-    types = map([ValueType(*kind) for kind in kinds].__getitem__, kind_of)
-    cells = itertools.chain.from_iterable(zip(types, values))
-    grouped: Iterator[Any]
-    if len(layouts) == 1 and layouts[0]:
-        grouped = zip(*[cells] * (2 * len(layouts[0])))
-    else:
-        grouped = (tuple(itertools.islice(cells, 2 * len(layout))) for layout in keys)
-    return list(zip(keys, grouped, sizes))
+    cells: list[Any] = [None] * (2 * len(values))
+    cells[::2], cells[1::2] = _untabulate([ValueType(*kind) for kind in kinds], kind_of, len(values)), values
+    if layout_of is None:
+        stride = 2 * len(layouts[0])
+        return AlikeRows(layouts[0], cells[start * stride : stop * stride], sizes[start:stop])
+    keys = _untabulate(list(layouts), layout_of, len(sizes))
+    edges = itertools.pairwise(itertools.accumulate((2 * len(own) for own in keys), initial=0))
+    rows: list[Row] = list(zip(keys, (cells[a:b] for a, b in edges), sizes))
+    return rows[start:stop]

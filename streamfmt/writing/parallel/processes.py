@@ -56,6 +56,7 @@ class ProcessCrew(Crew):
 
     def __init__(self, workers: int) -> None:
         self.size = workers
+        self.full = workers >= usable_cpus()
         self._spool = Spool()
         self._jobs: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
         self._workers: list[_Worker] = []

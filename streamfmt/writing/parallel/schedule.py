@@ -142,7 +142,9 @@ class Schedule:
         numbers = {key: number for number, key in enumerate(payloads)}
         slices = [[(numbers[id(p.payload)], p.rows, p.start, p.stop) for p in b.slices] for b in bundles]
         alone = bundles[0].start == 0 and self._feed.ended and bundles[0].stop == self._feed.position
-        order = Order(slices, self._compressor, more=not alone)
+        order = Order(
+            slices, self._compressor, more=not alone, threaded=not self._crew.full or self._feed.ended
+        )
         self._running[self._crew.submit(jobs.store_bundles, order, list(payloads.values()))] = bundles
 
     def _collect(self, future: Future[Any]) -> None:
@@ -198,7 +200,7 @@ class Schedule:
     def _resize(self, spans: list[Stored | Part], seconds: float) -> None:
         """Size the next tasks by the last one, growing with care: the next inputs may be slower."""
         inputs = spans[-1].stop - spans[0].start
-        share = max(seconds / _TASK_SECONDS, 2 * sum(map(_size, spans)) / jobs.PART_BYTES, 1e-6)
+        share = max(seconds / _TASK_SECONDS, 1.25 * sum(map(_size, spans)) / jobs.PART_BYTES, 1e-6)
         limit = min(max(4 * inputs, self._task_size), _MOST_INPUTS)
         self._task_size = max(1, min(int(inputs / share), limit))
 

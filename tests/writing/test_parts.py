@@ -1,0 +1,34 @@
+"""Rows that wait for a chunk are cut into the same blocks as rows that are written at once."""
+
+import random
+
+import pytest
+
+from streamfmt.format.rows import AlikeRows, BlockCutter, encode_sample
+from streamfmt.writing.parallel.parts import count_rows, pack_rows, unpack_rows
+
+SAMPLES = {
+    "alike": lambda rng: {"id": rng.randrange(9), "text": "x" * rng.randrange(300)},
+    "wide": lambda rng: bytes(rng.randrange(20_000)),
+    "mixed types": lambda rng: (rng.choice([None, 1, "a"]), 2.5),
+    "mixed keys": lambda rng: dict.fromkeys(rng.sample("abc", rng.randrange(4)), 1),
+    "empty": lambda rng: {},
+}
+
+
+@pytest.mark.parametrize("period", [None, 1, 7])
+@pytest.mark.parametrize("make", SAMPLES.values(), ids=SAMPLES)
+def test_any_slice_of_packed_rows_gives_the_blocks_of_the_rows_themselves(make, period):
+    rng = random.Random(0)
+    for block_bytes in (1, 200, 50_000):
+        rows, payload = [encode_sample(make(rng)) for _ in range(120)], bytearray()
+        for run in (rows[:1], rows[1:70], rows[70:]):
+            pack_rows(run, payload)
+        start, stop = sorted(rng.sample(range(121), 2))
+        direct, packed = BlockCutter(block_bytes, period), BlockCutter(block_bytes, period)
+        expected = [*map(direct.add, rows[start:stop]), direct.flush()]
+        found = []
+        for run in unpack_rows(payload, start, stop):
+            found += packed.add_alike(run) if isinstance(run, AlikeRows) else map(packed.add, run)
+        assert list(filter(None, [*found, packed.flush()])) == list(filter(None, expected))
+        assert count_rows(payload) == len(rows)
