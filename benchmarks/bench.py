@@ -160,6 +160,7 @@ class Bench(contextlib.ExitStack):
             self._job(case, "read", self._store.url(case.dataset)),
             endpoint=self._store.delayed_endpoint if case.task == "delayed" else self._store.endpoint,
             cache_limit=self._cache_limit(case) if case.task == "small-cache" else None,
+            transport="direct" if case.task == "direct" else "s3fs",
         )
         return job, self._store.folder(case.dataset)
 

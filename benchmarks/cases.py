@@ -11,7 +11,7 @@ OURS = "streamfmt"
 PEERS = ("litdata", "mosaic", "webdataset", "lance")
 LIBRARIES = (OURS, *PEERS)
 MAIN_WORKLOADS = ("arrays", "text", "tokens", "packed", "jpeg")
-REMOTE_TASKS = ("s3", "delayed", "small-cache")
+REMOTE_TASKS = ("s3", "direct", "delayed", "small-cache")
 DELAY_SECONDS = 0.03
 GROWTH = 10
 STORED_WORKLOADS = ("arrays", "text", "tokens", "jpeg")
@@ -66,6 +66,7 @@ ROWS = (
     Row("uncompressed", "local, uncompressed, no workers", "local", _targets(12, 5, 4, 4), layout="plain"),
     Row("workers", "local, zstd, 2 workers", "local", _targets(5, 4, 3, 2), (2,)),
     Row("s3", "cold S3, zstd, best worker count", "s3", _targets(3, 2, 1.5, 1.5), (0, 2)),
+    Row("direct", "cold S3, with the direct transport", "direct", _targets(3, 2, 1.5, 1.5), (0, 2)),
     Row("write", "`Writer.write`, zstd", "write", {"arrays": 2, "text": 1.5, "tokens": 1.5, "jpeg": 1.5}),
     Row("optimize", "`optimize` from files, zstd, 2 workers", "optimize", {"text": 2, "jpeg": 2}, (2,)),
     Row("delayed", "cold S3, 30 ms added to each request", "delayed", _targets(1, 1, 1, 1), (0, 2)),
@@ -81,7 +82,8 @@ def cases(row: Row, workload: str, library: str) -> list[Case]:
         return [Case(OURS, row.task, workload, row.layout, workers) for workers in row.workers]
     workload = "tokens" if workload == "packed" else workload
     # These two keep no cache, so a small one changes nothing for them.
-    task = "s3" if row.task == "small-cache" and library in ("webdataset", "lance") else row.task
+    cacheless = row.task == "small-cache" and library in ("webdataset", "lance")
+    task = "s3" if cacheless or row.task == "direct" else row.task
     settings = list(itertools.product(_peer_layouts(library, task, workload), row.workers))
     if (library, task) == ("litdata", "small-cache"):
         # Its workers stall unless the cache holds a few chunks for each of them.

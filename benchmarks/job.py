@@ -25,6 +25,7 @@ class Job:
     cap: float | None = None  # seconds after which the run is cut short
     endpoint: str | None = None
     cache_limit: int | None = None
+    transport: str = "s3fs"  # streamfmt's
 
     @property
     def batch_size(self) -> int:

@@ -12,7 +12,7 @@ from tests.support.servers import KEY, SECRET, HttpServer, Place, S3Server, free
 
 def pytest_configure():
     """Keep every test, and every process that it starts, away from a real account and a metadata service."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "STREAMFMT_"))]:
         del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID=KEY,

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,6 +33,7 @@ def optimize(job: Job, fn: Callable[[str], Any], inputs: list[str]) -> None:
 
 
 def batches(job: Job, **options: Any) -> Any:
+    os.environ["STREAMFMT_S3_TRANSPORT"] = job.transport
     dataset: Any = StreamingDataset(
         job.url,
         transform=decode if job.workload == "decoded" else None,

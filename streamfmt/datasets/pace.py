@@ -45,6 +45,8 @@ class Pace(NamedTuple):
     span: int
     depth: int
     room: Room
+    #: Whether rows are copied out early, so that blocks that are done with can give way to new ones.
+    hurried: bool
 
     @classmethod
     def of(
@@ -84,7 +86,8 @@ class Pace(NamedTuple):
         room: Room = "short" if crowded or "short" in rooms else "tight" if "tight" in rooms else "ample"
         fitting = max(_WINDOW_BYTES / row_bytes, min(_FEW_ROWS, _FEW_ROWS_BYTES / row_bytes))
         window = max(1, int(min(_WINDOW_ROWS, fitting, span)))
-        return cls(window, span, _REMOTE_DEPTH if demands else _LOCAL_DEPTH, room)
+        hurried = room != "ample" and any(demand.turns_over for demand in demands.values())
+        return cls(window, span, _REMOTE_DEPTH if demands else _LOCAL_DEPTH, room, hurried)
 
 
 def is_scattered(view: View) -> bool:
@@ -102,15 +105,22 @@ class _Demand:
     def __init__(self) -> None:
         self._limit = float("inf")
         self._total = self._open = self._per_row = 0.0
+        self._scattered = False
 
     def add(self, view: View, limit: int, share: float, blocks: int, open_blocks: float) -> None:
         rows, reader = view.rows, view.rows.reader
         wanted = rows.row_bytes * rows.count
         block_bytes = min(reader.contents.stored_bytes, wanted / WHOLE_SHARE) / reader.root.blocks
         self._limit = min(self._limit, limit)
+        self._scattered |= is_scattered(view)
         self._total += block_bytes * blocks
         self._open += block_bytes * min(blocks, open_blocks)
         self._per_row += share * block_bytes * blocks / len(view)
+
+    @property
+    def turns_over(self) -> bool:
+        """Whether a block may wait for another's room: not if all are open at once, and can stay so."""
+        return self._scattered or self._open < self._total or self._total > self._limit + MEMORY_BYTES
 
     def spills(self, crowded: bool) -> bool:
         """Tell whether the cache is of so little use that long spans save more than sharing it does."""
@@ -120,7 +130,7 @@ class _Demand:
 
     def rows_ahead(self) -> float:
         """Return how many rows one span of every reader may hold together."""
-        if self._total <= _USABLE * self._limit:
+        if self._total <= _USABLE * self._limit or not self.turns_over:
             return float("inf")
         return self._limit / (_SPANS_IN_A_CACHE * max(self._per_row, 1.0))
 

@@ -168,4 +168,4 @@ class Plan:
         times = np.stack([until, np.maximum(until, again)], axis=1)[inverse[::-1]]
         # A forecast names a round of all lanes, and readers are some spans apart.
         clock = Clock(self._job, now, 2.0 * sum(order.lanes) + pace.depth * pace.span * self._readers * ranks)
-        return Outlook(dealt.home, times, clock, None if pace.room == "ample" else end, pace.room != "short")
+        return Outlook(dealt.home, times, clock, end if pace.hurried else None, pace.room != "short")

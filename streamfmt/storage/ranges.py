@@ -20,6 +20,12 @@ def range_header(start: int, end: int | None) -> dict[str, str]:
     return {"Range": f"bytes={start}-{end - 1}"}
 
 
+def is_exactly(content_range: str | None, start: int, end: int) -> bool:
+    """Tell whether an answer's header announces just that range."""
+    match = _CONTENT_RANGE.match(content_range or "")
+    return match is not None and (int(match[1]), int(match[2])) == (start, end - 1)
+
+
 async def receive(
     read: Callable[[int], Awaitable[bytes]],
     content_range: str | None,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 from streamfmt.errors import AccessError, StorageError, StreamfmtWarning
-from streamfmt.storage import connections, ranges, s3_failures
+from streamfmt.storage import connections, ranges, s3_direct, s3_failures
 from streamfmt.storage.backend import Backend, Entry
 from streamfmt.storage.location import Location
 from streamfmt.storage.retry import Attempt, Transient
@@ -51,8 +51,11 @@ class S3Backend(Backend):
         if self._connection is None:
             options, stall = self.location.options, self.policy.stall
             environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-            identity = ("s3", sorted(options.items()), stall, environment)
-            self._connection = connections.shared(identity, lambda: S3Connection(options, 3 * stall))
+            direct = s3_direct.is_wanted()
+            identity = ("s3", sorted(options.items()), stall, environment, direct)
+            self._connection = connections.shared(
+                identity, lambda: S3Connection(options, stall, direct=direct)
+            )
         return self._connection
 
     def filesystem(self) -> Any:
@@ -120,6 +123,11 @@ class S3Backend(Backend):
                     attempt=attempt,
                 )
 
+        direct = self.run("read", name, lambda _: self._connect().direct) if end is not None else None
+        if direct is not None and direct.is_usable and end is not None:
+            if (data := direct.read(self.path(name), start, end)) is not None:
+                return data
+            self.policy.count_retry()
         return self._request("read", name, get)
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:

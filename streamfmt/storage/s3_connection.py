@@ -14,11 +14,13 @@ from botocore.utils import parse_timestamp
 from fsspec.asyn import sync
 
 from streamfmt.storage import connections
+from streamfmt.storage.s3_direct import DirectReader
 
 
 class S3Connection:
-    def __init__(self, options: dict[str, Any], backstop: float) -> None:
-        """`backstop` is botocore's own time limit, for the requests whose progress we cannot watch."""
+    def __init__(self, options: dict[str, Any], stall: float, *, direct: bool) -> None:
+        """A request may be silent for `stall` seconds. `direct` asks for a `DirectReader` too."""
+        backstop = 3 * stall  # botocore's own limit, for the requests whose progress we cannot watch
         options = {**fsspec.config.conf.get("s3", {}), **options}
         config = {
             "max_pool_connections": connections.POOL_SIZE,
@@ -28,6 +30,8 @@ class S3Connection:
         }
         if "response_checksum_validation" in Config.OPTION_DEFAULTS:
             config["response_checksum_validation"] = "when_required"  # our own checksums cover what is read
+        if direct:
+            config["signature_version"] = "s3v4"  # URLs would get the older kind, which new buckets refuse
         self._options = {
             **options,
             "config_kwargs": {
@@ -44,6 +48,8 @@ class S3Connection:
         )
         self.has_worked = False
         self.filesystem = self._connect()
+        self._stall = stall
+        self.direct = DirectReader(self.filesystem, stall) if direct else None
         self._lock = threading.Lock()
         self._looked = float("-inf")
         self._renewed = float("-inf")
@@ -67,6 +73,7 @@ class S3Connection:
                 fresh = self._connect()
                 if sync(fresh.loop, _credentials, fresh) != sync(fresh.loop, _credentials, self.filesystem):
                     self.filesystem, self._renewed = fresh, time.monotonic()
+                    self.direct = self.direct and DirectReader(fresh, self._stall)
                 self._looked = time.monotonic()
             return self._renewed >= since
 
