@@ -11,13 +11,13 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-ver
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install install-base
 
 demo: $(VENV)/.streamfmt-base
 	"$(BIN)/python" examples/demo.py
 
 test: install
-	"$(BIN)/python" -m pytest -n 2 --dist loadfile $(ARGS)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	"$(BIN)/ruff" check
@@ -26,6 +26,8 @@ lint: install
 	"$(BIN)/lint-imports"
 
 install: $(VENV)/.streamfmt-dev
+
+install-base: $(VENV)/.streamfmt-base
 
 $(VENV)/.streamfmt-torch:
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"

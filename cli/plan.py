@@ -75,7 +75,7 @@ Examples:
 )
 @click.option("--run-length", type=_POSITIVE, default=1, help="Samples drawn from one source at a time.")
 @click.option("--seq-len", type=_POSITIVE, help="Pack each source into sequences of this many tokens.")
-@click.option("--column", metavar="NAME", help="The column that --seq-len packs.  [default: tokens]")
+@click.option("--pack-column", metavar="NAME", help="The column that --seq-len packs.  [default: tokens]")
 @click.option(
     "--keep-end", is_flag=True, help="With --seq-len, pad the last sequence: pack(drop_last=False)."
 )
@@ -120,7 +120,7 @@ def command(as_json: bool, **given: Any) -> None:
 
 
 def _check_together(given: dict[str, Any]) -> None:
-    for option, needed in (("column", "seq_len"), ("keep_end", "seq_len"), ("rank", "step")):
+    for option, needed in (("pack_column", "seq_len"), ("keep_end", "seq_len"), ("rank", "step")):
         if given[option] is not None and given[option] is not False and given[needed] is None:
             raise click.UsageError(f"--{option} needs --{needed}.".replace("_", "-"))
     if given["drop_last"] and given["pad_last"]:
@@ -145,7 +145,7 @@ def _job(given: dict[str, Any]) -> Job:
     readers = in_parallel(lambda store: Reader(store, given["version"]), stores)
     views = [View.of(reader, given["columns"]) for reader in readers]
     if given["seq_len"]:
-        column = given["column"] or "tokens"
+        column = given["pack_column"] or "tokens"
         views = [pack(view, given["seq_len"], column, not given["keep_end"]) for view in views]
     recipe, mixing = None, [given[name] for name in ("weights", "epoch_size", "run_length")]
     if len(views) > 1 or mixing != [None, None, 1]:

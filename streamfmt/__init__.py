@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from streamfmt.loader.loader import StreamingDataLoader
     from streamfmt.writing.merge import merge
     from streamfmt.writing.optimize import optimize
+    from streamfmt.writing.skipped import Skipped
     from streamfmt.writing.writer import Writer
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CombinedStreamingDataset",
     "Image",
+    "Skipped",
     "StreamfmtError",
     "StreamfmtWarning",
     "StreamingDataLoader",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "CombinedStreamingDataset": "datasets.combined",
     "Image": "format.images",
+    "Skipped": "writing.skipped",
     "StreamingDataLoader": "loader.loader",
     "StreamingDataset": "datasets.streaming",
     "Writer": "writing.writer",

@@ -36,6 +36,13 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """Leave the quick folders for last, so that both test processes end together."""
+    items.sort(
+        key=lambda item: item.path.parent.name in ("benchmarks", "datasets", "format", "order", "sources")
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_processes():
     """Do the same for the processes that tests start, and let them start no threads for BLAS."""

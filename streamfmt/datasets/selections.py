@@ -90,6 +90,7 @@ class _Portion(Selection):
         self, parent: Selection, firsts: Ints, sizes: Ints, step: int, key: int | None = None
     ) -> None:
         super().__init__(Layout(sizes))
+        firsts = firsts.astype(np.int64, copy=False)
         if isinstance(parent, _Portion) and key is None:  # so that slices of slices never pile up
             firsts, step = parent._firsts + firsts * parent._step, step * parent._step
             key, parent = parent._key, parent._parent

@@ -33,7 +33,7 @@ class View:
     @classmethod
     def of(cls, reader: Reader, columns: Any = None) -> View:
         """Return all the samples of a stored dataset."""
-        selection = Selection(Layout(reader.contents.blocks["rows"]))
+        selection = Selection(Layout(reader.contents.blocks["rows"].view("<i4")))
         return cls(StoredRows(reader, columns), selection, f"{reader.root.fingerprint:032x}")
 
     def __len__(self) -> int:

@@ -32,7 +32,7 @@ def open_output(url: str, options: Mapping[str, Any] | None, overwrite: bool) ->
         raise AccessError(f"Could not write {location.url}: HTTP is read-only. Give a path or a bucket.")
     store = Store(url, options)
     _check_vacant(store, overwrite)
-    draft = _Draft(location)
+    draft = _TemporaryFile(location)
     try:
         with draft.failing_clearly():
             draft.open()
@@ -59,7 +59,7 @@ def _check_vacant(store: Store, overwrite: bool) -> None:
         raise ExistsError(f"{store.url} already exists. Give --overwrite to replace it, or write elsewhere.")
 
 
-class _Draft(io.RawIOBase):
+class _TemporaryFile(io.RawIOBase):
     """The file under a temporary name beside its own."""
 
     def __init__(self, location: Location) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
 import queue
@@ -32,6 +33,9 @@ from streamfmt.order.permutation import derive
 
 #: How long a worker that has been let go may take to finish its batch and run its own clean-up.
 GRACE_SECONDS = 1.0
+
+_TRIM_SECONDS = 0.5
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,7 @@ class _Worker:
         self._messages: queue.SimpleQueue[tuple[int, Span | None] | None] = queue.SimpleQueue()
         self._newest = -1
         self._builder: Builder | None = None
+        self._trimmed = time.monotonic()
 
     def listen(self) -> None:
         with contextlib.suppress(EOFError):
@@ -135,6 +140,7 @@ class _Worker:
                 generation, blend = message[0], job.dataset._blend
                 self._builder = Builder(blend, job.batching, threads_for(blend, worker=True))
             if self._builder is not None and message[1] is not None:
+                self._trim()
                 self._builder.add(message[1])
 
     def report(self, generation: int | None, result: Parcel | shipping.Raised) -> None:
@@ -158,6 +164,12 @@ class _Worker:
             self._builder, result = None, shipping.Raised(error)
         if generation == self._newest:
             self.report(generation, result)
+
+    def _trim(self) -> None:
+        """Have glibc return free memory. Small objects split the windows' buffers, which would pile up."""
+        if _malloc_trim and time.monotonic() > self._trimmed + _TRIM_SECONDS:
+            _malloc_trim(ctypes.c_size_t(0))
+            self._trimmed = time.monotonic()
 
     def _cancel(self) -> None:
         if (builder := self._builder) is not None:

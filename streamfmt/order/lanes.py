@@ -32,7 +32,9 @@ class Layout:
     """
 
     def __init__(self, sizes: NDArray[np.integer], arrangement: NDArray[np.integer] | None = None) -> None:
-        self.sizes = np.asarray(sizes, np.int64)
+        # An index's own table of int32 is not copied, which spares a large dataset 8 bytes a block.
+        narrow = np.asarray(sizes).dtype == np.int32
+        self.sizes: Ints = np.asarray(sizes, None if narrow else np.int64)
         self.arrangement = None if arrangement is None else np.asarray(arrangement, np.int64)
         self.length = int(self.sizes.sum())
 
@@ -40,7 +42,8 @@ class Layout:
     def starts(self) -> Ints:
         """Each block's first place in block order, and then the length."""
         starts = np.zeros(len(self.sizes) + 1, np.int64)
-        np.cumsum(self.sizes, out=starts[1:])
+        starts[1:] = self.sizes
+        np.cumsum(starts, out=starts)
         return starts
 
     def indices_at(self, places: Ints) -> Ints:

@@ -113,6 +113,6 @@ class Routes:
 
 def _ends(sizes: Ints, blocks: Blocks) -> Ints:
     """Return the samples up to the end of each block in a row of blocks."""
-    ends = sizes[blocks]
+    ends = sizes[blocks].astype(np.int64, copy=False)
     np.cumsum(ends, out=ends)
     return ends

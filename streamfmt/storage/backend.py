@@ -6,6 +6,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from streamfmt.errors import StorageError
 from streamfmt.storage import failures
 from streamfmt.storage.location import Location
 from streamfmt.storage.retry import Attempt, Policy
@@ -54,7 +55,7 @@ class Backend(abc.ABC):
 
     def draft(self, folder: str) -> Draft:
         """Begin a file that will get its name in this folder."""
-        return Draft(self)
+        return _MemoryDraft(self)
 
     @abc.abstractmethod
     def list(self, folder: str) -> list[Entry]:
@@ -69,19 +70,38 @@ class Backend(abc.ABC):
         return False
 
 
-class Draft:
-    """A file that is built part by part, and named when it is whole. Until then it lies in memory."""
+class Draft(abc.ABC):
+    """A file that is built part by part, and named when it is whole."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._parts: list[bytes] = []
-
+    @abc.abstractmethod
     def add(self, data: bytes) -> None:
         """Append some bytes."""
-        self._parts.append(data)
 
+    @abc.abstractmethod
     def publish(self, name: str) -> None:
         """Store the file atomically, in place of any other of that name."""
-        data = memoryview(b"".join(self._parts))
-        self._parts.clear()
+
+    @abc.abstractmethod
+    def discard(self) -> None:
+        """Free what it takes, unless it is published. Any thread may call it."""
+
+
+class _MemoryDraft(Draft):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._parts: list[bytes] | None = []
+
+    def add(self, data: bytes) -> None:
+        if (parts := self._parts) is not None:
+            parts.append(data)
+
+    def publish(self, name: str) -> None:
+        parts, self._parts = self._parts, None
+        if parts is None:
+            raise StorageError(f"Could not write {self._backend.location.show(name)}: it was cancelled.")
+        data = memoryview(b"".join(parts))
+        parts.clear()
         self._backend.put(name, data, replace=True)
+
+    def discard(self) -> None:
+        self._parts = None

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import secrets
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from streamfmt.storage.maps import map_file
 from streamfmt.storage.retry import Attempt
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EXDEV)
+_CLOSED = 2**31 - 1  # no descriptor has this number
 
 
 class LocalBackend(Backend):
@@ -74,8 +76,8 @@ class _DiskDraft(Draft):
     """Goes to the disk as it grows, in a nameless file that vanishes with its process."""
 
     def __init__(self, backend: Backend, folder: str, descriptor: int) -> None:
-        super().__init__(backend)
-        self._folder, self._descriptor, self._size = folder, descriptor, 0
+        self._backend, self._folder, self._descriptor, self._size = backend, folder, descriptor, 0
+        self._lock = threading.RLock()  # or a write might go to another file that has got the descriptor
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
 
@@ -85,11 +87,13 @@ class _DiskDraft(Draft):
             while written < len(data):
                 written += os.pwrite(self._descriptor, memoryview(data)[written:], self._size + written)
 
-        self._backend.run("write", self._folder, request)
-        self._size += len(data)
+        with self._lock:
+            self._backend.run("write", self._folder, request)
+            self._size += len(data)
 
     def publish(self, name: str) -> None:
-        try:
+        with self._lock, contextlib.ExitStack() as stack:
+            stack.callback(self.discard)
             try:
                 _sync(self._descriptor)
             except OSError as error:
@@ -99,7 +103,10 @@ class _DiskDraft(Draft):
                     "Check the disk and its free space, or write elsewhere."
                 ) from None
             self._backend.run("write", name, lambda _: self._name(self._backend.path(name)))
-        finally:
+
+    def discard(self) -> None:
+        with self._lock:
+            self._descriptor = _CLOSED
             self._close()
 
     def _name(self, path: str) -> None:

@@ -123,12 +123,18 @@ class S3Backend(Backend):
                     attempt=attempt,
                 )
 
-        direct = self.run("read", name, lambda _: self._connect().direct) if end is not None else None
-        if direct is not None and direct.is_usable and end is not None:
-            if (data := direct.read(self.path(name), start, end)) is not None:
-                return data
+        direct = None if end is None else self._read_directly(name, start, end)
+        return self._request("read", name, get) if direct is None else direct
+
+    def _read_directly(self, name: str, start: int, end: int) -> bytes | None:
+        connection = self.run("read", name, lambda _: self._connect())
+        if connection.direct is None or not connection.direct.is_usable:
+            return None
+        if (data := connection.direct.read(self.path(name), start, end)) is None:
             self.policy.count_retry()
-        return self._request("read", name, get)
+        else:
+            connection.has_worked = True
+        return data
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
         # A try whose answer was lost may be what the next one collides with, and aiohttp may have repeated

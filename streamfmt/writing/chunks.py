@@ -21,13 +21,13 @@ class _Chunk:
 
     def __init__(self, draft: Draft) -> None:
         self.rows = self.raw_bytes = 0
-        self._draft = draft
+        self.draft = draft
         self._hash = ContentHash()
         self._blocks: list[Contents] = []
 
     def add(self, block: StoredBlock) -> None:
         self._hash.update(block.data)
-        self._draft.add(block.data)
+        self.draft.add(block.data)
         self._blocks.append(block.contents)
         self.rows += block.contents.samples
         self.raw_bytes += _weight(block)
@@ -35,7 +35,7 @@ class _Chunk:
     def publish(self, aborted: threading.Event) -> Contents:
         contents, name = join(self._blocks), self._hash.hexdigest()
         with retry.cancel_on(aborted):
-            self._draft.publish(chunk_path(name))
+            self.draft.publish(chunk_path(name))
         return contents.in_chunk(name)
 
 
@@ -80,7 +80,8 @@ class ChunkWriter:
     def abort(self) -> None:
         """Stop uploading. What is stored stays, since another writer may have chunks of the same content."""
         self._aborted.set()
-        self._open = None
+        if (chunk := self._open) is not None:
+            chunk.draft.discard()
         self._pool.shutdown(cancel_futures=True)
 
     def _collect(self, leave: int) -> None:

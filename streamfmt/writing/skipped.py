@@ -12,7 +12,7 @@ class Skipped:
 
     >>> def numbers(lines):
     ...     for line in lines:
-    ...         yield int(line) if line.isdigit() else Skipped(f"{line!r} is no number")
+    ...         yield int(line) if line.isdigit() else sf.Skipped(f"{line!r} is no number")
     """
 
     message: str

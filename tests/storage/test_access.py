@@ -1,6 +1,7 @@
 """Keys, buckets and options: what cannot pass fails at once, with its cause and without any secret."""
 
 import traceback
+from urllib.parse import unquote
 
 import pytest
 
@@ -20,12 +21,20 @@ class KeyChecker(Handler):
     """Answers as S3 does, to the one key that is valid now, and names the key that it refuses."""
 
     def do_GET(self):
-        key = self.headers.get("Authorization", "").partition("Credential=")[2].partition("/")[0]
+        key = (
+            self.headers.get("Authorization", unquote(self.path))
+            .partition("Credential=")[2]
+            .partition("/")[0]
+        )
         self.server.keys.append(key)
         self.server.on_request()
         refusal = f"<Error><Code>ExpiredToken</Code><Message>{key} has expired.</Message></Error>"
         status, body = (200, b"data") if key == self.server.valid else (400, refusal.encode())
-        self.send_response(status)
+        if status == 200 and self.headers["Range"] == "bytes=0-3":
+            self.send_response(206)
+            self.send_header("Content-Range", "bytes 0-3/4")
+        else:
+            self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -86,6 +95,17 @@ def test_a_rotated_key_is_picked_up_even_if_it_comes_late(checker, save_key):
     checker.on_request = lambda: len(checker.keys) == 3 and save_key("second")
     assert store.read("a") == b"data"
     assert checker.keys == ["first", "first", "first", "second"]
+
+
+def test_the_direct_transport_waits_for_a_rotated_key_too(checker, save_key, monkeypatch):
+    monkeypatch.setenv("STREAMFMT_S3_TRANSPORT", "direct")
+    save_key("first")
+    store = Store("s3://bucket/data", checker.options)
+    assert store.read("a", 0, 4) == b"data"
+    checker.valid = "second"
+    checker.on_request = lambda: len(checker.keys) == 4 and save_key("second")
+    assert [store.read("a", 0, 4) for _ in range(2)] == [b"data"] * 2
+    assert checker.keys == ["first"] * 4 + ["second"] * 2
 
 
 def test_a_key_that_never_worked_or_cannot_change_is_refused_at_once(checker, save_key):

@@ -5,8 +5,10 @@ import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
+import streamfmt as sf
 from streamfmt.errors import AccessError, CorruptDataError, NotFoundError, StorageError
 from streamfmt.storage import local
 from streamfmt.storage.store import Store
@@ -97,6 +99,9 @@ def test_a_draft_appears_whole_under_its_name_or_leaves_nothing(tmp_path, monkey
         dropped.add(part)
     assert (os.listdir(tmp_path / "chunks"), store.read("chunks/a")) == (["a"], b"old")
     kept.publish("chunks/a")
+    dropped.discard()
+    with pytest.raises(StorageError, match="Could not write"):
+        dropped.publish("chunks/a")
     assert (os.listdir(tmp_path / "chunks"), store.read("chunks/a")) == (["a"], b"12345")
     assert (tmp_path / "chunks/a").stat().st_nlink == 1
 
@@ -108,3 +113,12 @@ def test_a_draft_that_the_disk_lost_is_not_published(tmp_path, monkeypatch):
     with pytest.raises(StorageError, match=f"Could not write {tmp_path}/chunks/a: .*timed out"):
         draft.publish("chunks/a")
     assert not os.listdir(tmp_path / "chunks")
+
+
+def test_a_failed_writer_gives_back_the_space_of_its_open_chunk(tmp_path, monkeypatch):
+    descriptors = psutil.Process().num_fds()
+    monkeypatch.setattr(os, "pwrite", failing(errno.ENOSPC))
+    with pytest.raises(StorageError, match="the disk is full") as kept, sf.Writer(tmp_path) as writer:
+        writer.write(b"12345")
+    assert kept.traceback
+    assert psutil.Process().num_fds() <= descriptors

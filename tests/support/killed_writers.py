@@ -15,11 +15,12 @@ import time
 import traceback
 
 import streamfmt as sf
-from streamfmt.storage.local import _DiskDraft
 from streamfmt.storage.store import Draft, Store
 
 SAMPLES = 40
-STORING = [step.__code__ for step in (Store.write, Store.create, Draft.publish, _DiskDraft.publish)]
+STORING = [
+    step.__code__ for step in (Store.write, Store.create, *(kind.publish for kind in Draft.__subclasses__()))
+]
 
 
 def samples_of(round_number):
