@@ -41,9 +41,14 @@ class Stretch(NamedTuple):
             owner, np.frombuffer(view, np.uint8).ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
         )
 
+    @property
+    def in_file(self) -> bool:
+        """Whether the bytes must be read from a file, and cannot be viewed in memory."""
+        return isinstance(self.owner, OpenFile)
+
     def uncopied(self) -> Any:
         """Return the owner in a form whose slices are no copies, if it has one."""
-        return self.owner if isinstance(self.owner, OpenFile) else memoryview(self.owner)
+        return self.owner if self.in_file else memoryview(self.owner)
 
 
 class OpenBlock:
@@ -143,7 +148,7 @@ class OpenBlock:
                     content = Stretch(decoder.stream(found, segment.frames[:, RAW]), 0)
                 except CorruptDataError as error:
                     raise self.damaged(error) from error
-            elif content is None or isinstance(content.owner, OpenFile):
+            elif content is None or content.in_file:
                 content = Stretch(b"".join(found), 0)
             self._contents[segment.key] = content
         return content

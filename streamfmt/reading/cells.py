@@ -16,7 +16,7 @@ from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Buffer, Data
 from streamfmt.format.types import ValueType
 from streamfmt.lazy import cached_property
 from streamfmt.reading.cuts import Cut, Ints, Spread, ranges
-from streamfmt.storage.files import OpenFile, read_parts
+from streamfmt.storage.files import read_parts
 
 Bytes = NDArray[np.uint8]
 
@@ -105,7 +105,7 @@ class FramedCells:
         copies = self._types == [_BYTES] or self._frames[:, STORED].sum() <= _SMALL_BYTES * len(self._frames)
         owners = (cut.data.owner if copies else cut.data.uncopied() for cut in cuts)
         self._owners = np.fromiter(owners, object, len(cuts))
-        self._by_position = all(isinstance(cut.data.owner, OpenFile) for cut in cuts)
+        self._by_position = all(cut.data.in_file for cut in cuts)
 
     def read(self, start: int, stop: int) -> Values:
         """Check and decompress those rows. Any thread may call it."""
