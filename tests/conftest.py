@@ -1,11 +1,13 @@
 """Fixtures for the whole suite. Every server is real, and listens on loopback only."""
 
 import gc
+import multiprocessing
 import os
 from pathlib import Path
 
 import pytest
 
+from streamfmt.format import codecs
 from tests.support.proxy import Proxy
 from tests.support.servers import KEY, SECRET, HttpServer, Place, S3Server, free_port
 
@@ -49,6 +51,7 @@ def quick_processes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support" / "startup"), prepend=os.pathsep)
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
+        multiprocessing.set_forkserver_preload(["torch"])
         yield
 
 
@@ -58,6 +61,14 @@ def fresh_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("STREAMFMT_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_codecs():
+    """Leave no codec behind: every later worker would import its module, and so torch."""
+    yield
+    codecs.BY_NAME.clear()
+    codecs.BY_CLASS.clear()
 
 
 @pytest.fixture(scope="session")

@@ -3,19 +3,6 @@ import itertools
 import pytest
 
 import streamfmt as sf
-from streamfmt.format import codecs
-
-
-@pytest.fixture(autouse=True)
-def no_codecs():
-    """Each test starts with no codec, and leaves none."""
-    saved = dict(codecs.BY_NAME), dict(codecs.BY_CLASS)
-    for registry in (codecs.BY_NAME, codecs.BY_CLASS):
-        registry.clear()
-    yield
-    for registry, entries in zip((codecs.BY_NAME, codecs.BY_CLASS), saved):
-        registry.clear()
-        registry.update(entries)
 
 
 @pytest.fixture

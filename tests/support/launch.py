@@ -1,8 +1,8 @@
 """Runs a script under real torchrun on loopback, as one node or several."""
 
 import contextlib
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -38,27 +38,32 @@ def torchrun(script, *arguments, ranks=2, nodes=1, env=None, node_envs=None, tim
         "OMP_NUM_THREADS": "1",
         **(env or {}),
     }
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(node_envs)}"]
-    command += [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command += ["--local-addr=127.0.0.1"]
+    options = [f"--nnodes={len(node_envs)}", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    options += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    # The launcher is a fork, which has torch loaded already. It starts the ranks as new interpreters.
+    from torch.distributed.run import main
+
+    def launch(node, own, log):
+        os.environ.update({name: str(value) for name, value in (shared | own).items()})
+        os.chdir(cwd or ".")
+        for descriptor, file in enumerate([os.open(os.devnull, os.O_RDONLY), log.fileno(), log.fileno()]):
+            os.dup2(file, descriptor)
+        sys.stdout = sys.stderr = log
+        main([*options, f"--node-rank={node}", str(script), *map(str, arguments)])
+
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         launchers = []
         try:
             for node, own in enumerate(node_envs):
-                launchers.append(
-                    subprocess.Popen(
-                        [*command, f"--node-rank={node}", str(script), *map(str, arguments)],
-                        env={name: str(value) for name, value in (shared | own).items()},
-                        cwd=cwd,
-                        stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=log,
-                    )
-                )
+                launcher = multiprocessing.get_context("fork").Process(target=launch, args=(node, own, log))
+                launcher.start()
+                launchers.append(launcher)
             failure = _wait(launchers, timeout)
         finally:
             for launcher in launchers:
-                kill_tree(launcher)
+                if launcher.is_alive():
+                    _kill_family(launcher.pid)
+                launcher.join()
         log.seek(0)
         output = log.read()
     if failure:
@@ -67,23 +72,25 @@ def torchrun(script, *arguments, ranks=2, nodes=1, env=None, node_envs=None, tim
 
 
 def kill_tree(process):
-    """SIGKILL a Popen and all its descendants. torchrun gives each rank a process group of its own."""
+    """SIGKILL a Popen and all its descendants, whatever their process groups."""
     if process.poll() is None:
-        family = []
-        with contextlib.suppress(psutil.NoSuchProcess):
-            family = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
-        for member in family:
+        _kill_family(process.pid)
+    process.wait()
+
+
+def _kill_family(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        head = psutil.Process(pid)
+        for member in [head, *head.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
-    process.wait()
 
 
 def _wait(launchers, timeout):
     """Return what went wrong, as soon as anything does, or None once all have succeeded."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
-        codes = [launcher.poll() for launcher in launchers]
+        codes = [launcher.exitcode for launcher in launchers]
         if any(codes):
             return f"failed, with the exit codes {codes}"
         if None not in codes:

@@ -13,7 +13,6 @@ import pytest
 import streamfmt as sf
 from streamfmt import shipping
 from streamfmt.errors import ExistsError, OptionError
-from streamfmt.format import codecs
 from streamfmt.writing.parallel import bundles, jobs, schedule
 from tests.support.optimizing import (
     Calls,
@@ -193,9 +192,7 @@ def test_modes_and_metadata_are_the_writers(tmp_path):
     assert journal_files(tmp_path) == []
 
 
-def test_registered_codecs_reach_the_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(codecs, "BY_NAME", {})
-    monkeypatch.setattr(codecs, "BY_CLASS", {})
+def test_registered_codecs_reach_the_workers(tmp_path):
     sf.register_codec("fraction", Fraction, lambda value: str(value), Fraction)
     run(lambda n: Fraction(n, 7), range(3), tmp_path, 1)
     assert read(tmp_path) == [0, Fraction(1, 7), Fraction(2, 7)]
