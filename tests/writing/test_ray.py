@@ -84,6 +84,8 @@ def test_the_result_is_the_same_and_the_workers_write_the_chunks(ray, place, tmp
     monkeypatch.setattr(
         Store, "write", lambda self, name, data: written.append(name) or write(self, name, data)
     )
+    draft = Store.draft
+    monkeypatch.setattr(Store, "draft", lambda self, folder: written.append(folder) or draft(self, folder))
     assert on_ray(uneven, range(1000), place, **SMALL).samples == 1500
     assert layout(place) == layout(tmp_path / "alone")
     assert read(place) == read(tmp_path / "alone")
