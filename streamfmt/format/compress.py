@@ -44,9 +44,9 @@ _LARGE_VALUE_BYTES = 16 << 10
 
 
 class StoredBlock(NamedTuple):
-    """A block's bytes, and its description, which names no chunk yet."""
+    """A block's bytes, in parts, and its description, which names no chunk yet."""
 
-    data: bytes
+    parts: list[Data]
     contents: Contents
 
 
@@ -96,12 +96,14 @@ class Compressor:
             columns[key] = summarise(segment, sum(map(len, stored)))
             used += [coding] if coding else []
         header = pack_header(entries, None if self._level is None else self._encoder(""))
-        data = b"".join(itertools.chain([header], *bodies))
+        parts: list[Data] = [header]
+        for stored in bodies:
+            parts += _few_parts(stored)
         record = (
             block.rows,
-            len(data),
+            _size(parts),
             len(header),
-            frames.checksums([data])[0],
+            frames.checksum_parts(parts),
             frames.checksum(header),
         )
         forms: Counter[str] = Counter()
@@ -115,7 +117,7 @@ class Compressor:
             dictionaries={name: len(self.dictionaries[name]) for name in used},
             fingerprint=_fingerprint(block),
         )
-        return StoredBlock(data, contents)
+        return StoredBlock(parts, contents)
 
     def _cut(self, segment: RawSegment) -> tuple[NDArray[np.int64], Sequence[Data]]:
         """Return the sizes and the bytes of a segment's frames."""
@@ -182,6 +184,11 @@ def _is_narrow(segment: RawSegment) -> bool:
 
 def _size(parts: Sequence[Data]) -> int:
     return sum(map(len, parts))
+
+
+def _few_parts(parts: Sequence[Data]) -> Sequence[Data]:
+    """Join parts, unless they are so large that the copy would cost more than a call for each."""
+    return parts if _size(parts) > _LARGE_VALUE_BYTES * len(parts) else [b"".join(parts)]
 
 
 def _pays(stored: Sequence[Data], raw: Sequence[Data]) -> bool:

@@ -50,6 +50,14 @@ def checksums(frames: Sequence[Data]) -> NDArray[np.uint32]:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, frames), np.uint64, len(frames)).astype(np.uint32)
 
 
+def checksum_parts(parts: Iterable[Data]) -> int:
+    """Return the low 32 bits of the checksum of the parts, joined."""
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.intdigest() & 0xFFFFFFFF
+
+
 def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) -> list[Data]:
     """Return one slice of each buffer.
 

@@ -74,8 +74,8 @@ class Draft(abc.ABC):
     """A file that is built part by part, and named when it is whole."""
 
     @abc.abstractmethod
-    def add(self, data: bytes) -> None:
-        """Append some bytes."""
+    def add(self, *parts: bytes | memoryview) -> None:
+        """Append some bytes, which must not change afterwards."""
 
     @abc.abstractmethod
     def publish(self, name: str) -> None:
@@ -89,11 +89,11 @@ class Draft(abc.ABC):
 class _MemoryDraft(Draft):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._parts: list[bytes] | None = []
+        self._parts: list[bytes | memoryview] | None = []
 
-    def add(self, data: bytes) -> None:
-        if (parts := self._parts) is not None:
-            parts.append(data)
+    def add(self, *parts: bytes | memoryview) -> None:
+        if (held := self._parts) is not None:
+            held += parts
 
     def publish(self, name: str) -> None:
         parts, self._parts = self._parts, None

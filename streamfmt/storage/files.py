@@ -1,4 +1,4 @@
-"""Local files that are read by position, which threads can do side by side."""
+"""Local files that are read and written by position, which threads can do side by side."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from streamfmt.errors import StorageError
 _MOST_OPEN = 256
 # The rest of a process's descriptors are left to the program.
 _SHARE_OF_THE_LIMIT = 8
+
+_MOST_PARTS = 1024  # that one call may write, on Linux and macOS
 
 _open: weakref.WeakSet[OpenFile] = weakref.WeakSet()
 
@@ -52,3 +54,24 @@ def read_parts(files: Sequence[OpenFile], starts: Sequence[int], sizes: Sequence
     except OSError as error:
         where = files[0]._path if len(set(files)) == 1 else f"a file in {os.path.dirname(files[0]._path)}"
         raise StorageError(f"Could not read {where}: {error.strerror}.") from error
+
+
+def write_parts(descriptor: int, parts: Sequence[bytes | memoryview], start: int) -> None:
+    """Write the parts one after another, without joining them."""
+    left = list(filter(len, parts))
+    while left:
+        written = os.pwritev(descriptor, left[:_MOST_PARTS], start)
+        start += written
+        left = split_parts(left, written)[1]
+
+
+def split_parts(
+    parts: Sequence[bytes | memoryview], size: int
+) -> tuple[list[bytes | memoryview], list[bytes | memoryview]]:
+    """Return the parts that make up the first `size` bytes, and the rest."""
+    for number, part in enumerate(parts):
+        if len(part) > size:
+            view = memoryview(part)
+            return [*parts[:number], view[:size]], [view[size:], *parts[number + 1 :]]
+        size -= len(part)
+    return list(parts), []

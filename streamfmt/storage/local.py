@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,11 +14,16 @@ from typing import Any
 
 from streamfmt.errors import StorageError
 from streamfmt.storage.backend import Backend, Draft, Entry
+from streamfmt.storage.files import write_parts
 from streamfmt.storage.maps import map_file
 from streamfmt.storage.retry import Attempt
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EXDEV)
 _CLOSED = 2**31 - 1  # no descriptor has this number
+
+_FLUSH_BYTES = 4 << 20
+_SYNC_FILE_RANGE_WRITE = 2
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux alone has it
 
 
 class LocalBackend(Backend):
@@ -77,19 +82,21 @@ class _DiskDraft(Draft):
 
     def __init__(self, backend: Backend, folder: str, descriptor: int) -> None:
         self._backend, self._folder, self._descriptor, self._size = backend, folder, descriptor, 0
+        self._flushed = 0
         self._lock = threading.RLock()  # or a write might go to another file that has got the descriptor
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
 
-    def add(self, data: bytes) -> None:
-        def request(_: Attempt) -> None:
-            written = 0
-            while written < len(data):
-                written += os.pwrite(self._descriptor, memoryview(data)[written:], self._size + written)
-
+    def add(self, *parts: bytes | memoryview) -> None:
         with self._lock:
-            self._backend.run("write", self._folder, request)
-            self._size += len(data)
+            self._backend.run(
+                "write", self._folder, lambda _: write_parts(self._descriptor, parts, self._size)
+            )
+            self._size += sum(map(len, parts))
+            if self._size >= self._flushed + _FLUSH_BYTES:
+                stop = self._size - self._size % _FLUSH_BYTES  # a page that is still filling stays
+                _start_flush(self._descriptor, self._flushed, stop - self._flushed)
+                self._flushed = stop
 
     def publish(self, name: str) -> None:
         with self._lock, contextlib.ExitStack() as stack:
@@ -127,7 +134,7 @@ def _open_at_once(path: str, flags: int) -> int:
 
 @contextlib.contextmanager
 def _temporary(path: str) -> Iterator[str]:
-    temporary = f"{path}.{secrets.token_hex(8)}.tmp"
+    temporary = f"{path}.{os.urandom(8).hex()}.tmp"
     try:
         yield temporary
     finally:
@@ -198,6 +205,12 @@ def _open_folder(folder: str) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _start_flush(descriptor: int, start: int, size: int) -> None:
+    """Let the disk begin on these bytes, so that `_sync` has little to wait for. It reports any failure."""
+    if _sync_file_range is not None:
+        _sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
 
 
 def _sync_folder(folder: str) -> None:

@@ -26,8 +26,9 @@ class _Chunk:
         self._blocks: list[Contents] = []
 
     def add(self, block: StoredBlock) -> None:
-        self._hash.update(block.data)
-        self.draft.add(block.data)
+        for part in block.parts:
+            self._hash.update(part)
+        self.draft.add(*block.parts)
         self._blocks.append(block.contents)
         self.rows += block.contents.samples
         self.raw_bytes += _weight(block)

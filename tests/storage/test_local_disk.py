@@ -117,7 +117,7 @@ def test_a_draft_that_the_disk_lost_is_not_published(tmp_path, monkeypatch):
 
 def test_a_failed_writer_gives_back_the_space_of_its_open_chunk(tmp_path, monkeypatch):
     descriptors = psutil.Process().num_fds()
-    monkeypatch.setattr(os, "pwrite", failing(errno.ENOSPC))
+    monkeypatch.setattr(os, "pwritev", failing(errno.ENOSPC))
     with pytest.raises(StorageError, match="the disk is full") as kept, sf.Writer(tmp_path) as writer:
         writer.write(b"12345")
     assert kept.traceback

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -16,8 +16,8 @@ from streamfmt.format import codecs
 from streamfmt.writing.parallel.jobs import Context
 from streamfmt.writing.parallel.parts import Payload
 
-#: Called with the context, an argument and a loader for each payload. Returns a result and a payload.
-Job = Callable[..., tuple[Any, Payload]]
+#: Called with the context, an argument and some payloads. Returns a result, and a handle to a payload.
+Job = Callable[..., tuple[Any, Any]]
 
 
 class WorkerLost(Exception):
@@ -68,7 +68,7 @@ class InlineCrew(Crew):
 
     def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         future: Future[Any] = Future()
-        future.set_result(job(self._context, argument, *loaders(payloads)))
+        future.set_result(job(self._context, argument, *_opened(payloads)))
         return future
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class ExecutorCrew(Crew):
     def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         try:
             if self._packed is None:
-                future = self._executor.submit(job, self._context, argument, *loaders(payloads))
+                future = self._executor.submit(job, self._context, argument, *_opened(payloads))
             else:
                 call = pack_call(job, argument)
                 future = self._executor.submit(run_remotely, self._packed, call, *payloads)
@@ -119,9 +119,8 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def loaders(payloads: Sequence[Payload]) -> list[Callable[[], Payload]]:
-    """Return payloads that are at hand as jobs take them."""
-    return [memoryview(payload).toreadonly for payload in payloads]
+def _opened(payloads: Iterable[bytes | bytearray]) -> list[Payload]:
+    return [memoryview(payload) for payload in payloads]
 
 
 def pack_context(context: Context) -> bytes:
@@ -142,17 +141,17 @@ def _load_context(packed: bytes) -> Context:
     return loaded[0]
 
 
-def run_packed(context: bytes, call: bytes, payloads: Sequence[Any], **changes: Any) -> tuple[Any, Payload]:
+def run_packed(context: bytes, call: bytes, payloads: Iterable[Payload], **changes: Any) -> tuple[Any, Any]:
     """Run a job in a worker, which loads the context once. An error is returned, to keep its type."""
     try:
         loaded = replace(_load_context(context), **changes)
         job, argument = shipping.loads(call, "its inputs")
-        done: tuple[Any, Payload] = job(loaded, argument, *payloads)
+        done: tuple[Any, Any] = job(loaded, argument, *payloads)
     except Exception as error:  # noqa: BLE001
         return shipping.Raised(error), b""
     return done
 
 
-def run_remotely(context: bytes, call: bytes, *payloads: Payload) -> tuple[Any, Payload]:
+def run_remotely(context: bytes, call: bytes, *payloads: bytes | bytearray) -> tuple[Any, Any]:
     """Run a job whose payloads have come with it."""
-    return run_packed(context, call, loaders(payloads))
+    return run_packed(context, call, _opened(payloads))

@@ -23,6 +23,7 @@ from streamfmt.storage.store import Store
 from streamfmt.writing.parallel.bundles import large_bytes
 from streamfmt.writing.parallel.inputs import name_input
 from streamfmt.writing.parallel.parts import ENTRY, Fault, Payload, count_rows, pack_rows, unpack_rows
+from streamfmt.writing.parallel.spool import Place, Sheet
 from streamfmt.writing.pipeline import Pipeline
 from streamfmt.writing.settings import Settings
 from streamfmt.writing.skipped import Skipped
@@ -33,7 +34,7 @@ PART_BYTES = 8 << 20
 SLOW_RATE = 4 << 20
 
 _CELL_BYTES = 8  # about what a packed value takes beside its own bytes
-_RUN_BYTES = 256 << 10  # rows are packed in runs of this size, which the processor's cache holds
+_RUN_BYTES = 1 << 20  # rows are packed in runs of this size, which the processor's cache holds
 _SMALL_BYTES = 16 << 10  # fewer rows go back with the result
 
 
@@ -49,7 +50,9 @@ class Context:
     witness: str
     #: Holds the position of the input at hand, where the main process can read it after a crash.
     at_hand: MutableSequence[int] = field(default_factory=lambda: [0])
-    #: Called when a job has only its uploads left to wait for.
+    #: Returns an empty sheet for a task's rows.
+    new_sheet: Callable[[], Sheet] = Sheet
+    #: Called when a job has read its payloads, and has only its uploads left to wait for.
     on_idle: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
@@ -110,7 +113,7 @@ class Order(NamedTuple):
     threaded: bool
 
 
-def run_task(context: Context, task: Task) -> tuple[Outcome, Payload]:
+def run_task(context: Context, task: Task) -> tuple[Outcome, Place | bytearray | bytes]:
     """Run `fn` on inputs until there are enough rows. Many rows are returned apart, as a payload."""
     began = time.monotonic()
     rows = _Rows(context, task.compressor)
@@ -141,19 +144,20 @@ def run_task(context: Context, task: Task) -> tuple[Outcome, Payload]:
     payload = rows.finish()
     seconds = time.monotonic() - began
     small = len(payload) < _SMALL_BYTES
-    inline = bytes(payload) if small or (task.saving and len(payload) < SLOW_RATE * (seconds + 0.1)) else None
+    worth_saving = task.saving and len(payload) < SLOW_RATE * (seconds + 0.1)
+    inline = bytes(payload[:]) if small or worth_saving else None
     outcome = Outcome(stop, np.array(entries, ENTRY), rows.faults, inline, large, raised, seconds)
     # The payload never depends on the time taken, since Ray may run the job again to get it back.
-    return outcome, b"" if small else payload
+    return outcome, b"" if small else payload.hand_over()
 
 
-def store_bundles(context: Context, order: Order, *payloads: Callable[[], Payload]) -> tuple[Written, bytes]:
+def store_bundles(context: Context, order: Order, *payloads: Payload) -> tuple[Written, bytes]:
     """Cut, compress and upload the rows of some bundles."""
     compressor = _own(order.compressor)
     with context.pipeline(compressor, threaded=order.threaded) as pipeline:
         for slices in order.bundles:
             for number, rows, start, stop in slices:
-                payload = payloads[number]()
+                payload = payloads[number]
                 if count_rows(payload) != rows:
                     raise WorkerError(
                         "Inputs ran again after a node was lost, and fn gave another number of samples "
@@ -185,7 +189,7 @@ class _Rows:
 
     def __init__(self, context: Context, compressor: Compressor) -> None:
         self.faults: list[Fault] = []
-        self.payload = bytearray()
+        self.payload = context.new_sheet()
         self.stack = contextlib.ExitStack()
         #: Set while the input at hand is large.
         self.pipeline: Pipeline | None = None
@@ -218,8 +222,8 @@ class _Rows:
 
     def undo(self) -> None:
         """Forget all that came of the input at hand."""
-        del self.payload[self._packed_before :], self._open[self._open_before :]
-        del self.faults[self._faults_before :]
+        self.payload.truncate(self._packed_before)
+        del self._open[self._open_before :], self.faults[self._faults_before :]
         self.stack.close()
         self.pipeline = None
 
@@ -229,7 +233,7 @@ class _Rows:
         self._spill(large=True)
         return Written(self.pipeline.finish(more=True), self._compressor)
 
-    def finish(self) -> bytearray:
+    def finish(self) -> Sheet:
         """Return all the rows, packed."""
         if self._open:
             pack_rows(self._open, self.payload)
@@ -268,8 +272,9 @@ class _Rows:
         if large and self.pipeline is None:
             self._compressor = _own(self._shared)
             self.pipeline = self.stack.enter_context(self._context.pipeline(self._compressor))
-            packed, self.payload = self.payload, self.payload[: self._packed_before]
-            for run in unpack_rows(memoryview(packed)[self._packed_before :]):
+            packed = self.payload[self._packed_before :]
+            self.payload.truncate(self._packed_before)
+            for run in unpack_rows(packed):
                 self.pipeline.extend(run)
         if self.pipeline is None:
             pack_rows(self._open, self.payload)

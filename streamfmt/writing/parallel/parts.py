@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 from streamfmt.format.contents import Contents
 from streamfmt.format.rows import AlikeRows, Key, Row
 from streamfmt.format.types import ValueType
+from streamfmt.writing.parallel.spool import Sheet
 
 #: One input that gave samples. `mark` is the hash of all the inputs before it.
 ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("mark", "<u8")])
 
-#: Packed rows.
-Payload = bytes | bytearray | memoryview
+#: Packed rows, to be read a slice at a time.
+Payload = memoryview | Sheet
 
 _HEAD = struct.Struct("<QQQ")  # of a run of rows: their number, the bytes of their table, and of wide values
 _WIDE_BYTES = 4096
@@ -73,7 +74,7 @@ class Part(Span):
         return replace(self, start=start, stop=stop, mark=mark, faults=faults, entries=entries, first=first)
 
 
-def pack_rows(rows: Sequence[Row], payload: bytearray) -> None:
+def pack_rows(rows: Sequence[Row], payload: Sheet) -> None:
     """Add rows to the end of a payload."""
     keys, own_cells, sizes = zip(*rows)
     cells: list[Any] = functools.reduce(operator.iadd, own_cells, [])
@@ -84,31 +85,33 @@ def pack_rows(rows: Sequence[Row], payload: bytearray) -> None:
     table = msgpack.packb(
         [layouts, kinds, list(map(len, apart)) or values, sizes], unicode_errors="surrogatepass"
     )
-    for data in (_HEAD.pack(len(rows), len(table), sum(map(len, apart))), table, *apart):
-        payload += data
+    payload.extend([_HEAD.pack(len(rows), len(table), sum(map(len, apart))), table, *apart])
 
 
 def count_rows(payload: Payload) -> int:
     """Return how many rows are packed in a payload."""
-    return sum(rows for rows, _, _ in _runs(payload))
+    return sum(rows for rows, *_ in _runs(payload))
 
 
 def unpack_rows(payload: Payload, start: int = 0, stop: int | None = None) -> Iterator[list[Row] | AlikeRows]:
     """Yield the rows from `start` to `stop`, some at a time."""
     first = 0
-    for count, table, wide in _runs(payload):
+    for count, table_size, place in _runs(payload):
         if first + count > start and (stop is None or first < stop):
-            yield _unpack(table, wide, max(0, start - first), count if stop is None else stop - first)
+            run = payload[place]
+            end = count if stop is None else stop - first
+            yield _unpack(run[:table_size], run[table_size:], max(0, start - first), end)
         first += count
 
 
-def _runs(payload: Payload) -> Iterator[tuple[int, memoryview, memoryview]]:
-    view = memoryview(payload)
-    while len(view):
-        rows, table_size, wide_size = _HEAD.unpack_from(view)
-        middle = _HEAD.size + table_size
-        yield rows, view[_HEAD.size : middle], view[middle : middle + wide_size]
-        view = view[middle + wide_size :]
+def _runs(payload: Payload) -> Iterator[tuple[int, int, slice]]:
+    """Yield each run's number of rows, the bytes of its table, and where it lies."""
+    end = 0
+    while end < len(payload):
+        start = end + _HEAD.size
+        rows, table_size, wide_size = _HEAD.unpack(payload[end:start])
+        end = start + table_size + wide_size
+        yield rows, table_size, slice(start, end)
 
 
 def _tabulate(values: Sequence[Hashable], period: int) -> tuple[Sequence[Hashable], list[int] | None]:

@@ -46,7 +46,7 @@ class _Spooled:
 class _Queued(NamedTuple):
     future: Future[Any]
     call: bytes
-    payloads: Sequence[Any]
+    payloads: list[Any]
 
 
 class ProcessCrew(Crew):
@@ -77,7 +77,7 @@ class ProcessCrew(Crew):
 
     def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         future: Future[Any] = Future()
-        self._jobs.put(_Queued(future, pack_call(job, argument), payloads))
+        self._jobs.put(_Queued(future, pack_call(job, argument), list(payloads)))
         self._unfinished += 1
         return future
 
@@ -156,7 +156,7 @@ class _Worker:
     def _feed(self, greeting: Any, jobs: queue.SimpleQueue[_Queued | None], room: int) -> None:
         self._send(greeting)
         for number, job in enumerate(iter(jobs.get, None)):
-            pages = [] if job.payloads else self._spool.reserve(room)
+            pages = [] if job.payloads else self._spool.reserve(PART_BYTES, room)
             with self._lock:
                 if self._lost is not None:
                     if not self._pending:  # else the job that it died on has told of it
@@ -166,6 +166,7 @@ class _Worker:
             places = [held.place if isinstance(held, _Spooled) else held for held in job.payloads]
             self._send(Message(number, job.call, places, pages))
             self._free.acquire()
+            job.payloads.clear()  # they have been read, so their pages can serve again
         self._send(None)
 
     def _send(self, message: Any) -> None:

@@ -11,6 +11,7 @@ import math
 import time
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from typing import Any
 
 from streamfmt.errors import WorkerError, blame
@@ -145,7 +146,8 @@ class Schedule:
         order = Order(
             slices, self._compressor, more=not alone, threaded=not self._crew.full or self._feed.ended
         )
-        self._running[self._crew.submit(jobs.store_bundles, order, list(payloads.values()))] = bundles
+        future = self._crew.submit(jobs.store_bundles, order, list(payloads.values()))
+        self._running[future] = [replace(bundle, slices=[]) for bundle in bundles]  # holding no payload
 
     def _collect(self, future: Future[Any]) -> None:
         work = self._running.pop(future)

@@ -7,11 +7,12 @@ import os
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from streamfmt.writing.parallel.parts import Payload
+from streamfmt.storage.files import split_parts, write_parts
 
 PAGE_BYTES = 1 << 20
 
@@ -36,19 +37,27 @@ class Spool:
         os.ftruncate(self.descriptor, PAGE_BYTES)
         self._lock = threading.Lock()
         self._end = 1
-        self._free: deque[int] = deque()  # those that hold memory already come last
+        self._free: list[int] = []
+        self._released: deque[list[int]] = deque()
 
-    def reserve(self, size: int) -> list[int]:
-        """Return pages for up to `size` bytes. A page takes no memory until it is written."""
-        count = -(-size // PAGE_BYTES)
+    def reserve(self, likely: int, most: int) -> list[int]:
+        """Return pages for up to `most` bytes. A page takes no memory until it is written.
+
+        Low pages have been written before and are much faster, so they go to the `likely` bytes alone.
+        """
+        low, count = -(-likely // PAGE_BYTES), -(-most // PAGE_BYTES)
         with self._lock:
-            pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
-            first, self._end = self._end, self._end + count - len(pages)
-            return [*pages, *range(first, self._end)]
+            while self._released:
+                self._free += self._released.pop()
+            first, self._end = self._end, self._end + max(0, count - len(self._free))
+            free = sorted([*self._free, *range(first, self._end)])
+            high = len(free) - (count - low)
+            self._free = free[low:high]
+            return free[:low] + free[high:]
 
     def release(self, pages: list[int]) -> None:
         """Take pages back. This needs no lock, so a finaliser may call it."""
-        self._free.extend(reversed(pages))
+        self._released.append(pages)
 
     def position_of(self, worker: int) -> int:
         """Return the input that a worker was last at."""
@@ -64,24 +73,64 @@ def position_cell(descriptor: int, worker: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, PAGE_BYTES)).cast("q")[worker : worker + 1]
 
 
-def write(descriptor: int, pages: list[int], data: Payload) -> Place | None:
-    """Write data to as many of the pages as it needs, if there is room."""
-    view, starts = memoryview(data), range(0, len(data), PAGE_BYTES)
-    if not 0 < len(starts) <= len(pages):
-        return None
-    try:
-        written = sum(
-            os.pwrite(descriptor, view[start : start + PAGE_BYTES], page * PAGE_BYTES)
-            for page, start in zip(pages, starts)
-        )
-    except OSError:
-        return None
-    return Place(pages[: len(starts)], len(data)) if written == len(data) else None
+class Sheet:
+    """Bytes that lie in some pages of a spool, or in memory if those have no room."""
 
+    def __init__(self, descriptor: int = -1, pages: Sequence[int] = (), size: int = 0) -> None:
+        self._descriptor, self._pages, self._size = descriptor, pages, size
+        self._memory = None if pages else bytearray()
 
-def read(descriptor: int, place: Place) -> memoryview:
-    """Return what `write` wrote."""
-    view = np.empty(place.size, np.uint8).data
-    for page, start in zip(place.pages, range(0, place.size, PAGE_BYTES)):
-        os.preadv(descriptor, [view[start : start + PAGE_BYTES]], page * PAGE_BYTES)
-    return view
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice) -> memoryview:
+        """Return a copy of some of the bytes."""
+        if self._memory is not None:
+            return memoryview(self._memory[part])
+        start, stop, _ = part.indices(self._size)
+        rest = view = np.empty(stop - start, np.uint8).data
+        for offset, size in self._extents(start, stop):
+            os.preadv(self._descriptor, [rest[:size]], offset)
+            rest = rest[size:]
+        return view
+
+    def extend(self, parts: Sequence[bytes | memoryview]) -> None:
+        """Add bytes to the end."""
+        stop = self._size + sum(map(len, parts))
+        if self._memory is None and not self._try_to_write(parts, stop):
+            self._memory = bytearray(self[:])
+        if self._memory is not None:
+            for part in parts:
+                self._memory += part
+        self._size = stop
+
+    def truncate(self, size: int) -> None:
+        """Keep only the first bytes."""
+        self._size = size
+        if self._memory is not None:
+            del self._memory[size:]
+
+    def hand_over(self) -> Place | bytearray:
+        """Return what another process needs to read the bytes."""
+        if self._memory is not None:
+            return self._memory
+        return Place(list(self._pages[: -(-self._size // PAGE_BYTES)]), self._size)
+
+    def _try_to_write(self, parts: Sequence[bytes | memoryview], stop: int) -> bool:
+        if stop > len(self._pages) * PAGE_BYTES:
+            return False
+        try:
+            for offset, size in self._extents(self._size, stop):
+                head, parts = split_parts(parts, size)
+                write_parts(self._descriptor, head, offset)
+        except OSError:
+            return False
+        return True
+
+    def _extents(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Yield the offset in the file, and the size, of each stretch of these bytes."""
+        while start < stop:
+            page, skip = divmod(start, PAGE_BYTES)
+            size = min(stop - start, PAGE_BYTES - skip)
+            yield self._pages[page] * PAGE_BYTES + skip, size
+            start += size

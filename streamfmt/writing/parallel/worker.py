@@ -30,7 +30,7 @@ class Message(NamedTuple):
 
     number: int
     call: bytes
-    payloads: list[Payload | spool.Place]
+    payloads: list[bytes | bytearray | spool.Place]
     pages: list[int]
 
 
@@ -91,20 +91,23 @@ class _Server:
 
     @_or_exit()
     def _answer(self, job: Message, **changes: Any) -> None:
-        loaders = [functools.partial(_load, self._spooled, payload) for payload in job.payloads]
-        result, payload = run_packed(self._context, job.call, loaders, at_hand=self._at_hand, **changes)
+        payloads = [_open(self._spooled, handle) for handle in job.payloads]
+        new_sheet = functools.partial(spool.Sheet, self._spooled, job.pages)
+        result, handle = run_packed(
+            self._context, job.call, payloads, at_hand=self._at_hand, new_sheet=new_sheet, **changes
+        )
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        self._send((job.number, result, spool.write(self._spooled, job.pages, payload) or payload))
+        self._send((job.number, result, handle))
 
     def _send(self, answer: Any) -> None:
         with self._sending:
             self._connection.send(answer)
 
 
-def _load(spooled: int, payload: Payload | spool.Place) -> Payload:
-    return spool.read(spooled, payload) if isinstance(payload, spool.Place) else payload
+def _open(spooled: int, handle: bytes | bytearray | spool.Place) -> Payload:
+    return spool.Sheet(spooled, *handle) if isinstance(handle, spool.Place) else memoryview(handle)
 
 
 def _reuse_memory() -> None:
