@@ -75,7 +75,7 @@ class Draft(abc.ABC):
 
     @abc.abstractmethod
     def add(self, *parts: bytes | memoryview) -> None:
-        """Append some bytes, which must not change afterwards."""
+        """Append some bytes. Their buffers are free again on return."""
 
     @abc.abstractmethod
     def publish(self, name: str) -> None:
@@ -89,11 +89,11 @@ class Draft(abc.ABC):
 class _MemoryDraft(Draft):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._parts: list[bytes | memoryview] | None = []
+        self._parts: list[bytes] | None = []
 
     def add(self, *parts: bytes | memoryview) -> None:
         if (held := self._parts) is not None:
-            held += parts
+            held.append(b"".join(parts))
 
     def publish(self, name: str) -> None:
         parts, self._parts = self._parts, None

@@ -22,6 +22,7 @@ _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errn
 _CLOSED = 2**31 - 1  # no descriptor has this number
 
 _FLUSH_BYTES = 4 << 20
+_CACHED_BYTES = 12 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux alone has it
 
@@ -93,10 +94,11 @@ class _DiskDraft(Draft):
                 "write", self._folder, lambda _: write_parts(self._descriptor, parts, self._size)
             )
             self._size += sum(map(len, parts))
-            if self._size >= self._flushed + _FLUSH_BYTES:
-                stop = self._size - self._size % _FLUSH_BYTES  # a page that is still filling stays
-                _start_flush(self._descriptor, self._flushed, stop - self._flushed)
-                self._flushed = stop
+            while self._size >= self._flushed + _FLUSH_BYTES:
+                _start_flush(self._descriptor, self._flushed, _FLUSH_BYTES)
+                self._flushed += _FLUSH_BYTES
+                if self._flushed > _CACHED_BYTES:
+                    _uncache(self._descriptor, self._flushed - _CACHED_BYTES)
 
     def publish(self, name: str) -> None:
         with self._lock, contextlib.ExitStack() as stack:
@@ -109,6 +111,8 @@ class _DiskDraft(Draft):
                     f"Could not write {self._backend.location.show(name)}: {error.strerror}. "
                     "Check the disk and its free space, or write elsewhere."
                 ) from None
+            if self._size > _CACHED_BYTES:
+                _uncache(self._descriptor, self._size)
             self._backend.run("write", name, lambda _: self._name(self._backend.path(name)))
 
     def discard(self) -> None:
@@ -211,6 +215,15 @@ def _start_flush(descriptor: int, start: int, size: int) -> None:
     """Let the disk begin on these bytes, so that `_sync` has little to wait for. It reports any failure."""
     if _sync_file_range is not None:
         _sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
+
+
+def _uncache(descriptor: int, size: int) -> None:
+    """Free the memory of those of the first bytes that are on the disk.
+
+    Writing then reuses a few pages, which is faster, and does not push other files out of the page cache.
+    """
+    with contextlib.suppress(OSError):
+        os.posix_fadvise(descriptor, 0, size, os.POSIX_FADV_DONTNEED)
 
 
 def _sync_folder(folder: str) -> None:

@@ -20,10 +20,11 @@ _libc_mmap.restype = ctypes.c_void_p
 _libc_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 
 
-def map_file(fd: int, start: int, length: int) -> Bytes:
+def map_file(fd: int, start: int, length: int, *, populate: bool = False) -> Bytes:
     """Return `length` bytes of an open file from `start`, as a read-only array.
 
     `fd` may be closed at once. The range is unmapped when the last array or memoryview on it is collected.
+    `populate` maps all the pages at once, which is faster if they are in memory and will all be read.
     """
     size = os.fstat(fd).st_size
     if start < 0 or length < 0 or start + length > size:
@@ -36,7 +37,7 @@ def map_file(fd: int, start: int, length: int) -> Bytes:
     region = mmap.mmap(-1, skip + length, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     data = np.frombuffer(region, np.uint8, length, skip)
     address = data.ctypes.data - skip
-    flags = mmap.MAP_SHARED | _MAP_FIXED
+    flags = mmap.MAP_SHARED | _MAP_FIXED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
     if _libc_mmap(address, skip + length, mmap.PROT_READ, flags, fd, start - skip) != address:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))

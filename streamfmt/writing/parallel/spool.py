@@ -7,14 +7,15 @@ import os
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from streamfmt.storage.files import split_parts, write_parts
+from streamfmt.storage.maps import map_file
 
 PAGE_BYTES = 1 << 20
+
+_MAPPED_BYTES = 256 << 10  # fewer are copied sooner than mapped
 
 
 class Place(NamedTuple):
@@ -84,15 +85,14 @@ class Sheet:
         return self._size
 
     def __getitem__(self, part: slice) -> memoryview:
-        """Return a copy of some of the bytes."""
+        """Return some of the bytes. The view may change when their place is written again."""
         if self._memory is not None:
             return memoryview(self._memory[part])
         start, stop, _ = part.indices(self._size)
-        rest = view = np.empty(stop - start, np.uint8).data
-        for offset, size in self._extents(start, stop):
-            os.preadv(self._descriptor, [rest[:size]], offset)
-            rest = rest[size:]
-        return view
+        extents = self._extents(start, stop)
+        if len(extents) == 1 and stop - start >= _MAPPED_BYTES:
+            return map_file(self._descriptor, *extents[0], populate=True).data
+        return memoryview(b"".join([os.pread(self._descriptor, size, offset) for offset, size in extents]))
 
     def extend(self, parts: Sequence[bytes | memoryview]) -> None:
         """Add bytes to the end."""
@@ -127,10 +127,15 @@ class Sheet:
             return False
         return True
 
-    def _extents(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Yield the offset in the file, and the size, of each stretch of these bytes."""
+    def _extents(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Return the offset in the file, and the size, of each unbroken stretch of these bytes."""
+        extents: list[tuple[int, int]] = []
         while start < stop:
             page, skip = divmod(start, PAGE_BYTES)
-            size = min(stop - start, PAGE_BYTES - skip)
-            yield self._pages[page] * PAGE_BYTES + skip, size
+            offset, size = self._pages[page] * PAGE_BYTES + skip, min(stop - start, PAGE_BYTES - skip)
             start += size
+            if extents and sum(extents[-1]) == offset:
+                offset, before = extents.pop()
+                size += before
+            extents.append((offset, size))
+        return extents
