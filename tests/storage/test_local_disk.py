@@ -122,3 +122,29 @@ def test_a_failed_writer_gives_back_the_space_of_its_open_chunk(tmp_path, monkey
         writer.write(b"12345")
     assert kept.traceback
     assert psutil.Process().num_fds() <= descriptors
+
+
+def test_a_draft_takes_any_number_of_parts_though_the_disk_writes_them_piecemeal(tmp_path, monkeypatch):
+    write = os.pwritev
+    monkeypatch.setattr(
+        os,
+        "pwritev",
+        lambda fd, parts, at: write(fd, [*parts[:-1], parts[-1][: 1 + len(parts[-1]) // 2]], at),
+    )
+    parts = [bytes([number % 256]) * (number * 37 % 9000) for number in range(5000)]
+    store = Store(tmp_path)
+    draft = store.draft("chunks")
+    draft.add(*parts)
+    draft.add(memoryview(b"end"))
+    draft.publish("chunks/a")
+    assert store.read("chunks/a") == b"".join(parts) + b"end"
+
+
+@pytest.mark.parametrize("url", ["{}", "memory://{}"])
+def test_a_drafts_parts_may_be_reused_once_they_are_added(tmp_path, url):
+    store, buffer = Store(url.format(tmp_path)), bytearray(b"123")
+    draft = store.draft("chunks")
+    draft.add(memoryview(buffer))
+    buffer[:] = b"456"
+    draft.publish("chunks/a")
+    assert store.read("chunks/a") == b"123"

@@ -89,6 +89,8 @@ class ProcessCrew(Crew):
         try:
             for _ in self._workers:
                 self._jobs.put(None)
+            if not self._unfinished:
+                self._spool.clear()  # which takes about as long as the workers' exit
             # Idle workers end by themselves, which flushes the files that `fn` has left open.
             deadline = time.monotonic() + (0 if self._unfinished else _EXIT_SECONDS)
             for worker in self._workers:

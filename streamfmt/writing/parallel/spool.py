@@ -64,6 +64,10 @@ class Spool:
         """Return the input that a worker was last at."""
         return memoryview(os.pread(self.descriptor, 8, 8 * worker)).cast("q")[0]
 
+    def clear(self) -> None:
+        """Free the memory of all payloads, none of which is being read."""
+        os.ftruncate(self.descriptor, PAGE_BYTES)
+
     def close(self) -> None:
         """Let go of the file."""
         os.close(self.descriptor)
