@@ -11,7 +11,7 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-ver
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint install install-base
+.PHONY: demo test lint install
 
 demo: $(VENV)/.streamfmt-base
 	"$(BIN)/python" examples/demo.py
@@ -27,8 +27,6 @@ lint: install
 
 install: $(VENV)/.streamfmt-dev
 
-install-base: $(VENV)/.streamfmt-base
-
 $(VENV)/.streamfmt-torch:
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
 	"$(BIN)/python" -m pip show --quiet torch 2>/dev/null || $(INSTALL) "$(TORCH)"
@@ -38,7 +36,10 @@ $(VENV)/.streamfmt-base: pyproject.toml $(VENV)/.streamfmt-torch
 	$(INSTALL) -e .
 	touch $@
 
+# uv is two minutes faster, but ignores pip's settings, so pip takes over if it fails.
 # moto needs the boto3 of s3fs's botocore. Left to itself, pip spends minutes on trying every later one.
-$(VENV)/.streamfmt-dev: $(VENV)/.streamfmt-base
-	$(INSTALL) -e ".[dev]" "boto3==$$("$(BIN)/python" -c 'import botocore; print(botocore.__version__)')"
+$(VENV)/.streamfmt-dev: pyproject.toml $(VENV)/.streamfmt-torch
+	$(INSTALL) uv && "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" -e ".[dev]" || { \
+		$(INSTALL) -e . && \
+		$(INSTALL) -e ".[dev]" "boto3==$$("$(BIN)/python" -c 'import botocore; print(botocore.__version__)')"; }
 	touch $@
