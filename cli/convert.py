@@ -12,7 +12,7 @@ from streamfmt.options import parse_size
 from streamfmt.sources.options import CELL_TYPES, FORMATS, LABELS, SPLITS, ReadOptions
 
 from .display import count
-from .shared import columns_option, mode_option, parse_columns, storage_option
+from .shared import columns_option, mode_option, parse_columns, retry_option, storage_option
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _TYPE_NAMES = {"string": "str", "text": "str", "integer": "int", "boolean": "bool"}
@@ -101,6 +101,7 @@ After an interruption, the same command continues where it stopped.""",
 @click.option("--restart", is_flag=True, help="Start afresh, and do not continue an interrupted run.")
 @click.option("--progress/--quiet", default=None, help="Show a progress bar.  [default: on a terminal]")
 @storage_option
+@retry_option
 @click.option(
     "--max-record-size",
     default="64MiB",

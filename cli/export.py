@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .display import count, printable
-from .shared import columns_option, storage_option, version_option
+from .shared import columns_option, retry_option, storage_option, version_option
 
 
 @click.command(
@@ -30,6 +30,7 @@ Examples:
 @click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 @version_option
 @storage_option
+@retry_option
 def command(dataset: str, file: str, **options: Any) -> None:
     """Write a dataset as one file of JSON Lines or Parquet. Without FILE, print JSON Lines.
 

@@ -13,7 +13,7 @@ import click
 from streamfmt.options import format_size
 
 from .display import count, printable, shorten, table
-from .shared import columns_option, storage_option, version_option
+from .shared import columns_option, retry_option, storage_option, version_option
 
 _NARROWEST = 40
 
@@ -40,6 +40,7 @@ Examples:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines on a terminal too.")
 @version_option
 @storage_option
+@retry_option
 def command(
     dataset: str,
     samples: int,
@@ -47,13 +48,14 @@ def command(
     as_json: bool,
     version: int | None,
     storage_options: dict[str, Any] | None,
+    retry_seconds: float,
 ) -> None:
     """Print the first samples: shortened on a terminal, and as whole JSON Lines to a pipe or a file."""
     from streamfmt.exporting.extract import Extract
     from streamfmt.exporting.json_lines import to_line
     from streamfmt.storage.store import Store
 
-    extract = Extract(Store(dataset, storage_options), version, columns)
+    extract = Extract(Store(dataset, storage_options, retry_seconds), version, columns)
     as_json = as_json or not sys.stdout.isatty()
     with extract.converting():
         for index, sample in enumerate(extract.samples(stop=samples)):

@@ -10,7 +10,7 @@ import click
 from streamfmt.options import format_size
 
 from .display import count, shorten, table
-from .shared import storage_option, version_option
+from .shared import retry_option, storage_option, version_option
 
 _LISTED_VERSIONS = 10
 _METADATA_WIDTH = 90
@@ -28,12 +28,19 @@ Examples:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with nothing left out.")
 @version_option
 @storage_option
-def command(dataset: str, as_json: bool, version: int | None, storage_options: dict[str, Any] | None) -> None:
+@retry_option
+def command(
+    dataset: str,
+    as_json: bool,
+    version: int | None,
+    storage_options: dict[str, Any] | None,
+    retry_seconds: float,
+) -> None:
     """Show a dataset's columns, counts, sizes, metadata and versions. It reads only the indexes."""
     from streamfmt.reading.summary import summarise_dataset
     from streamfmt.storage.store import Store
 
-    summary = summarise_dataset(Store(dataset, storage_options), version)
+    summary = summarise_dataset(Store(dataset, storage_options, retry_seconds), version)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:

@@ -37,6 +37,8 @@ _IN_OPTIONS = {
     r'\bmode "(append|overwrite)"': r"--mode \1",
     r"^(compression|version)=": r"--\1=",
     r"^(chunk|block)_bytes=": r"--\1-bytes=",
+    r"(?<![\w/])retry_seconds=(?= )": "--retry-seconds",
+    r"^retry_seconds=": "--retry-seconds=",
     r"(?<= )storage_options\b": "--storage-option",
 }
 

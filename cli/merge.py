@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from .display import count
-from .shared import mode_option, storage_option
+from .shared import mode_option, retry_option, storage_option
 
 
 def _parse_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -44,8 +44,13 @@ Examples:
     help="Set a key of the metadata, as JSON or plain text. It settles a disagreement. Repeat it for more.",
 )
 @storage_option
+@retry_option
 def command(
-    places: tuple[str, ...], mode: str, metadata: dict[str, Any], storage_options: dict[str, Any] | None
+    places: tuple[str, ...],
+    mode: str,
+    metadata: dict[str, Any],
+    storage_options: dict[str, Any] | None,
+    retry_seconds: float,
 ) -> None:
     """Join datasets, in order, into one at DST that needs none of them. Nothing is recompressed."""
     if len(places) < 2:
@@ -57,7 +62,14 @@ def command(
     from streamfmt.writing.merge import merge
 
     *sources, destination = places
-    version = merge(sources, destination, mode=mode, metadata=metadata, storage_options=storage_options)
-    store = Store(destination, storage_options)
+    version = merge(
+        sources,
+        destination,
+        mode=mode,
+        metadata=metadata,
+        storage_options=storage_options,
+        retry_seconds=retry_seconds,
+    )
+    store = Store(destination, storage_options, retry_seconds)
     samples = count(open_root(store, version).samples, "sample")
     click.echo(f"Merged {count(len(sources), 'dataset')} into {store.url}. Version {version} has {samples}.")

@@ -11,7 +11,7 @@ import click
 from streamfmt.options import format_size
 
 from .display import count, table
-from .shared import columns_option, storage_option, version_option
+from .shared import columns_option, retry_option, storage_option, version_option
 
 if TYPE_CHECKING:
     from streamfmt.datasets.planning import Job
@@ -96,6 +96,7 @@ Examples:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @version_option
 @storage_option
+@retry_option
 def command(as_json: bool, **given: Any) -> None:
     """Show the steps in an epoch, the passes over each source, and each node's download and cache.
 
@@ -139,9 +140,8 @@ def _job(given: dict[str, Any]) -> Job:
     from streamfmt.order.recipe import Recipe
     from streamfmt.reading.reader import Reader
     from streamfmt.reading.sweep import in_parallel, open_stores
-    from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 
-    stores = open_stores(given["sources"], given["storage_options"], DEFAULT_RETRY_SECONDS)
+    stores = open_stores(given["sources"], given["storage_options"], given["retry_seconds"])
     readers = in_parallel(lambda store: Reader(store, given["version"]), stores)
     views = [View.of(reader, given["columns"]) for reader in readers]
     if given["seq_len"]:

@@ -11,7 +11,7 @@ import click
 from streamfmt.options import format_size
 
 from .display import count, name_versions
-from .shared import storage_option
+from .shared import retry_option, storage_option
 
 if TYPE_CHECKING:
     from streamfmt.storage.store import Entry
@@ -56,12 +56,14 @@ Examples:
 )
 @click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 @storage_option
+@retry_option
 def command(
     dataset: str,
     older_than: str,
     keep_versions: int | None,
     dry_run: bool,
     storage_options: dict[str, Any] | None,
+    retry_seconds: float,
 ) -> None:
     """Delete the files that streamfmt's writers left in a dataset's folder, and that no version needs.
 
@@ -71,7 +73,7 @@ def command(
     from streamfmt.storage.store import Store
     from streamfmt.writing.prune import prune
 
-    store = Store(dataset, storage_options)
+    store = Store(dataset, storage_options, retry_seconds)
     pruned = prune(store, age, keep_versions, dry_run)
     if dry_run:
         for entry in pruned.deleted:

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
+
 # A password of digits is still text.
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "user", "name", "profile", "id")
 
@@ -49,6 +51,15 @@ storage_option = click.option(
     callback=parse_storage_options,
     help="An fsspec option, such as endpoint_url=URL or anon=true. Repeat it for more. "
     "A dotted key nests: client_kwargs.region_name=eu-west-1.",
+)
+
+#: Gives the command a parameter `retry_seconds: float`.
+retry_option = click.option(
+    "--retry-seconds",
+    type=float,
+    default=DEFAULT_RETRY_SECONDS,
+    metavar="N",
+    help=f"How long a failing store is tried again.  [default: {DEFAULT_RETRY_SECONDS:g}]",
 )
 
 #: Gives the command a parameter `mode: str`.

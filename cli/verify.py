@@ -10,7 +10,7 @@ from streamfmt.errors import CorruptDataError
 from streamfmt.options import format_size
 
 from .display import count, name_versions, printable
-from .shared import storage_option
+from .shared import retry_option, storage_option
 
 
 @click.command(
@@ -23,7 +23,10 @@ Examples:
 @click.argument("dataset")
 @click.option("--version", type=int, metavar="N", help="Check only this version, not all that are kept.")
 @storage_option
-def command(dataset: str, version: int | None, storage_options: dict[str, Any] | None) -> None:
+@retry_option
+def command(
+    dataset: str, version: int | None, storage_options: dict[str, Any] | None, retry_seconds: float
+) -> None:
     """Check every stored byte, and name each file that is damaged or missing.
 
     It reads from the store, never from the cache. The exit status is 1 if anything is wrong.
@@ -31,7 +34,7 @@ def command(dataset: str, version: int | None, storage_options: dict[str, Any] |
     from streamfmt.reading.verify import verify
     from streamfmt.storage.store import Store
 
-    store = Store(dataset, storage_options)
+    store = Store(dataset, storage_options, retry_seconds)
     found = verify(store, version)
     files = count(len(found.sizes), "file")
     if not found.faults:

@@ -45,12 +45,13 @@ def export(
     version: int | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    retry_seconds: float = DEFAULT_RETRY_SECONDS,
 ) -> Exported:
     """Write a dataset as "jsonl" or "parquet". By default the destination's name decides."""
     form, compression = _choose_format(destination, form)
     if form == "parquet":
         import_extra("pyarrow.parquet", "arrow", "Exporting Parquet")
-    source, target = sweep.open_stores([url, destination], storage_options, DEFAULT_RETRY_SECONDS)
+    source, target = sweep.open_stores([url, destination], storage_options, retry_seconds)
     extract = Extract(source, version, columns)
     changes: dict[str | None, dict[str, None]] = {}
 
@@ -60,7 +61,9 @@ def export(
     with extract.converting(), contextlib.ExitStack() as stack:
         file: IO[bytes] = sys.stdout.buffer
         if destination not in STDOUT:
-            file = stack.enter_context(open_output(destination, target.storage_options, overwrite))
+            file = stack.enter_context(
+                open_output(destination, target.storage_options, retry_seconds, overwrite)
+            )
         if compression:
             file = stack.enter_context(_COMPRESSORS[compression](file))
         if form == "parquet":

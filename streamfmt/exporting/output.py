@@ -21,7 +21,9 @@ _BUFFER_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
-def open_output(url: str, options: Mapping[str, Any] | None, overwrite: bool) -> Iterator[IO[bytes]]:
+def open_output(
+    url: str, options: Mapping[str, Any] | None, retry_seconds: float, overwrite: bool
+) -> Iterator[IO[bytes]]:
     """Give a file that takes the name `url` when the block ends without an error."""
     location = Location(url, options)
     if location.local_root and (location.local_root.is_fifo() or location.local_root.is_char_device()):
@@ -30,7 +32,7 @@ def open_output(url: str, options: Mapping[str, Any] | None, overwrite: bool) ->
         return
     if location.protocol in ("http", "https"):
         raise AccessError(f"Could not write {location.url}: HTTP is read-only. Give a path or a bucket.")
-    store = Store(url, options)
+    store = Store(url, options, retry_seconds)
     _check_vacant(store, overwrite)
     draft = _TemporaryFile(location)
     try:

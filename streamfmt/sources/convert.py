@@ -20,6 +20,7 @@ from streamfmt.sources.parts import Parts
 from streamfmt.sources.reader import Context, Reader
 from streamfmt.sources.samples import SampleMaker
 from streamfmt.sources.survey import ParallelMap
+from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination
 from streamfmt.writing.metadata import appended
@@ -44,11 +45,12 @@ def convert(
     resume: bool = True,
     progress: bool = True,
     storage_options: dict[str, Any] | None = None,
+    retry_seconds: float = DEFAULT_RETRY_SECONDS,
     **writer_options: Any,
 ) -> Report:
     """Write the samples in `sources` to `url`. `note` is told, in any process, what the user should know."""
     settings = Settings.check(**writer_options)
-    store = Store(url, storage_options)
+    store = Store(url, storage_options, retry_seconds)
     destination.check_place(store, sources)
     is_new = store.local_root is not None and not store.local_root.exists()
     # After an interruption, a dataset that is in the way may be the one that this very run committed.
@@ -57,7 +59,7 @@ def convert(
     known, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
     options, tokenizer = _prepare(options)
 
-    files = Files(storage_options, [*sources, url])
+    files = Files(storage_options, [*sources, url], retry_seconds)
     first_pass = ParallelMap(executor, workers, progress, store, settings)
     context = Context(options, files, _Once(note), known.get("classes") or (), types, first_pass)
     reader, chosen = choose_reader(destination.outside(files.find(sources), store), context)
@@ -80,6 +82,7 @@ def convert(
             identity=identity,
             metadata=metadata,
             storage_options=storage_options,
+            retry_seconds=retry_seconds,
             **writer_options,
         )
     except InputError as error:

@@ -17,6 +17,7 @@ from streamfmt.errors import NotFoundError, OptionError
 from streamfmt.options import suggest
 from streamfmt.reading import sweep
 from streamfmt.storage.location import redact
+from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 
 # Left by file managers and archivers, like every name that starts with a dot.
@@ -61,9 +62,15 @@ class Span:
 class Files:
     """Access to raw input, wherever it lies."""
 
-    def __init__(self, storage_options: dict[str, Any] | None = None, places: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        storage_options: dict[str, Any] | None = None,
+        places: Sequence[str] = (),
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+    ) -> None:
         """`places` are all that the options were given for: the sources and the destination."""
         self._storage_options = storage_options
+        self._retry_seconds = retry_seconds
         self._web_options = sweep.web_options(filter(None, places), storage_options)
         self._stores: dict[str, Store] = {}
 
@@ -102,7 +109,7 @@ class Files:
     def _store(self, root: str) -> Store:
         if root not in self._stores:
             options = self._web_options if sweep.is_on_web(root) else self._storage_options
-            self._stores[root] = Store(root, options)
+            self._stores[root] = Store(root, options, self._retry_seconds)
         return self._stores[root]
 
     def _find(self, source: str) -> list[SourceFile]:

@@ -11,6 +11,8 @@ from streamfmt_cli.main import main
 from streamfmt_cli.shared import parse_columns, parse_storage_options
 
 from streamfmt.errors import NotFoundError
+from tests.support.folders import numbered, run, write
+from tests.support.servers import Place
 
 COMMANDS = main.list_commands(None)
 
@@ -81,3 +83,30 @@ def test_columns_may_be_repeated_and_quoted():
     assert parse_columns(None, None, ('a, "b,c"', "d,a")) == ["a", "b,c", "d"]
     with pytest.raises(click.BadParameter):
         parse_columns(None, None, (",",))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"{command} DOWN" for command in ("info", "head", "verify", "prune", "plan --batch-size 1")),
+        *("export DOWN", "export SET DOWN.jsonl", "merge SET DOWN", "merge DOWN NEW"),
+        *("convert DOWN.jsonl NEW", "convert TEXT DOWN"),
+    ],
+)
+def test_every_command_gives_up_on_a_store_when_told_to(s3, proxy, tmp_path, line):
+    proxy.fault = lambda request: "503"
+    (tmp_path / "a.txt").write_text("one")
+    places = {
+        "DOWN": Place(s3.url, proxy.options),
+        "DOWN.jsonl": Place(f"{s3.url}/a.jsonl", proxy.options),
+        "SET": write(tmp_path / "set", numbered(0, 3)),
+        "NEW": tmp_path / "new",
+        "TEXT": tmp_path / "a.txt",
+    }
+    result = run(*(places.get(word, word) for word in line.split()), "--retry-seconds", 0, status=1)
+    assert "Gave up after try 1" in result.stderr
+    assert "with --retry-seconds (now 0)" in result.stderr
+
+
+def test_a_negative_time_to_retry_is_refused_by_the_name_of_its_option(tmp_path):
+    assert "--retry-seconds=-1.0 is not" in run("info", tmp_path, "--retry-seconds", -1, status=1).stderr
