@@ -6,7 +6,9 @@ TORCH ?= torch==2.13.0
 
 BIN := $(abspath $(VENV))/bin
 # Compiling every module up front takes longer than the install, and most are never imported.
-INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
+PIP := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check
+# With USE_UV=1, uv installs all but torch. It is two minutes faster, but ignores pip's settings, such as a private index.
+INSTALL := $(if $(USE_UV),"$(BIN)/uv" pip install --quiet --python "$(BIN)/python",$(PIP))
 # Without cached bytecode, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
@@ -29,17 +31,15 @@ install: $(VENV)/.streamfmt-dev
 
 $(VENV)/.streamfmt-torch:
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip show --quiet torch 2>/dev/null || $(INSTALL) "$(TORCH)"
+	"$(BIN)/python" -m pip show --quiet torch 2>/dev/null || $(PIP) "$(TORCH)"
 	touch $@
 
 $(VENV)/.streamfmt-base: pyproject.toml $(VENV)/.streamfmt-torch
+	$(if $(USE_UV),$(PIP) uv)
 	$(INSTALL) -e .
 	touch $@
 
-# uv is two minutes faster, but ignores pip's settings, so pip takes over if it fails.
 # moto needs the boto3 of s3fs's botocore. Left to itself, pip spends minutes on trying every later one.
-$(VENV)/.streamfmt-dev: pyproject.toml $(VENV)/.streamfmt-torch
-	$(INSTALL) uv && "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" -e ".[dev]" || { \
-		$(INSTALL) -e . && \
-		$(INSTALL) -e ".[dev]" "boto3==$$("$(BIN)/python" -c 'import botocore; print(botocore.__version__)')"; }
+$(VENV)/.streamfmt-dev: $(VENV)/.streamfmt-base
+	$(INSTALL) -e ".[dev]" "boto3==$$("$(BIN)/python" -c 'import botocore; print(botocore.__version__)')"
 	touch $@
