@@ -56,7 +56,7 @@ class PackedRows:
 
     noun = "Packed sequence"
 
-    def __init__(self, reader: Reader, firsts: Ints, sizes: Ints, packing: Packing) -> None:
+    def __init__(self, reader: Reader, firsts: Ints, sizes: NDArray[np.integer], packing: Packing) -> None:
         """Of each block, `sizes` documents from `firsts` on are packed."""
         self.reader, self.packing, seq_len = reader, packing, packing.seq_len
         self._name, self._key = next(iter(packing.keys.items()))
@@ -146,7 +146,7 @@ class PackedRows:
             columns[name][filled] = data
         return _Sequences({**columns, POSITIONS: positions * filled, MASK: filled.astype(dtypes[MASK])})
 
-    def _count(self, firsts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
+    def _count(self, firsts: Ints, sizes: NDArray[np.integer]) -> tuple[Ints, Ints]:
         """Return each block's tokens before its run of documents, and in it."""
         contents = self.reader.contents
         counts = np.where(sizes > 0, contents.elements.get(self._key, 0), 0).astype(np.int64)

@@ -34,7 +34,7 @@ class Layout:
     def __init__(self, sizes: NDArray[np.integer], arrangement: NDArray[np.integer] | None = None) -> None:
         # An index's own table of int32 is not copied, which spares a large dataset 8 bytes a block.
         narrow = np.asarray(sizes).dtype == np.int32
-        self.sizes: Ints = np.asarray(sizes, None if narrow else np.int64)
+        self.sizes: NDArray[np.integer] = np.asarray(sizes, None if narrow else np.int64)
         self.arrangement = None if arrangement is None else np.asarray(arrangement, np.int64)
         self.length = int(self.sizes.sum())
 

@@ -20,7 +20,7 @@ class Line:
     `bounds` holds the sample at which each lane starts, and then the number of samples.
     """
 
-    def __init__(self, sizes: Ints, bounds: Ints, key: int) -> None:
+    def __init__(self, sizes: NDArray[np.integer], bounds: Ints, key: int) -> None:
         self.sizes, self.bounds = sizes, bounds
         # This and `Routes.blocks` are most of what a plan holds, so their entries are narrow.
         blocks: Blocks = np.flatnonzero(sizes).astype(np.uint32)
@@ -111,7 +111,7 @@ class Routes:
         return span, codes[order], (self.edges[:-1] - origins)[order]
 
 
-def _ends(sizes: Ints, blocks: Blocks) -> Ints:
+def _ends(sizes: NDArray[np.integer], blocks: Blocks) -> Ints:
     """Return the samples up to the end of each block in a row of blocks."""
     ends = sizes[blocks].astype(np.int64, copy=False)
     np.cumsum(ends, out=ends)
