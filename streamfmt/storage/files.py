@@ -60,7 +60,10 @@ def write_parts(descriptor: int, parts: Sequence[bytes | memoryview], start: int
     """Write the parts one after another, without joining them."""
     left = list(filter(len, parts))
     while left:
-        written = os.pwritev(descriptor, left[:_MOST_PARTS], start)
+        if hasattr(os, "pwritev"):
+            written = os.pwritev(descriptor, left[:_MOST_PARTS], start)
+        else:
+            written = os.pwrite(descriptor, left[0], start)
         start += written
         left = split_parts(left, written)[1]
 

@@ -55,7 +55,10 @@ class Pipeline:
             self._end_pilot(more=True)
 
     def end_chunk(self, *, more: bool) -> None:
-        """Let the next row begin a chunk. `more` says whether the dataset will get further rows."""
+        """Let the next row begin a chunk. `more` says whether the dataset will get further rows.
+
+        The bytes of the rows so far are never read again.
+        """
         if block := self.cutter.flush():
             self._pilot.append(block)
         self.cutter = self._settings.cutter()

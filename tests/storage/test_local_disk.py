@@ -85,7 +85,7 @@ def test_other_things_in_place_of_files_and_folders_are_errors(tmp_path):
         store.read("pipe", 0, 1)
 
 
-@pytest.mark.parametrize("lacking", [None, "O_TMPFILE", "link"])
+@pytest.mark.parametrize("lacking", [None, "O_TMPFILE", "pwritev", "link"])
 def test_a_draft_appears_whole_under_its_name_or_leaves_nothing(tmp_path, monkeypatch, lacking):
     if lacking == "link":
         monkeypatch.setattr(os, "link", failing(errno.ENOENT))
@@ -95,7 +95,7 @@ def test_a_draft_appears_whole_under_its_name_or_leaves_nothing(tmp_path, monkey
     store.write("chunks/a", b"old")
     kept, dropped = store.draft("chunks"), store.draft("chunks")
     for part in (b"123", b"", b"45"):
-        kept.add(part)
+        kept.add(part[:1], part[1:])
         dropped.add(part)
     assert (os.listdir(tmp_path / "chunks"), store.read("chunks/a")) == (["a"], b"old")
     kept.publish("chunks/a")

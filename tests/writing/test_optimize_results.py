@@ -124,6 +124,15 @@ def test_a_few_slow_inputs_use_every_worker(tmp_path):
     assert read(tmp_path / "data") == [0, 1, 2]
 
 
+def test_large_values_survive_the_reuse_of_the_memory_that_they_wait_in(place):
+    def noise(number):
+        rng = random.Random(number)
+        return {"id": number, "data": rng.randbytes(rng.choice([0, 9, 70_000, 400_000]))}
+
+    run(noise, range(600), place, 2, chunk_bytes="3MiB")
+    assert read(place) == list(map(noise, range(600)))
+
+
 def test_rows_of_any_size_pass_between_workers(tmp_path):
     def images(count):
         return (np.full(1 << 20, k, np.uint8) for k in range(count))

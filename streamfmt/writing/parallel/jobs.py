@@ -52,7 +52,7 @@ class Context:
     at_hand: MutableSequence[int] = field(default_factory=lambda: [0])
     #: Returns an empty sheet for a task's rows.
     new_sheet: Callable[[], Sheet] = Sheet
-    #: Called when a job has read its payloads, and has only its uploads left to wait for.
+    #: Called when a job has only its uploads left. Its payloads may then be overwritten.
     on_idle: Callable[[], object] = lambda: None
 
     @contextlib.contextmanager
@@ -272,7 +272,7 @@ class _Rows:
         if large and self.pipeline is None:
             self._compressor = _own(self._shared)
             self.pipeline = self.stack.enter_context(self._context.pipeline(self._compressor))
-            packed = self.payload[self._packed_before :]
+            packed = memoryview(bytes(self.payload[self._packed_before :]))  # it outlives its place
             self.payload.truncate(self._packed_before)
             for run in unpack_rows(packed):
                 self.pipeline.extend(run)

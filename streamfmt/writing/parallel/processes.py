@@ -77,8 +77,9 @@ class ProcessCrew(Crew):
 
     def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         future: Future[Any] = Future()
-        self._jobs.put(_Queued(future, pack_call(job, argument), list(payloads)))
-        self._unfinished += 1
+        queued = _Queued(future, pack_call(job, argument), list(payloads))
+        self._unfinished += 1  # first, so that an interruption cannot hide a running job from `close`
+        self._jobs.put(queued)
         return future
 
     def collect(self, future: Future[Any]) -> tuple[Any, Any]:
