@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -79,6 +80,10 @@ def measure(cells: list[Cell], bench: Bench, results: Results, save: Callable[[]
     """Run whatever the cells still lack, and call `save` after each."""
     for number, cell in enumerate(cells, 1):
         print(f"{cell.row}/{cell.workload} ({number} of {len(cells)})", file=sys.stderr)
+        if cell.cases[0].task in ("write", "optimize"):
+            # These runs are long, so the libraries take turns, and a machine's drift falls on all alike.
+            for runs, group in itertools.product(range(1, results.runs), cell.groups):
+                race(group, results, bench.run, runs)
         for group in cell.groups:
             if cell.row == "size":
                 for case in group:

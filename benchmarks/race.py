@@ -26,12 +26,14 @@ def _promise(case: Case, results: Results) -> float:
     return standing.rate * (1 if standing.whole_runs else DOUBT_AFTER_TRIAL)
 
 
-def race(cases: list[Case], results: Results, run: Callable[[Case, float | None], Figures]) -> None:
-    """Add runs to `results` until the fastest of the cases is known. `run` takes a case and a time cap."""
+def race(
+    cases: list[Case], results: Results, run: Callable[[Case, float | None], Figures], runs: int | None = None
+) -> None:
+    """Add runs to `results` until the fastest case has `runs`, or all. `run` takes a case and a time cap."""
     while alive := [case for case in cases if not results.failed(case)]:
         case = max(alive, key=lambda one: _promise(one, results))
         standing = results.standing(case)
-        if standing and standing.whole_runs >= results.runs:
+        if standing and standing.whole_runs >= (runs or results.runs):
             return
         trial = standing is None and case.library != OURS and len(alive) > 1
         results.add(case, run(case, TRIAL_SECONDS if trial else None))

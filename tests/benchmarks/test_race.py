@@ -1,6 +1,7 @@
 """The search for the fastest setting spares the slow ones, and never compares an estimate."""
 
 from benchmarks.cases import Case
+from benchmarks.programme import Cell, measure
 from benchmarks.race import race
 from benchmarks.results import Results
 
@@ -56,3 +57,15 @@ def test_saved_runs_are_continued(tmp_path):
     resumed.runs = 3
     assert run_race({peer("only"): 7}, resumed) == [3]
     assert [run["rate"] for run in resumed.cases[peer("only").key]] == [5, 7, 7]
+
+
+def test_libraries_that_write_take_turns():
+    class Bench:
+        def run(self, case, cap):
+            order.append(case.library)
+            return {"rate": 1.0, "whole": True}
+
+    order, libraries = [], ["streamfmt", "litdata"]
+    cell = Cell("write", "text", [[Case(name, "write", "text", "zstd")] for name in libraries])
+    measure([cell], Bench(), Results(scale=1, runs=3), lambda: None)
+    assert order == 3 * libraries
