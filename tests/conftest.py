@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Every server is real, and listens on loopback only."""
 
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import streamfmt as sf
 from streamfmt.format import codecs
 from tests.support.proxy import Proxy
 from tests.support.servers import KEY, SECRET, HttpServer, Place, S3Server, free_port
@@ -72,6 +74,20 @@ def no_codecs():
     yield
     codecs.BY_NAME.clear()
     codecs.BY_CLASS.clear()
+
+
+@pytest.fixture(scope="session")
+def tiny_chunks(tmp_path_factory):
+    """A dataset of the numbers below 10,000, two to a chunk. Being slow to write, it is shared."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tiny-chunks"
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "index.json").exists():
+            with sf.Writer(folder, chunk_size=2) as writer:
+                for number in range(10_000):
+                    writer.write(number)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -41,8 +41,8 @@ def test_f2_the_length_is_the_number_of_batches_on_every_rank(tmp_path):
     assert sorted(number for result in results for number in flat(result["batches"])) == list(range(800))
 
 
-def test_f3_a_tiny_source_leaves_every_batch_full(tmp_path):
-    sources = [numbers(tmp_path, 10, -10, chunk_size=2), numbers(tmp_path, 10_000, chunk_size=2)]
+def test_f3_a_tiny_source_leaves_every_batch_full(tmp_path, tiny_chunks):
+    sources = [numbers(tmp_path, 10, -10, chunk_size=2), sf.StreamingDataset(tiny_chunks)]
     mixture = sf.CombinedStreamingDataset(sources, weights=[0.01, 0.99])
     loader = sf.StreamingDataLoader(
         mixture, batch_size=100, shuffle=True, drop_last=True, num_workers=3, persistent_workers=True

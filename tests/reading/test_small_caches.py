@@ -179,10 +179,8 @@ def read_with_few_descriptors(url):
     assert sorted(torch.cat(list(loader)).tolist()) == list(range(10_000))
 
 
-def test_thousands_of_open_chunks_need_few_descriptors(http_server):
-    with sf.Writer(http_server.root / "set", chunk_size=2) as writer:
-        for number in range(10_000):
-            writer.write(number)
+def test_thousands_of_open_chunks_need_few_descriptors(http_server, tiny_chunks):
+    shutil.copytree(tiny_chunks, http_server.root / "set", copy_function=os.link)
     # Not a fork, which would begin with this process's descriptors.
     context = multiprocessing.get_context("spawn")
     process = context.Process(target=read_with_few_descriptors, args=(f"{http_server.url}/set",))
