@@ -10,18 +10,24 @@ from spec.vectors.tools.valid import phrases
 from streamfmt.errors import CorruptDataError, FormatVersionError
 
 
+def replace(path, data):
+    """Put a new file there. Truncating the old one would kill a reader's thread that still has it mapped."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
+
+
 def spoil(folder, path, changes, samples):
     """Read the dataset with each of these contents in the file, and return how many went unnoticed."""
     sound, unnoticed = path.read_bytes(), 0
     for changed in changes:
-        path.write_bytes(changed)
+        replace(path, changed)
         try:
             read = sf.StreamingDataset(folder, version=1 if "versions" in path.parts else None)
             assert read.__getitems__(range(len(read))) == samples
             unnoticed += 1
         except (CorruptDataError, FormatVersionError) as error:
             assert str(path) in str(error)
-    path.write_bytes(sound)
+    replace(path, sound)
     return unnoticed
 
 
@@ -60,7 +66,7 @@ def test_damage_to_a_mapped_block_is_noticed_in_batches_and_in_packed_sequences(
     [chunk] = folder.glob("chunks/*")
     data = chunk.read_bytes()
     for changed in changes_of(data, rng.integers(0, len(data), 6).tolist(), random.Random(0)):
-        chunk.write_bytes(changed)
+        replace(chunk, changed)
         for view in (lambda dataset: dataset, lambda dataset: dataset.pack(1000)):
             with pytest.raises(CorruptDataError, match=chunk.name):
                 list(sf.StreamingDataLoader(view(sf.StreamingDataset(folder)), batch_size=40))
@@ -69,6 +75,6 @@ def test_damage_to_a_mapped_block_is_noticed_in_batches_and_in_packed_sequences(
 def test_sound_frames_in_each_other_s_places_are_noticed(store):
     folder = store([b"a" * 200, b"b" * 200], compression=None)
     [chunk] = folder.glob("chunks/*")
-    chunk.write_bytes(chunk.read_bytes()[:-400] + b"b" * 200 + b"a" * 200)
+    replace(chunk, chunk.read_bytes()[:-400] + b"b" * 200 + b"a" * 200)
     with pytest.raises(CorruptDataError, match=f"{chunk.name}.*checksum mismatch.*streamfmt verify"):
         sf.StreamingDataset(folder)[0]
