@@ -7,13 +7,13 @@ downloading that file, and the others that it reserved with it.
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import os
 import weakref
 from dataclasses import dataclass
 
 from streamfmt.errors import CorruptDataError
+from streamfmt.storage.files import write_parts
 from streamfmt.storage.locks import Handle
 from streamfmt.storage.maps import Bytes, map_file
 
@@ -48,12 +48,7 @@ def fill(file: Handle, path: str, data: Bytes) -> Bytes | None:
     """Write a reserved file and return its pinned map, unless the reservation was lost meanwhile."""
     if os.fstat(file.fd).st_size != data.size - 1:
         return None
-    written = 0
-    while written < data.size:
-        count = os.pwrite(file.fd, data[written:].data, written)
-        if count == 0:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        written += count
+    write_parts(file.fd, [data.data], 0)
     # This also ends the claim, if the file carries one.
     return _map(file, path, data.size) if file.lock(fcntl.LOCK_SH) else None
 

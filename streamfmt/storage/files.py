@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import resource
 import weakref
@@ -64,6 +65,8 @@ def write_parts(descriptor: int, parts: Sequence[bytes | memoryview], start: int
             written = os.pwritev(descriptor, left[:_MOST_PARTS], start)
         else:
             written = os.pwrite(descriptor, left[0], start)
+        if written == 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         start += written
         left = split_parts(left, written)[1]
 

@@ -200,7 +200,7 @@ def test_a_link_in_place_of_the_folder_is_not_followed(cache, tmp_path):
 @pytest.mark.parametrize(
     ("module", "call", "code"),
     [
-        (os, "pwrite", errno.ENOSPC),
+        (os, "pwritev", errno.ENOSPC),
         (os, "ftruncate", errno.EDQUOT),
         (os, "mkdir", errno.EROFS),
         (fcntl, "flock", errno.ENOLCK),
