@@ -144,7 +144,7 @@ def command(
     """
     if len(places) < 2:
         raise click.UsageError("Give what to convert, and then the folder or URL to write the dataset to.")
-    from streamfmt.sources.convert import convert
+    from streamfmt.converting.convert import convert
     from streamfmt.storage.location import redact
 
     *sources, destination = places

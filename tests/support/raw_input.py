@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from PIL import Image
 
 from streamfmt.sources.files import Files
-from streamfmt.sources.formats import choose_reader
+from streamfmt.sources.layouts.choose import choose_reader
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.parts import Parts, records
 from streamfmt.sources.reader import Bad, Context

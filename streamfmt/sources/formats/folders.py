@@ -10,10 +10,10 @@ from streamfmt.errors import InputError
 from streamfmt.format.limits import MAX_SAMPLE_BYTES
 from streamfmt.sources import media
 from streamfmt.sources.compressed import open_content
-from streamfmt.sources.encodings import UNDECODABLE
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.passages import open_text, too_large
 from streamfmt.sources.reader import AmbiguousInputError, Context, Reader, Records
+from streamfmt.sources.text.encodings import UNDECODABLE
+from streamfmt.sources.text.passages import open_text, too_large
 
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 

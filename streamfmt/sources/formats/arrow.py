@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamfmt.errors import InputError, StorageError
-from streamfmt.sources import arrow_values
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile
+from streamfmt.sources.formats import arrow_values
 from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Piece, Reader, Records
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")

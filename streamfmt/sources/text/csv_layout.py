@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from streamfmt.errors import InputError, OptionError
 from streamfmt.format.limits import MAX_COLUMNS
-from streamfmt.sources.csv_cells import is_number
 from streamfmt.sources.options import ReadOptions
-from streamfmt.sources.passages import after_last_line
 from streamfmt.sources.reader import AmbiguousInputError, Bad
+from streamfmt.sources.text.csv_cells import is_number
+from streamfmt.sources.text.passages import after_last_line
 
 _SAMPLE_ROWS = 200
 _DELIMITERS = ",;\t|"

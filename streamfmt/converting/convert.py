@@ -9,17 +9,17 @@ from typing import Any
 
 import xxhash
 
+from streamfmt.converting import destination, tokens
+from streamfmt.converting.first_pass import ParallelMap
+from streamfmt.converting.samples import SampleMaker
 from streamfmt.errors import InputError, OptionError
 from streamfmt.reading import catalog
-from streamfmt.sources import destination, tokens
-from streamfmt.sources.encodings import check_encoding
 from streamfmt.sources.files import Files, SourceFile
-from streamfmt.sources.formats import choose_reader
+from streamfmt.sources.layouts.choose import choose_reader
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.parts import Parts
 from streamfmt.sources.reader import Context, Reader
-from streamfmt.sources.samples import SampleMaker
-from streamfmt.sources.survey import ParallelMap
+from streamfmt.sources.text.encodings import check_encoding
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination

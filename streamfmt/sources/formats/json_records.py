@@ -8,11 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from streamfmt.options import suggest
-from streamfmt.sources import json_values
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.names import suffix
-from streamfmt.sources.passages import Boundary, Passage, after_last_line, count_lines, open_text, too_large
 from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Reader, Records
+from streamfmt.sources.text import json_values
+from streamfmt.sources.text.passages import (
+    Boundary,
+    Passage,
+    after_last_line,
+    count_lines,
+    open_text,
+    too_large,
+)
 
 _Piece = tuple[str, Passage]  # the file's layout, and some of its records
 

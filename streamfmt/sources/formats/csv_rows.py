@@ -11,14 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamfmt.errors import InputError
-from streamfmt.sources import csv_types
-from streamfmt.sources.csv_cells import parser
-from streamfmt.sources.csv_layout import Layout, find_layout
-from streamfmt.sources.csv_types import Census
-from streamfmt.sources.encodings import UNDECODABLE
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.names import suffix
-from streamfmt.sources.passages import Passage, open_text
 from streamfmt.sources.reader import (
     PIECE_BYTES,
     AmbiguousInputError,
@@ -29,6 +23,12 @@ from streamfmt.sources.reader import (
     no_column,
 )
 from streamfmt.sources.survey import survey
+from streamfmt.sources.text import csv_types
+from streamfmt.sources.text.csv_cells import parser
+from streamfmt.sources.text.csv_layout import Layout, find_layout
+from streamfmt.sources.text.csv_types import Census
+from streamfmt.sources.text.encodings import UNDECODABLE
+from streamfmt.sources.text.passages import Passage, open_text
 
 _Piece = tuple[Layout, Passage]
 

@@ -6,10 +6,10 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from streamfmt.sources.encodings import UNDECODABLE
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.passages import Passage, after_last_line, open_text, too_large
 from streamfmt.sources.reader import Bad, Reader, Records
+from streamfmt.sources.text.encodings import UNDECODABLE
+from streamfmt.sources.text.passages import Passage, after_last_line, open_text, too_large
 
 _THROUGH_LAST_BLANK_LINE = re.compile(rb"(?s:.*)(?:\n|\r(?!\n))[ \t\f\v]*(?:\r?\n|\r(?=[^\n]))")
 

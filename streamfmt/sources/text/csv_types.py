@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from streamfmt.sources.csv_cells import look
 from streamfmt.sources.reader import AmbiguousInputError
+from streamfmt.sources.text.csv_cells import look
 
 # Most columns of numbers are recognised in one pass, without a call for each cell.
 _UNIFORM = {

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
+from streamfmt.converting import tokens
 from streamfmt.errors import InputError, UnsupportedValueError
 from streamfmt.options import suggest
-from streamfmt.sources import tokens
 from streamfmt.sources.parts import Part, Parts, records
 from streamfmt.sources.reader import Bad, Reader, no_column
 from streamfmt.writing.skipped import Skipped

@@ -9,9 +9,10 @@ from typing import IO, Any, Self
 
 from streamfmt.errors import InputError
 from streamfmt.format.limits import MAX_SAMPLE_BYTES
-from streamfmt.sources import compressed, json_values, media, names
+from streamfmt.sources import compressed, media, names
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.reader import PIECE_BYTES, Bad, Reader, Records
+from streamfmt.sources.text import json_values
 
 _Sample = tuple[int, str, list[tuple[str, bytes]]]  # its number, its key, and its fields
 

@@ -11,9 +11,9 @@ from typing import IO
 from streamfmt.errors import InputError
 from streamfmt.options import format_size
 from streamfmt.sources.compressed import open_content
-from streamfmt.sources.encodings import Transcoder
 from streamfmt.sources.files import SourceFile, Span
 from streamfmt.sources.reader import PIECE_BYTES, Context
+from streamfmt.sources.text.encodings import Transcoder
 
 #: Given bytes that start with a record, returns where their last whole record ends, or 0.
 Boundary = Callable[[bytes], int]

@@ -10,16 +10,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from streamfmt.errors import InputError, OptionError, import_extra
-from streamfmt.sources import folders, mds, names
+from streamfmt.sources import names
 from streamfmt.sources.compressed import open_content
-from streamfmt.sources.csv_rows import CsvReader
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.json_records import JsonReader
-from streamfmt.sources.npy import NpyReader
+from streamfmt.sources.formats import folders, mds
+from streamfmt.sources.formats.csv_rows import CsvReader
+from streamfmt.sources.formats.json_records import JsonReader
+from streamfmt.sources.formats.npy import NpyReader
+from streamfmt.sources.formats.plain_text import TextReader
+from streamfmt.sources.formats.webdataset import WebDatasetReader
 from streamfmt.sources.options import FORMATS, ReadOptions
-from streamfmt.sources.plain_text import TextReader
 from streamfmt.sources.reader import AmbiguousInputError, Context, Reader
-from streamfmt.sources.webdataset import WebDatasetReader
 
 _READERS: dict[str, type[Reader[Any]]] = {
     "json": JsonReader,
@@ -164,7 +165,7 @@ def _reader_class(kind: str, options: ReadOptions) -> type[Reader[Any]]:
     if kind in _READERS:
         return _READERS[kind]
     import_extra("pyarrow.parquet", "arrow", f"Reading {kind.title()}")
-    from streamfmt.sources import arrow
+    from streamfmt.sources.formats import arrow
 
     return arrow.ParquetReader if kind == "parquet" else arrow.ArrowReader
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from streamfmt.format.limits import MAX_NESTING
-from streamfmt.sources.encodings import UNDECODABLE
 from streamfmt.sources.reader import PIECE_BYTES, Bad
+from streamfmt.sources.text.encodings import UNDECODABLE
 
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limit."
 # A mark also starts a line where files were joined with `cat`.

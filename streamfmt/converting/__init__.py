@@ -1,0 +1,1 @@
+"""`streamfmt convert`: writes the samples of raw input to a dataset."""
