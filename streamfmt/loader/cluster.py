@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 import torch.distributed
 
 from streamfmt.errors import OptionError
 from streamfmt.options import check_int
 from streamfmt.order.steps import Cluster
+
+_SET = "set RANK=${} and WORLD_SIZE=${} in each"
+_GIVE_XLA = "give rank=torch_xla.runtime.global_ordinal() and world_size=torch_xla.runtime.world_size()"
+# Launchers that set no RANK, innermost first, with the variable that counts their processes. It does not
+# shard: the processes may as well be the separate runs of a sweep.
+_OTHER_LAUNCHERS = (
+    ("XLA", "PJRT_LOCAL_PROCESS_COUNT", _GIVE_XLA),
+    ("XLA", "XRT_SHARD_WORLD_SIZE", _GIVE_XLA),
+    ("mpirun", "OMPI_COMM_WORLD_SIZE", _SET.format("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")),
+    ("mpirun", "MV2_COMM_WORLD_SIZE", _SET.format("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE")),
+    ("mpirun", "PMI_SIZE", _SET.format("PMI_RANK", "PMI_SIZE")),
+    ("srun", "SLURM_STEP_NUM_TASKS", _SET.format("SLURM_PROCID", "SLURM_NTASKS")),
+    ("srun", "SLURM_NTASKS", _SET.format("SLURM_PROCID", "SLURM_NTASKS")),
+)
 
 
 def check_place(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
@@ -26,17 +41,32 @@ def check_place(rank: int | None, world_size: int | None) -> tuple[int, int] | N
 
 def find_cluster(given: tuple[int, int] | None, ranks_per_node: int | None) -> Cluster:
     """Return the place that was given, else torch.distributed's, else the environment's."""
-    rank, world_size = given or _launched()
+    rank, world_size = given or _launched() or (0, 1)
     return Cluster(rank, world_size, ranks_per_node or _node_size(rank, world_size, given is not None))
 
 
-def _launched() -> tuple[int, int]:
+def launcher_advice(given: tuple[int, int] | None) -> Iterator[str]:
+    """Yield a warning if a launcher has started several processes, and none of them knows its rank."""
+    if given or _launched():
+        return
+    for launcher, variable, fix in _OTHER_LAUNCHERS:
+        if (count := os.environ.get(variable, "")).isdecimal():
+            if int(count) > 1:
+                yield (
+                    f"This is one of {count} processes of {launcher} ({variable}), but it has no rank, so "
+                    f"each of them reads every sample. To share the samples out, {fix}, or call "
+                    "torch.distributed.init_process_group first. To read them all, give world_size=1."
+                )
+            return
+
+
+def _launched() -> tuple[int, int] | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
     # Lightning sets WORLD_SIZE alone until its process group starts.
     if rank is None or world_size is None:
-        return 0, 1
+        return None
     if not 0 <= rank < world_size:
         raise OptionError(
             f"The environment has RANK={rank} and WORLD_SIZE={world_size}. Correct or unset them."
@@ -45,15 +75,18 @@ def _launched() -> tuple[int, int]:
 
 
 def _node_size(rank: int, world_size: int, given: bool) -> int:
-    """Return how many consecutive ranks share this node, or 1 unless all of them are sure to agree."""
-    size = _variable("LOCAL_WORLD_SIZE") or 1
-    # torchrun and DeepSpeed allow nodes of different sizes, and their ranks need not be the ones given.
-    uneven = "GROUP_RANK" in os.environ or "CROSS_RANK" in os.environ
-    if uneven and given:
-        return world_size if size == _variable("WORLD_SIZE") else 1
-    if size < 1 or world_size % size or (uneven and rank % size != _variable("LOCAL_RANK")):
+    """Return how many consecutive ranks deal as one node, or 1 unless all of them are sure to agree."""
+    size = _variable("LOCAL_WORLD_SIZE") or 0
+    if size < 1:
         return 1
-    return size
+    if size == (_variable("WORLD_SIZE") if given else world_size):  # the whole job is on this node
+        return world_size
+    # Only torchrun and DeepSpeed promise consecutive ranks on a node, and only in their own numbering. Their
+    # nodes may differ in size, but the ranks of one that starts at a multiple of its size all see that.
+    consecutive = not given and ("GROUP_RANK" in os.environ or "CROSS_RANK" in os.environ)
+    if consecutive and world_size % size == 0 and rank % size == _variable("LOCAL_RANK"):
+        return size
+    return 1
 
 
 def _variable(name: str) -> int | None:

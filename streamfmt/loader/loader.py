@@ -15,7 +15,7 @@ from streamfmt.keywords import explain_keywords
 from streamfmt.lazy import cached_property
 from streamfmt.loader import state
 from streamfmt.loader.batches import Batching, Builder
-from streamfmt.loader.cluster import check_place, find_cluster
+from streamfmt.loader.cluster import check_place, find_cluster, launcher_advice
 from streamfmt.loader.passes import Pass, Progress
 from streamfmt.loader.plan import Plan, Span
 from streamfmt.loader.state import Place, Shuffling
@@ -230,7 +230,7 @@ class StreamingDataLoader:
         steps = self._steps()
         if not self._advised:
             self._advised = True
-            for advice in _advice(steps):
+            for advice in (*launcher_advice(self._given_place), *_advice(steps)):
                 warnings.warn(advice, StreamfmtWarning, stacklevel=3)
         return steps
 

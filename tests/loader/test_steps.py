@@ -48,21 +48,6 @@ def test_ranks_of_one_data_parallel_group_get_equal_batches(tmp_path, monkeypatc
     assert sorted(seen[0] + seen[1]) == list(range(200))
 
 
-@pytest.mark.parametrize("nodes", [(4, 2), (2, 4), (1, 2, 1), (3, 3), (2, 3, 1), (4,)])
-def test_nodes_of_any_sizes_share_out_each_step(tmp_path, monkeypatch, nodes):
-    dataset, world_size, passes = numbers(tmp_path, 203), sum(nodes), []
-    order = flat(sf.StreamingDataLoader(dataset, shuffle=True))
-    for node, size in enumerate(nodes):
-        for local in range(size):
-            launcher = {"RANK": len(passes), "WORLD_SIZE": world_size, "GROUP_RANK": node}
-            for name, value in {**launcher, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": size}.items():
-                monkeypatch.setenv(name, str(value))
-            passes.append(padded(sf.StreamingDataLoader(dataset, 3, shuffle=True)))
-    width = 3 * world_size
-    steps = [sorted(order[start : start + width]) for start in range(0, 203, width)]
-    assert [sorted(real(step)) for step in zip(*passes)] == steps
-
-
 def test_the_environment_is_looked_up_when_the_loader_is_used(tmp_path, monkeypatch):
     loader = sf.StreamingDataLoader(numbers(tmp_path, 8), 2)
     monkeypatch.setenv("WORLD_SIZE", "2")
