@@ -8,7 +8,14 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from streamfmt.errors import ExistsError, FormatVersionError, StorageError, StreamfmtWarning
+from streamfmt.errors import (
+    AccessError,
+    ExistsError,
+    FormatVersionError,
+    NotFoundError,
+    StorageError,
+    StreamfmtWarning,
+)
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, pack_index, parse_root, version_path
 from streamfmt.reading import catalog
@@ -70,10 +77,21 @@ def commit(
         data, table = pack_index(whole, version, described, created, token)
         root = parse_root(data)
         store.write(root.table_path, table)
-        if store.create(version_path(version), data):
+        if store.create(version_path(version), data) or _is_ours(store, root):
             _announce(store, data)
             return root
         lost = version
+
+
+def _is_ours(store: Store, root: Root) -> bool:
+    """Tell whether the version that a commit collided with is its own.
+
+    A store may keep a file and still answer with an error, and any layer below may then have tried again.
+    """
+    try:
+        return catalog.read_root(store, version_path(root.version)).commit == root.commit
+    except (NotFoundError, AccessError):
+        return False
 
 
 def _announce(store: Store, data: bytes) -> None:
