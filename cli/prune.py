@@ -45,8 +45,8 @@ Examples:
     default="7d",
     show_default=True,
     metavar="AGE",
-    help="Spare every file and version that is younger, such as 12h or 2w. "
-    "Give more than any running writer has been at work, and 0 only if none is running.",
+    help="Spare every file that is younger, and every version that was replaced since, such as 12h or 2w. "
+    "Give more than any running job has been at work, and 0 only if none is running.",
 )
 @click.option(
     "--keep-versions",
@@ -86,7 +86,7 @@ def command(
     if pruned.spared or pruned.spared_versions:
         click.echo(
             f"Spared {_describe(pruned.spared, pruned.spared_versions)}, which a writer of the last "
-            f"{older_than} may still need. If no writer is running, give --older-than 0."
+            f"{older_than}, or a reader, may still need. If none is running, give --older-than 0."
         )
 
 

@@ -50,12 +50,13 @@ def prune(store: Store, older_than: float, keep_versions: int | None = None, dry
         raise AccessError(f"{store.url} cannot be listed. Prune the folder or the bucket that it publishes.")
     roots = _read_roots(store, newest)
 
-    # A young root is spared too: a writer that lost the race for its number must still find it taken.
+    # A version's readers need it for a while after the next has replaced it. And a young root is spared,
+    # since a writer that lost the race for its number must still find it taken.
     surplus = list(roots)[:-keep_versions] if keep_versions else []
     dropped = []
-    for version in surplus:
-        entry = listed.get(version_path(version))
-        if entry is None or entry.mtime > cutoff:
+    for version, successor in zip(surplus, list(roots)[1:]):
+        entry, replacement = listed.get(version_path(version)), listed.get(version_path(successor))
+        if entry is None or replacement is None or max(entry.mtime, replacement.mtime) > cutoff:
             break
         dropped.append(entry)
     needed = _files_of(store, list(roots.values())[len(dropped) :])

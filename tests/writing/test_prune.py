@@ -167,9 +167,9 @@ def test_keep_versions_drops_older_ones_and_the_files_that_only_they_need(place)
     assert catalog.open_root(store_of(write(place, [], "append"))).version == 5
 
 
-def test_a_young_version_is_not_dropped(tmp_path):
-    age(write(tmp_path, [1]), days=8)
-    write(write(tmp_path, [2], "overwrite"), [3], "overwrite")
+def test_an_old_version_that_was_replaced_only_lately_is_not_dropped(tmp_path):
+    age(write(write(tmp_path, [1]), [2], "overwrite"), days=8)
+    write(tmp_path, [3], "overwrite")
     pruned = prune(Store(tmp_path), WEEK, keep_versions=1)
     assert (pruned.dropped_versions, pruned.spared_versions) == ([1], [2])
     assert read(tmp_path, 2) == [2]
