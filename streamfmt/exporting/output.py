@@ -7,6 +7,9 @@ import io
 import os
 import posixpath
 import secrets
+import signal
+import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -34,8 +37,9 @@ def open_output(
         raise AccessError(f"Could not write {location.url}: HTTP is read-only. Give a path or a bucket.")
     store = Store(url, options, retry_seconds)
     _check_vacant(store, overwrite)
-    draft = _TemporaryFile(location)
-    try:
+    with _exit_on_termination(), contextlib.ExitStack() as on_failure:
+        draft = _TemporaryFile(location)
+        on_failure.callback(draft.discard)
         with draft.failing_clearly():
             draft.open()
         file = io.BufferedWriter(draft, _BUFFER_BYTES)
@@ -44,9 +48,19 @@ def open_output(
         _check_vacant(store, overwrite)
         with draft.failing_clearly():
             draft.publish()
-    except BaseException:
-        draft.discard()
-        raise
+        on_failure.pop_all()
+
+
+@contextlib.contextmanager
+def _exit_on_termination() -> Iterator[None]:
+    """Turn the signals that would end this process on the spot into SystemExit, so that it cleans up."""
+    can_catch = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if can_catch and signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def _check_vacant(store: Store, overwrite: bool) -> None:
