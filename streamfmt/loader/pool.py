@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing.resource_tracker
+import multiprocessing.util
 import os
 import queue
 import signal
@@ -21,6 +23,8 @@ from streamfmt.loader.worker import GRACE_SECONDS, Job, Shipped, serve
 from streamfmt.shipping import Raised
 
 _TICK_SECONDS = 0.1
+# What multiprocessing reports of every child of a fork server that has died, as it does of SIGTERM.
+_FORKSERVER_GONE = 255
 
 # This process's ends of the connections. A worker learns that this process is dead when its connection
 # closes, so no fork may keep one open.
@@ -53,14 +57,18 @@ class _Link:
         self._threads: list[threading.Thread] = []
         self._closed = False
         self._connection, theirs = wire.connect()
-        _CONNECTIONS.add(self._connection)
+        # Nothing is ever sent on it. The kernel kills the worker when this end closes.
+        self._lifeline, their_lifeline = socket.socketpair()
+        _CONNECTIONS.update([self._connection, self._lifeline])
         shipped = Shipped(job, self.outbox.put)
-        self.process = context.Process(target=serve, args=(theirs, shipped, number), daemon=True)
+        arguments = (theirs, their_lifeline, shipped, number)
+        self.process = context.Process(target=serve, args=arguments, daemon=True)
         try:
-            with theirs:
+            with theirs, their_lifeline, _termination_blocked(context.get_start_method()):
                 self.process.start()
         except BaseException:
             self._connection.close()
+            self._lifeline.close()
             raise
 
     def start(self, unpack: Callable[[Parcel], object]) -> None:
@@ -88,6 +96,7 @@ class _Link:
 
     def join(self, deadline: float) -> None:
         self.process.join(max(0.0, deadline - time.monotonic()))
+        self._lifeline.close()
         self.process.kill()
         self.process.join()
         # A thread that is still inside torch when Python exits aborts the process.
@@ -132,7 +141,8 @@ class Pool:
 
     def __init__(self, context: Any, job: Job, prefetch: int, unpack: Callable[[Parcel], object]) -> None:
         self._links: list[_Link] = []
-        self.close = weakref.finalize(self, _end, self._links, os.getpid())
+        # At exit this runs before multiprocessing sends its children SIGTERM and waits for them, for ever.
+        self.close = multiprocessing.util.Finalize(self, _end, [self._links], exitpriority=0)
         try:
             for number in range(job.workers):
                 with _interrupt_deferred():
@@ -171,7 +181,7 @@ class Pool:
                 # A child of the worker's may keep the connection open. One more tick lets last words arrive.
                 if dead:
                     raise _death(worker, link.process) from None
-                dead = not link.process.is_alive()
+                dead = _has_ended(link.process)
                 if timeout and time.monotonic() - began > timeout:
                     raise stall(timeout, f"worker {worker} (pid {link.process.pid})") from None
                 continue
@@ -207,6 +217,31 @@ def _interrupt_deferred() -> Iterator[None]:
             handler(*pending[0])
 
 
+@contextlib.contextmanager
+def _termination_blocked(start_method: str) -> Iterator[None]:
+    """Have a worker that is started within this block hold SIGTERM back, until it is ready for it."""
+    if start_method == "forkserver":  # the server would hand the mask to all its children, not only ours
+        yield
+        return
+    if start_method == "spawn":
+        multiprocessing.resource_tracker.ensure_running()  # starting it unblocks the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _has_ended(process: Any) -> bool:
+    if process.exitcode != _FORKSERVER_GONE:
+        return process.exitcode is not None
+    try:
+        os.kill(process.pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
 def _death(worker: int, process: Any) -> WorkerError:
     process.join(GRACE_SECONDS)
     code = process.exitcode
@@ -222,10 +257,9 @@ def _death(worker: int, process: Any) -> WorkerError:
     )
 
 
-def _end(links: list[_Link], owner: int) -> None:
-    if os.getpid() == owner:
-        for link in links:
-            link.close()
-        deadline = time.monotonic() + GRACE_SECONDS
-        for link in links:
-            link.join(deadline)
+def _end(links: list[_Link]) -> None:
+    for link in links:
+        link.close()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for link in links:
+        link.join(deadline)

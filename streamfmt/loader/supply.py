@@ -122,7 +122,7 @@ class Supply:
 
     def _start(self, steps: Steps, place: Place, old: Feed | None) -> Feed:
         workers, seed = self._workers, self._batching.seed
-        unpack = _unpacker(workers.pin_memory)
+        unpack = _unpacker(workers.pin_memory, on_own_thread=workers.count > 0)
         plan = Plan(self._blend, steps, place, seed, max(1, workers.count), endless=workers.persistent)
         if not workers.count:
             if old is not None:
@@ -151,7 +151,7 @@ def _drop_inherited() -> None:
 os.register_at_fork(after_in_child=_drop_inherited)
 
 
-def _unpacker(pin_memory: bool) -> Callable[[Parcel], object]:
+def _unpacker(pin_memory: bool, on_own_thread: bool) -> Callable[[Parcel], object]:
     """Return what makes a parcel ready for the trainer, on any thread."""
     kind = "cuda"
     if pin_memory and hasattr(torch, "accelerator") and torch.accelerator.is_available():  # from torch 2.6
@@ -162,6 +162,8 @@ def _unpacker(pin_memory: bool) -> Callable[[Parcel], object]:
     device = getattr(torch, kind).current_device()
 
     def unpack(parcel: Parcel) -> None:
+        if on_own_thread:
+            torch.set_num_threads(1)  # for this thread, as in torch's own pinning thread
         # A new thread would otherwise start a context on device 0.
         with getattr(torch, kind).device(device):
             parcel.unpack(pin=True)

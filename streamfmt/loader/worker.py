@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import gc
 import os
 import queue
@@ -72,15 +73,13 @@ class Shipped:
         return Shipped, ()
 
 
-def serve(connection: socket.socket, shipped: Shipped, number: int) -> None:
+def serve(connection: socket.socket, lifeline: socket.socket, shipped: Shipped, number: int) -> None:
     """Answer (generation, span) messages with (generation, parcel or error), until the connection closes.
 
     A new generation means that the spans before it are no longer wanted.
     """
-    # Ctrl-C reaches the whole process group, and is the training process's to handle. So are its handlers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
+    _leave_signals_to_parent()
+    _die_with(lifeline)
     # Collecting what was inherited would copy its pages.
     gc.freeze()
     try:
@@ -95,6 +94,25 @@ def serve(connection: socket.socket, shipped: Shipped, number: int) -> None:
         worker.report(None, shipping.Raised(error))
     else:
         worker.work(job)
+
+
+def _leave_signals_to_parent() -> None:
+    """Outlast Ctrl-C and SIGTERM. They reach the whole process group, and the trainer may go on to save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # the programs that a transform runs would inherit SIG_IGN
+    signal.set_wakeup_fd(-1)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _die_with(lifeline: socket.socket) -> None:
+    """Have Linux kill this process when the other end closes, even if a transform holds the GIL.
+
+    PR_SET_PDEATHSIG would follow the thread that started the worker, or the fork server.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 class _Worker:

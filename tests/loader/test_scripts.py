@@ -76,6 +76,56 @@ def test_workers_end_when_the_training_process_is_killed(run):
             os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker ends on a thread of its own")
+def test_a_worker_that_holds_the_gil_ends_when_the_training_process_is_killed(run):
+    process = run("""
+        import ctypes
+
+        def hold_the_gil(_):
+            print(os.getpid(), flush=True)
+            ctypes.PyDLL(None).sleep(300)
+
+        dataset = sf.StreamingDataset("data", transform=hold_the_gil)
+        list(sf.StreamingDataLoader(dataset, num_workers=1, multiprocessing_context="fork"))
+    """)
+    worker = int(process.stdout.readline())
+    try:
+        process.kill()
+        wait_until(lambda: not running([worker]), 20)
+    finally:
+        for pid in running([worker]):
+            os.kill(pid, signal.SIGKILL)
+
+
+def test_workers_outlast_a_sigterm_that_the_training_process_handles(run):
+    process = run("""
+        import multiprocessing, signal
+
+        def slowly(number):
+            time.sleep(0.3 * (number == 50))
+            return number
+
+        def begin(way):
+            dataset = sf.StreamingDataset("data", transform=slowly)
+            options = {"num_workers": 1, "prefetch_factor": 1, "persistent_workers": True}
+            return sf.StreamingDataLoader(dataset, 10, multiprocessing_context=way, **options)
+
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload(["streamfmt.loader.loader"])
+            caught = []
+            signal.signal(signal.SIGTERM, lambda *_: caught.append(True))
+            loaders = [begin(way) for way in ("forkserver", "fork", "spawn")]
+            passes = [iter(loader) for loader in loaders]
+            next(passes[0]), next(passes[1])
+            threading.Timer(0.3, os.killpg, [0, signal.SIGTERM]).start()  # while the spawned worker imports
+            next(passes[2])
+            while not caught:
+                time.sleep(0.01)
+            print([len(list(rest)) for rest in passes], [len(list(loader)) for loader in loaders])
+    """)
+    assert (*process.communicate(), process.returncode) == ("[9, 9, 9] [10, 10, 10]\n", "", 0)
+
+
 def test_ctrl_c_interrupts_the_training_process_alone(run):
     process = run("""
         import signal

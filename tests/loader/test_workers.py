@@ -265,3 +265,27 @@ def test_pin_memory_pins_if_there_is_an_accelerator_and_else_does_nothing(tmp_pa
     assert flat(batch["id"] for batch in batches) == list(range(8))
     assert [batch["name"] for batch in batches] == [["a"] * 4] * 2
     assert all(batch["id"].is_pinned() == torch.cuda.is_available() for batch in batches)
+
+
+class Pinnable:
+    """A batch that becomes the number of cores that pinning it may use."""
+
+    def __init__(self, _):
+        pass
+
+    def pin_memory(self):
+        return torch.get_num_threads()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_thread_that_pins_uses_one_core_and_the_trainer_keeps_its_own(tmp_path, monkeypatch, workers):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)  # which selects no device
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        options = {"num_workers": workers, "collate_fn": Pinnable, "pin_memory": True}
+        assert set(sf.StreamingDataLoader(numbers(tmp_path, 8), 2, **options)) == {1 if workers else 3}
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
