@@ -25,6 +25,7 @@ import torch
 
 import streamfmt as sf
 from benchmarks.fuzz_mutation import mutate_bytes, mutate_tree
+from streamfmt.cache.cache import Cache
 from streamfmt.errors import SampleError, UnsupportedValueError
 from streamfmt.format import frames, index, messages, values
 from streamfmt.format.blocks import pack_header
@@ -32,7 +33,6 @@ from streamfmt.format.types import parse_type
 from streamfmt.reading.reader import Reader
 from streamfmt.reading.samples import Samples, Schema
 from streamfmt.reading.verify import verify
-from streamfmt.storage.cache import Cache
 from streamfmt.storage.store import Store
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)

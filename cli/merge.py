@@ -57,7 +57,7 @@ def command(
         raise click.UsageError(
             "Give the datasets to join, and then the folder or URL to write the result to."
         )
-    from streamfmt.reading.catalog import open_root
+    from streamfmt.catalog import open_root
     from streamfmt.storage.store import Store
     from streamfmt.writing.merge import merge
 

@@ -139,7 +139,8 @@ def _job(given: dict[str, Any]) -> Job:
     from streamfmt.order.order import Order
     from streamfmt.order.recipe import Recipe
     from streamfmt.reading.reader import Reader
-    from streamfmt.reading.sweep import in_parallel, open_stores
+    from streamfmt.storage.executors import in_parallel
+    from streamfmt.storage.opening import open_stores
 
     stores = open_stores(given["sources"], given["storage_options"], given["retry_seconds"])
     readers = in_parallel(lambda store: Reader(store, given["version"]), stores)

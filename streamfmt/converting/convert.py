@@ -9,11 +9,11 @@ from typing import Any
 
 import xxhash
 
+from streamfmt import catalog
 from streamfmt.converting import destination, tokens
 from streamfmt.converting.first_pass import ParallelMap
 from streamfmt.converting.samples import SampleMaker
 from streamfmt.errors import InputError, OptionError
-from streamfmt.reading import catalog
 from streamfmt.sources.files import Files, SourceFile
 from streamfmt.sources.layouts.choose import choose_reader
 from streamfmt.sources.options import ReadOptions

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamfmt.cache.cache import Cache
 from streamfmt.datasets.rows import Decode, Window
 from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import ColumnError, StreamfmtWarning, blame
@@ -23,7 +24,6 @@ from streamfmt.order.recipe import Recipe
 from streamfmt.reading.reader import Reader
 from streamfmt.reading.samples import Schema
 from streamfmt.reading.source import Outlook, Pending
-from streamfmt.storage.cache import Cache
 
 _SOURCE_NUMBER = ValueType("int")
 

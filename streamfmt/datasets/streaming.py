@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
 
+from streamfmt.cache.cache import Cache
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.filtering import matching
 from streamfmt.datasets.packing import pack
@@ -19,7 +20,6 @@ from streamfmt.errors import OptionError
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.options import check_callable
 from streamfmt.reading.reader import Reader
-from streamfmt.storage.cache import Cache
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 

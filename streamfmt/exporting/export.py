@@ -15,8 +15,8 @@ from streamfmt.errors import OptionError, import_extra
 from streamfmt.exporting.extract import Extract
 from streamfmt.exporting.json_lines import to_line
 from streamfmt.exporting.output import open_output
-from streamfmt.reading import sweep
 from streamfmt.storage.location import redact
+from streamfmt.storage.opening import open_stores
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 
 #: The names of the standard output.
@@ -51,7 +51,7 @@ def export(
     form, compression = _choose_format(destination, form)
     if form == "parquet":
         import_extra("pyarrow.parquet", "arrow", "Exporting Parquet")
-    source, target = sweep.open_stores([url, destination], storage_options, retry_seconds)
+    source, target = open_stores([url, destination], storage_options, retry_seconds)
     extract = Extract(source, version, columns)
     changes: dict[str | None, dict[str, None]] = {}
 

@@ -11,7 +11,7 @@ from streamfmt.errors import CorruptDataError
 from streamfmt.format import codecs
 from streamfmt.format.limits import MAX_NESTING
 from streamfmt.format.rows import Key
-from streamfmt.reading import sweep
+from streamfmt.progress import progress_bar
 from streamfmt.reading.reader import Reader
 from streamfmt.reading.samples import Schema
 from streamfmt.storage.store import Store
@@ -40,7 +40,7 @@ class Extract:
     ) -> Iterator[Any]:
         """Yield the first samples or all, with only `keys` if given. A `label` asks for a progress bar."""
         done = 0
-        with sweep.progress_bar(label, self.count, " samples") as bar:
+        with progress_bar(label, self.count, " samples") as bar:
             while True:
                 try:
                     for sample in itertools.islice(self.reader.scan(keys or self._chosen, stop), done, None):

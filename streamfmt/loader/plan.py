@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamfmt.cache.cache import Clock
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.pace import Pace
 from streamfmt.loader.state import Place
@@ -15,7 +16,6 @@ from streamfmt.order.permutation import Ints, derive
 from streamfmt.order.steps import Dealt, Steps
 from streamfmt.reading.cuts import ranges
 from streamfmt.reading.source import Outlook
-from streamfmt.storage.cache import Clock
 
 # Spans start at one step and grow by a factor, so that the first batch waits for little. On a local disk
 # it is mostly the number of spans that costs.

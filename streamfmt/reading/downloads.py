@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import NamedTuple, Self
 
+from streamfmt.cache.cache import NoRoom
 from streamfmt.reading.blocks import OpenBlock
 from streamfmt.reading.threads import Threads
 from streamfmt.storage import retry
-from streamfmt.storage.cache import NoRoom
 
 #: The most bytes of whole blocks that a process keeps in memory when the cache has no room for them.
 MEMORY_BYTES = 256 << 20

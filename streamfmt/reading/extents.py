@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from streamfmt import catalog
+from streamfmt.cache.cache import Wanted
 from streamfmt.errors import NotFoundError
 from streamfmt.format.blocks import Segment
 from streamfmt.format.contents import chunk_path
 from streamfmt.format.frames import START, STORED
-from streamfmt.reading import catalog
 from streamfmt.reading.blocks import OpenBlock, Table
 from streamfmt.reading.source import Source
-from streamfmt.storage.cache import Wanted
 from streamfmt.storage.store import Store
 
 _MOST_IN_A_REQUEST = 64

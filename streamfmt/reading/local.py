@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from streamfmt import catalog
 from streamfmt.errors import AccessError, CorruptDataError, StorageError
 from streamfmt.format.contents import chunk_path
 from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING
-from streamfmt.reading import catalog
 from streamfmt.reading.blocks import OpenBlock
 from streamfmt.reading.source import Pending, Request, Source, T
 from streamfmt.storage.files import OpenFile

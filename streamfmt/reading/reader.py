@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from streamfmt import catalog
+from streamfmt.cache.cache import Cache
 from streamfmt.errors import CorruptDataError, blame
 from streamfmt.format.columns import width_of
 from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.format.rows import Key
 from streamfmt.lazy import cached_property
-from streamfmt.reading import catalog
 from streamfmt.reading.blocks import OpenBlock
 from streamfmt.reading.cells import Cells, FixedCells, FramedCells, Values
 from streamfmt.reading.cuts import Choice, Ints, cut, take_fixed
@@ -20,7 +21,6 @@ from streamfmt.reading.local import LocalSource
 from streamfmt.reading.remote import RemoteSource
 from streamfmt.reading.samples import Samples, Schema
 from streamfmt.reading.source import Outlook, Pending, Request, Source
-from streamfmt.storage.cache import Cache
 from streamfmt.storage.store import Store
 
 #: Given a block and the numbers of the items that lie in it, returns the rows that those items need.

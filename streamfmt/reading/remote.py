@@ -11,17 +11,18 @@ from typing import Any, Generic
 
 import numpy as np
 
+from streamfmt import catalog
+from streamfmt.cache.cache import Cache, Check, Clock, Held, Wanted
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
 from streamfmt.format.blocks import Segment
 from streamfmt.format.contents import Contents
 from streamfmt.format.frames import START, STORED, Data
-from streamfmt.reading import catalog, downloads, extents
+from streamfmt.reading import downloads, extents
 from streamfmt.reading.blocks import OpenBlock, Table
 from streamfmt.reading.downloads import Task
 from streamfmt.reading.extents import Extent
 from streamfmt.reading.source import Pending, Request, Source, T
-from streamfmt.storage.cache import Cache, Check, Clock, Held, Wanted
 from streamfmt.storage.store import Store
 
 # Neighbouring blocks share a request up to this size.

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from streamfmt import catalog
+from streamfmt.cache.cache import Clock
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
 from streamfmt.format.blocks import Coding, Segment
 from streamfmt.format.contents import Contents, chunk_path
 from streamfmt.format.frames import Data
 from streamfmt.format.rows import Key
-from streamfmt.reading import catalog
 from streamfmt.reading.blocks import OpenBlock, Table
-from streamfmt.storage.cache import Clock
 from streamfmt.storage.files import OpenFile
 from streamfmt.storage.store import Store
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from streamfmt import catalog
 from streamfmt.errors import CorruptDataError, FormatVersionError, NotFoundError
 from streamfmt.format.columns import Column
 from streamfmt.format.index import version_path
 from streamfmt.format.rows import Key
-from streamfmt.reading import catalog, sweep
+from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.store import Store
 
 
@@ -17,7 +18,7 @@ def summarise_dataset(store: Store, version: int | None = None) -> dict[str, Any
     """Return a JSON-safe description of one version, and a list of all versions. No chunk is read."""
     root = catalog.open_root(store, version)
     contents = catalog.read_contents(store, root)
-    kept = sorted({root.version, *sweep.kept_versions(store, root.version)})
+    kept = sorted({root.version, *catalog.kept_versions(store, root.version)})
     return {
         "url": store.url,
         "version": root.version,
@@ -35,7 +36,7 @@ def summarise_dataset(store: Store, version: int | None = None) -> dict[str, Any
             for key, column in root.columns.items()
         ],
         "metadata": dict(root.metadata),
-        "versions": list(sweep.in_parallel(lambda number: _describe_version(store, number), kept)),
+        "versions": list(in_parallel(lambda number: _describe_version(store, number), kept)),
     }
 
 

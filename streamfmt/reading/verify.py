@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from streamfmt import catalog
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError, StorageError
 from streamfmt.format import frames, limits
 from streamfmt.format.blocks import Coding, parse_header
@@ -19,7 +20,8 @@ from streamfmt.format.contents import chunk_path, dictionary_path
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED
 from streamfmt.format.index import NEWEST_PATH, Root, parse_root, parse_table, version_path
 from streamfmt.options import check_int
-from streamfmt.reading import catalog, sweep
+from streamfmt.progress import progress_bar
+from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.store import Store
 
 _CHUNK_FILE = re.compile(r"chunks/[0-9a-f]{32}")
@@ -71,8 +73,8 @@ class _Check:
             self._add_listed_chunks()
         chunks = list(self._chunks.values())
         largest = max((chunk.size for chunk in chunks), default=1)
-        with sweep.progress_bar("Verifying", sum(chunk.size for chunk in chunks)) as bar:
-            for size in sweep.in_parallel(self._check_chunk, chunks, largest):
+        with progress_bar("Verifying", sum(chunk.size for chunk in chunks)) as bar:
+            for size in in_parallel(self._check_chunk, chunks, largest):
                 bar.update(size)
         found.versions = list(roots)
         if found.faults:
@@ -102,7 +104,7 @@ class _Check:
         """Return the root of each version to check, or None where it is lost."""
         faults, copies = self._found.faults, self._found.copies
         newest = self._read_root(NEWEST_PATH)
-        kept = sweep.kept_versions(self._store, newest.version if newest else only or 1)
+        kept = catalog.kept_versions(self._store, newest.version if newest else only or 1)
         if newest is None and not kept:
             catalog.open_root(self._store)  # it says why this is no dataset
         # Pruning drops the oldest versions, so a gap is a loss. index.json may lag, but is never ahead.
@@ -116,7 +118,7 @@ class _Check:
                     f'"streamfmt info {self._store.url}" lists the versions.'
                 )
             versions = [only]
-        roots = dict(zip(versions, sweep.in_parallel(self._read_version, versions)))
+        roots = dict(zip(versions, in_parallel(self._read_version, versions)))
         if newest is not None and newest.version in roots:
             name, root = version_path(newest.version), roots[newest.version]
             if root is None:
@@ -147,10 +149,10 @@ class _Check:
         for name, size in root.dictionaries.items():
             if (path := dictionary_path(name)) not in self._found.sizes:
                 with self._checking(path, size):
-                    self._decoders[name] = frames.Decoder(sweep.read_whole(self._store, path, size))
+                    self._decoders[name] = frames.Decoder(catalog.read_whole(self._store, path, size))
         contents = None
         with self._checking(root.table_path, root.table_size):
-            contents = parse_table(root, sweep.read_whole(self._store, root.table_path, root.table_size))
+            contents = parse_table(root, catalog.read_whole(self._store, root.table_path, root.table_size))
         if contents is None:
             self._blind = True
             return
@@ -171,7 +173,7 @@ class _Check:
 
     def _check_chunk(self, chunk: _Chunk) -> int:
         with self._checking(chunk.name, chunk.size):
-            data = memoryview(sweep.read_whole(self._store, chunk.name, chunk.size))
+            data = memoryview(catalog.read_whole(self._store, chunk.name, chunk.size))
             for number, record in enumerate(() if chunk.blocks is None else chunk.blocks):
                 block, data = data[: record["size"]], data[record["size"] :]
                 try:

@@ -15,8 +15,8 @@ from urllib.parse import unquote
 
 from streamfmt.errors import NotFoundError, OptionError
 from streamfmt.options import suggest
-from streamfmt.reading import sweep
 from streamfmt.storage.location import redact
+from streamfmt.storage.opening import is_on_web, web_options
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 
@@ -71,7 +71,7 @@ class Files:
         """`places` are all that the options were given for: the sources and the destination."""
         self._storage_options = storage_options
         self._retry_seconds = retry_seconds
-        self._web_options = sweep.web_options(filter(None, places), storage_options)
+        self._web_options = web_options(filter(None, places), storage_options)
         self._stores: dict[str, Store] = {}
 
     def find(self, sources: Sequence[str]) -> list[SourceFile]:
@@ -108,7 +108,7 @@ class Files:
 
     def _store(self, root: str) -> Store:
         if root not in self._stores:
-            options = self._web_options if sweep.is_on_web(root) else self._storage_options
+            options = self._web_options if is_on_web(root) else self._storage_options
             self._stores[root] = Store(root, options, self._retry_seconds)
         return self._stores[root]
 
@@ -124,7 +124,7 @@ class Files:
 
     def _find_remote(self, url: str) -> Iterator[SourceFile]:
         # What surrounds the path stays with the root: a signed query, or the other links of a chain.
-        web = sweep.is_on_web(url)
+        web = is_on_web(url)
         start = url.index("://") + len("://")
         end = url.find("?" if web else "::", start) % (len(url) + 1)
         path = url[start:end].rstrip("/")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import contextvars
 import logging
 import numbers
 import random
@@ -20,11 +21,11 @@ DEFAULT_RETRY_SECONDS = 180.0
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _SHORTEST_STALL, _LONGEST_STALL = 1.0, 20.0
-_TICK = 0.1  # how often a waiting thread looks for progress and for cancellation
+TICK = 0.1  # how often a waiting thread looks for progress and for cancellation
 _NOTICE_AFTER, _NOTICE_EVERY = 10.0, 30.0
 
 _log = logging.getLogger("streamfmt")
-_thread = threading.local()
+_cancel_events = contextvars.ContextVar[tuple[threading.Event, ...]]("cancel_events", default=())
 _jitter = random.SystemRandom()  # has no state to share with a forked child, or with the training process
 
 
@@ -42,13 +43,12 @@ class _Cancelled(Exception):
 
 @contextlib.contextmanager
 def cancel_on(event: threading.Event) -> Iterator[None]:
-    """Within this block, this thread's requests give up with a StorageError once `event` is set."""
-    outer = getattr(_thread, "events", ())
-    _thread.events = (*outer, event)
+    """Requests that this block makes, or gives to an `Executor`, end with an error once `event` is set."""
+    token = _cancel_events.set((*_cancel_events.get(), event))
     try:
         yield
     finally:
-        _thread.events = outer
+        _cancel_events.reset(token)
 
 
 def check_retry_seconds(value: object) -> float:
@@ -66,8 +66,8 @@ def stall_seconds(retry_seconds: float) -> float:
 def pause(seconds: float) -> None:
     """Sleep for half to all of `seconds`, or until this thread is cancelled."""
     until = time.monotonic() + seconds * _jitter.uniform(0.5, 1)
-    while (left := until - time.monotonic()) > 0 and not _is_cancelled():
-        time.sleep(min(left, _TICK))
+    while (left := until - time.monotonic()) > 0 and not is_cancelled():
+        time.sleep(min(left, TICK))
 
 
 class Attempt:
@@ -82,16 +82,20 @@ class Attempt:
         """Note that bytes have moved."""
         self._idle = 0.0
 
+    def tick(self, extra: float = 0.0) -> None:
+        """Note that no byte has moved for a `TICK`, and give up if that was one too many."""
+        # Counting ticks, not the clock, keeps a suspended or starved process from blaming the store.
+        self._idle += TICK
+        if is_cancelled():
+            raise _Cancelled
+        if self._idle > self.limit + extra:
+            raise Transient(f"no answer for {self.limit + extra:.3g} s", self._idle)
+
     def wait(self, future: concurrent.futures.Future[T], extra: float = 0.0) -> T:
         """Return the result of a request that runs on another thread, and may be silent `extra` longer."""
         try:
-            # Counting ticks, not the clock, keeps a suspended or starved process from blaming the store.
-            while not concurrent.futures.wait([future], _TICK).done:
-                self._idle += _TICK
-                if _is_cancelled():
-                    raise _Cancelled
-                if self._idle > self.limit + extra:
-                    raise Transient(f"no answer for {self.limit + extra:.3g} s", self._idle)
+            while not concurrent.futures.wait([future], TICK).done:
+                self.tick(extra)
             return future.result()
         finally:
             future.cancel()
@@ -117,7 +121,7 @@ class Policy:
     def run(self, what: str, request: Callable[[Attempt], T]) -> T:
         """Return `request`'s result. `what` completes "Could not ...", and names the URL."""
         limit, delay, tries, since = self.stall, _FIRST_PAUSE, 0, None
-        while not _is_cancelled():
+        while not is_cancelled():
             tries += 1
             attempt = Attempt(limit)
             try:
@@ -151,5 +155,6 @@ class Policy:
         raise StorageError(f"Could not {what}: it was cancelled.")
 
 
-def _is_cancelled() -> bool:
-    return any(event.is_set() for event in getattr(_thread, "events", ()))
+def is_cancelled() -> bool:
+    """Tell whether the running code's requests should give up."""
+    return any(event.is_set() for event in _cancel_events.get())

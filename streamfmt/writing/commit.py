@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from streamfmt import catalog
 from streamfmt.errors import (
     AccessError,
     ExistsError,
@@ -18,7 +19,6 @@ from streamfmt.errors import (
 )
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, pack_index, parse_root, version_path
-from streamfmt.reading import catalog
 from streamfmt.storage.store import Store
 from streamfmt.writing.metadata import appended
 

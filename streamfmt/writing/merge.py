@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from streamfmt import catalog
 from streamfmt.errors import (
     CorruptDataError,
     FormatVersionError,
@@ -18,7 +19,9 @@ from streamfmt.format.columns import join_columns
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.index import Root
 from streamfmt.options import check_choice
-from streamfmt.reading import catalog, sweep
+from streamfmt.progress import progress_bar
+from streamfmt.storage.executors import in_parallel
+from streamfmt.storage.opening import open_stores
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination, commit
@@ -56,12 +59,12 @@ def merge(
     """
     check_choice("mode", mode, MODES)
     given = check_metadata(metadata)
-    *sources, store = sweep.open_stores([*_check_urls(urls), url], storage_options, retry_seconds)
+    *sources, store = open_stores([*_check_urls(urls), url], storage_options, retry_seconds)
     base = check_destination(store, mode)
-    parts = list(sweep.in_parallel(_open, sources))
+    parts = list(in_parallel(_open, sources))
     everything = [_Part(store, base), *parts] if base is not None and mode == "append" else parts
     described = check_metadata(_join_metadata(everything, given))
-    contents = list(sweep.in_parallel(lambda part: catalog.read_contents(*part), parts))
+    contents = list(in_parallel(lambda part: catalog.read_contents(*part), parts))
     joined = join(contents)
     if mode == "append" and any(_is_same(source, store) for source in sources):
         _warn(
@@ -148,7 +151,7 @@ def _copy_files(sources: Sequence[Store], contents: Sequence[Contents], store: S
     sizes: dict[str, int] = {}
     origins: dict[str, Store] = {}
     for source, described in zip(sources, contents):
-        own = sweep.file_sizes(described)
+        own = catalog.file_sizes(described)
         sizes |= own
         origins |= dict.fromkeys(own, store if _is_same(source, store) else source)
     present = _list_sizes(store)
@@ -158,7 +161,7 @@ def _copy_files(sources: Sequence[Store], contents: Sequence[Contents], store: S
         try:
             # A copy within the server is not checked, so it must not replace a file that a version may need.
             if name in present or not store.copy_from(source, name):
-                store.write(name, sweep.read_whole(source, name, sizes[name]))
+                store.write(name, catalog.read_whole(source, name, sizes[name]))
         except CorruptDataError as error:
             raise catalog.damaged(source, name, error) from None
         except NotFoundError as error:
@@ -168,8 +171,8 @@ def _copy_files(sources: Sequence[Store], contents: Sequence[Contents], store: S
         return sizes[name]
 
     wanted = [name for name, source in origins.items() if source is not store]
-    with sweep.progress_bar("Merging", sum(sizes[name] for name in wanted)) as bar:
-        for size in sweep.in_parallel(copy, wanted, max(sizes.values(), default=1)):
+    with progress_bar("Merging", sum(sizes[name] for name in wanted)) as bar:
+        for size in in_parallel(copy, wanted, max(sizes.values(), default=1)):
             bar.update(size)
     present = _list_sizes(store)
     for name, size in sizes.items():

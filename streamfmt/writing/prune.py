@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from streamfmt import catalog
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
 from streamfmt.format import limits
 from streamfmt.format.index import NEWEST_PATH, Root, parse_root, version_path
 from streamfmt.options import check_int
-from streamfmt.reading import catalog, sweep
+from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.store import Entry, Store
 from streamfmt.writing.parallel import runs
 
@@ -79,7 +80,7 @@ def _check_ours(store: Store, leftovers: Sequence[Entry]) -> None:
         catalog.open_root(store)  # it says that there is no dataset
     for entry in sorted(hashed, key=lambda entry: entry.size)[:1]:
         try:
-            sweep.read_whole(store, entry.name, entry.size)
+            catalog.read_whole(store, entry.name, entry.size)
         except CorruptDataError:
             raise NotFoundError(
                 f"There is no dataset at {store.url}, and streamfmt did not write {entry.name} as it is. "
@@ -90,7 +91,7 @@ def _check_ours(store: Store, leftovers: Sequence[Entry]) -> None:
 def _read_roots(store: Store, newest: Root | None) -> dict[int, Root]:
     """Return every root, oldest first. One that cannot be read might name any file, so it is an error."""
     versions = catalog.list_versions(store)
-    found = sweep.in_parallel(lambda version: catalog.open_root(store, version), versions)
+    found = in_parallel(lambda version: catalog.open_root(store, version), versions)
     roots = dict(zip(versions, found))
     if newest is not None and newest.version not in roots:
         raise catalog.missing(store, version_path(newest.version))
@@ -106,7 +107,7 @@ def _read_roots(store: Store, newest: Root | None) -> dict[int, Root]:
 def _files_of(store: Store, roots: Sequence[Root]) -> set[str]:
     names = {root.table_path for root in roots}
     largest = max((root.table_size for root in roots), default=1)
-    for contents in sweep.in_parallel(lambda root: catalog.read_contents(store, root), roots, 2 * largest):
+    for contents in in_parallel(lambda root: catalog.read_contents(store, root), roots, 2 * largest):
         names.update(contents.files())
     return names
 
@@ -139,6 +140,4 @@ def _delete(store: Store, doomed: Sequence[Entry], cutoff: float) -> list[Entry]
     # Records go first, so that no resumed run can trust a chunk that is gone.
     records = [entry for entry in doomed if entry.name.endswith(".record")]
     others = [entry for entry in doomed if not entry.name.endswith(".record")]
-    return [
-        entry for group in (records, others) for gone in sweep.in_parallel(delete, group) for entry in gone
-    ]
+    return [entry for group in (records, others) for gone in in_parallel(delete, group) for entry in gone]

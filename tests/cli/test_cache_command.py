@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from streamfmt.storage.cache import Cache
+from streamfmt.cache.cache import Cache
 from tests.support.caches import SIZE, entry, fetch, kept
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from streamfmt.reading import catalog
+from streamfmt import catalog
 from streamfmt.storage.store import Store
 from tests.support.folders import files, flip, numbered, read, run, store_of, write
 from tests.support.raw_input import picture, put

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from streamfmt import catalog
 from streamfmt.errors import StorageError
 from streamfmt.format import frames
-from streamfmt.reading import catalog
 from streamfmt.reading.verify import verify
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import commit

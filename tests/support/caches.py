@@ -7,7 +7,7 @@ import os
 import random
 import threading
 
-from streamfmt.storage.cache import Wanted
+from streamfmt.cache.cache import Wanted
 
 SIZE = 10_000
 

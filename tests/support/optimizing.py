@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import streamfmt as sf
-from streamfmt.reading import catalog
+from streamfmt import catalog
 from streamfmt.storage.store import Store
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from streamfmt.reading import catalog
+from streamfmt import catalog
 from streamfmt.reading.verify import verify
 from streamfmt.writing.prune import prune
 from tests.support.folders import files, numbered, read, store_of, write

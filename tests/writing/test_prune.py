@@ -6,8 +6,8 @@ import time
 import pytest
 
 import streamfmt as sf
+from streamfmt import catalog
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
-from streamfmt.reading import catalog
 from streamfmt.reading.verify import verify
 from streamfmt.storage.store import Store
 from streamfmt.writing.parallel import runs

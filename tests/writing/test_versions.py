@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import streamfmt as sf
+from streamfmt import catalog
 from streamfmt.errors import ExistsError, FormatVersionError, NotFoundError, OptionError
-from streamfmt.reading import catalog
 from tests.support.folders import beside, numbered, read, reseal, store_of, write, writer_at
 
 

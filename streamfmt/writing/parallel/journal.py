@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from streamfmt import catalog
 from streamfmt.errors import StateError, StorageError, StreamfmtWarning
 from streamfmt.format.index import Root
-from streamfmt.reading import catalog
 from streamfmt.storage import retry
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination

@@ -14,10 +14,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import Any
 
+from streamfmt import catalog
 from streamfmt.errors import WorkerError, blame
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.rows import Key
-from streamfmt.reading import catalog
 from streamfmt.shipping import Raised
 from streamfmt.writing.parallel import jobs
 from streamfmt.writing.parallel.bundles import Bundle, Bundler, large_bytes

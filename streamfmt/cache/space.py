@@ -10,9 +10,9 @@ import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from streamfmt.storage.entries import deleted_pins, inode_of, is_claimed
-from streamfmt.storage.ledger import Clock, Entry, Ledger, Wanted
-from streamfmt.storage.locks import Handle
+from streamfmt.cache.entries import deleted_pins, inode_of, is_claimed
+from streamfmt.cache.ledger import Clock, Entry, Ledger, Wanted
+from streamfmt.cache.locks import Handle
 from streamfmt.storage.maps import map_file
 
 LOCK, LEDGER = "lock", "ledger"

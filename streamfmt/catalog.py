@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
+
+import numpy as np
 
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError, OptionError
 from streamfmt.format import limits
-from streamfmt.format.contents import Contents, dictionary_path
+from streamfmt.format.contents import Contents, chunk_path, dictionary_path
 from streamfmt.format.frames import Data, content_name
 from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, parse_root, parse_table, version_path
 from streamfmt.options import check_int
@@ -18,6 +22,9 @@ from streamfmt.storage.store import Store
 T = TypeVar("T")
 
 _VERSION_FILE = re.compile(r"versions/(\d{8,18})\.json")
+
+# Without a listing, this many absent versions in a row end the search.
+_LONGEST_GAP = 8
 
 
 def damaged(store: Store, name: str, fault: object) -> CorruptDataError:
@@ -70,6 +77,14 @@ def list_versions(store: Store) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
+def kept_versions(store: Store, known: int) -> list[int]:
+    """Return the versions that have a root. A store that cannot list is searched outwards from `known`."""
+    with contextlib.suppress(AccessError):
+        if listed := list_versions(store):
+            return listed
+    return sorted([*_probe(store, range(known, 0, -1)), *_probe(store, itertools.count(known + 1))])
+
+
 def read_root(store: Store, name: str) -> Root:
     """Return the root in one file."""
     try:
@@ -96,12 +111,56 @@ def check_dictionary(name: str, data: Data) -> bytes:
     return bytes(data)
 
 
+def file_sizes(contents: Contents) -> dict[str, int]:
+    """Return the size of each dictionary and chunk, by its path within the dataset."""
+    ends = np.concatenate([[0], np.cumsum(contents.blocks["size"], dtype=np.int64)])
+    chunks = np.diff(ends[contents.chunk_starts]).tolist()
+    return {
+        **{dictionary_path(name): size for name, size in contents.dictionaries.items()},
+        **{chunk_path(contents.chunk_name(chunk)): size for chunk, size in enumerate(chunks)},
+    }
+
+
+def read_whole(store: Store, name: str, size: int) -> bytes:
+    """Return a file that is named for its content. The message of a CorruptDataError is the fault alone."""
+    fault = f"it is longer than the {size:,} bytes that it should have"
+
+    def check(data: bytes) -> None:
+        nonlocal fault
+        if len(data) != size or content_name(data) != name.rpartition("/")[2]:
+            short = len(data) < size
+            fault = f"it is cut short, at {len(data):,} of {size:,} bytes" if short else "checksum mismatch"
+            raise CorruptDataError(fault)
+
+    try:
+        return store.read(name, check=check, limit=size)
+    except CorruptDataError:
+        raise CorruptDataError(fault) from None
+
+
 def missing(store: Store, name: str) -> NotFoundError:
     """Return the error for a file that an index names, and that is not there."""
     return NotFoundError(
         f"{store.show(name)} is missing. If the dataset was replaced or pruned, open it again; "
         f'else run "streamfmt verify {store.url}", and restore the file.'
     )
+
+
+def _probe(store: Store, versions: Iterable[int]) -> Iterator[int]:
+    gap = 0
+    for version in versions:
+        try:
+            read_root(store, version_path(version))
+        except (NotFoundError, AccessError):
+            gap += 1
+        except ValueError:  # damaged, or too new. A server may also answer every path with a page of its own.
+            gap += 1
+            yield version
+        else:
+            gap = 0
+            yield version
+        if gap == _LONGEST_GAP:
+            return
 
 
 def _find_version(store: Store, version: int) -> Root | None:

@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from streamfmt.storage import cache as cache_module
-from streamfmt.storage import folder as folder_module
-from streamfmt.storage.cache import Cache, Clock
+from streamfmt.cache import cache as cache_module
+from streamfmt.cache import folder as folder_module
+from streamfmt.cache.cache import Cache, Clock
 from tests.support.caches import content, disk_used, entry, fetch, kept, watch_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 import pytest
 
+from streamfmt.cache.cache import Cache, Clock, Wanted
 from streamfmt.errors import CorruptDataError, OptionError, StorageError
-from streamfmt.storage.cache import Cache, Clock, Wanted
 from tests.support.caches import SIZE, content, deleted_but_mapped, disk_used, entry, fetch, kept
 
 

@@ -12,9 +12,9 @@ import os
 import weakref
 from dataclasses import dataclass
 
+from streamfmt.cache.locks import Handle
 from streamfmt.errors import CorruptDataError
 from streamfmt.storage.files import write_parts
-from streamfmt.storage.locks import Handle
 from streamfmt.storage.maps import Bytes, map_file
 
 # Linux allows a process 65,530 maps by default, and the allocator needs some of them.

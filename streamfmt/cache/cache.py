@@ -16,14 +16,14 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
+from streamfmt.cache import entries
+from streamfmt.cache.folder import Folder
+from streamfmt.cache.ledger import Clock, Wanted
+from streamfmt.cache.locks import Handle
+from streamfmt.cache.space import EMPTY_SIZE, KEY, LEDGER, LOCK, Plan, Space
 from streamfmt.errors import CorruptDataError, OptionError, StorageError
 from streamfmt.options import check_int, format_size, parse_size
-from streamfmt.storage import entries
-from streamfmt.storage.folder import Folder
-from streamfmt.storage.ledger import Clock, Wanted
-from streamfmt.storage.locks import Handle
 from streamfmt.storage.maps import Bytes
-from streamfmt.storage.space import EMPTY_SIZE, KEY, LEDGER, LOCK, Plan, Space
 
 __all__ = ["Cache", "Check", "Clock", "Held", "NoRoom", "Usage", "Wanted"]
 

@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from streamfmt.storage.cache import Cache, Clock
+from streamfmt.cache.cache import Cache, Clock
 from tests.support.caches import entry, fetch, kept
 
 SIZE = 100_000
@@ -130,5 +130,5 @@ def test_the_work_of_an_eviction_does_not_grow_with_the_number_of_files(tmp_path
 
     monkeypatch.setattr(sqlite3, "connect", counting_connect)
     # On a slow machine, what was parked while the cache filled would come due in the counted part.
-    monkeypatch.setattr("streamfmt.storage.ledger._PARKED_NS", 3600 * 10**9)
+    monkeypatch.setattr("streamfmt.cache.ledger._PARKED_NS", 3600 * 10**9)
     assert 0 < work(2000) <= 1.5 * work(100)

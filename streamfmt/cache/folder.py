@@ -14,10 +14,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from streamfmt.storage.entries import inode_of
-from streamfmt.storage.ledger import Ledger
-from streamfmt.storage.locks import Handle
-from streamfmt.storage.space import LEDGER, LOCK, Space, StaleLedger, delete_ledger
+from streamfmt.cache.entries import inode_of
+from streamfmt.cache.ledger import Ledger
+from streamfmt.cache.locks import Handle
+from streamfmt.cache.space import LEDGER, LOCK, Space, StaleLedger, delete_ledger
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""The cache of downloads that a machine's processes share."""
