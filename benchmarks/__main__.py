@@ -2,122 +2,107 @@
 
 from __future__ import annotations
 
-import platform
-import shutil
-import signal
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import click
 
-from benchmarks import chart, programme, raw, report
-from benchmarks.bench import Bench
+from benchmarks import cells, programme, report
 from benchmarks.cases import LIBRARIES, OURS, ROWS
 from benchmarks.environments import HERE
-from benchmarks.results import Results, describe_machine
+from benchmarks.publish import publish
+from benchmarks.results import Results
+from benchmarks.workspace import FOLDER, SETTINGS, Workspace, release_option, scale_option, work_option
 
-FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
-DOCS = HERE.parent / "docs"
-PUBLISHED_RUNS = 3
 PARTS = f"""\b
-Rows: {", ".join(row.name for row in ROWS)},
-  {", ".join(programme.OTHER_ROWS)}
-Workloads: arrays, text, tokens, packed, jpeg, decoded, wide
+Rows: {", ".join(row.name for row in ROWS if row.reads)} (together: {cells.READ_ROWS}),
+  {", ".join([*(row.name for row in ROWS if not row.reads), *cells.OTHER_ROWS])}
+Workloads: {", ".join(dict.fromkeys(workload for row in ROWS for workload in row.workloads))}
 Libraries: {", ".join(LIBRARIES)}
 
 \b
 Examples:
-  python -m benchmarks                          everything
-  python -m benchmarks --only '*/*/streamfmt'   streamfmt again, beside the peers' saved figures
-  python -m benchmarks --only local,s3/text     two cells
-  python -m benchmarks --scale 0.02 --runs 1    a quick check that everything runs
+  python -m benchmarks                                   everything
+  python -m benchmarks --only local,s3/text              two cells
+  python -m benchmarks --only s3/jpeg/streamfmt,release --release HEAD~1 --runs 3
+                                                         one cell, against the commit before
+  python -m benchmarks --scale 0.02 --runs 1             a quick check that everything runs
 """
 
 
-def _render(results: Results, folder: Path) -> str:
-    tables = report.tables(results)
-    (folder / "results.md").write_text(tables)
-    chart.draw(results, folder / "benchmarks.svg")
-    print(tables)
-    return tables
-
-
-def _publish(results: Results, folder: Path) -> None:
-    tables = _render(results, folder)
-    if results.scale != 1 or results.runs < PUBLISHED_RUNS:
-        print(
-            f"docs/ is unchanged: it takes only full-size results of {PUBLISHED_RUNS} runs.", file=sys.stderr
-        )
-        return
-    page = DOCS / "benchmarks.md"
-    page.write_text(report.fill(page.read_text(), tables))
-    shutil.copy(folder / "benchmarks.svg", DOCS)
-    results.save(HERE / "results.json")
-    print("Updated docs/benchmarks.md, docs/benchmarks.svg and benchmarks/results.json.", file=sys.stderr)
-
-
-@click.command(epilog=PARTS, context_settings={"show_default": True, "max_content_width": 110})
-@click.option("--work", type=FOLDER, default="build/benchmarks", help="Keeps data and results between runs.")
+@click.command(epilog=PARTS, context_settings=SETTINGS)
+@work_option
 @click.option("--peers", type=FOLDER, help="The peers' virtual environment.  [default: WORK/peers]")
-@click.option(
-    "--scale", type=click.FloatRange(0.005, 1), default=1.0, help="The share of each workload to use."
-)
-@click.option("--runs", type=click.IntRange(1), default=PUBLISHED_RUNS, help="Whole runs behind each median.")
+@scale_option
+@release_option
+@click.option("--runs", type=click.IntRange(1), default=5, help="Whole runs behind each median.")
 @click.option("--only", multiple=True, metavar="ROW/WORKLOAD/LIBRARY", help="A part to run; takes * and a,b.")
-@click.option("--resume", is_flag=True, help="Keep the saved runs, and make only those that are missing.")
+@click.option("--resume", is_flag=True, help="Leave out the cells that already have their runs.")
 @click.option(
-    "--rebuild", is_flag=True, help="Store streamfmt's datasets again, though its writer is the same."
+    "--search", is_flag=True, help="Try all of the peers' settings, also those that were slow before."
+)
+@click.option(
+    "--rebuild", is_flag=True, help="Store streamfmt's datasets again, after a change to its writer."
 )
 @click.option("--prepare", is_flag=True, help="Only store the datasets.")
 @click.option(
-    "--report", "publish", is_flag=True, help="Only render the saved results, and put them in docs/."
+    "--report", "publishing", is_flag=True, help="Only merge the saved results into those in docs/."
 )
 def main(
     work: Path,
     peers: Path | None,
     scale: float,
+    release: str | None,
     runs: int,
     only: tuple[str, ...],
     resume: bool,
+    search: bool,
     rebuild: bool,
     prepare: bool,
-    publish: bool,
+    publishing: bool,
 ) -> None:
     """Compare streamfmt with litdata, mosaic streaming, webdataset and Lance, and print the tables."""
-    folder = work / f"scale-{scale:g}"
-    saved = folder / "results.json"
-    if publish:
-        if not saved.exists():
-            raise click.UsageError(f"There is no {saved}. Run without --report first, with the same --work.")
-        _publish(Results.load(saved), folder)
+    space = Workspace(work, scale)
+    if publishing:
+        if scale != 1:
+            raise click.UsageError("docs/ takes only full-size results. Leave out --scale.")
+        if not space.saved.exists():
+            raise click.UsageError(
+                f"There is no {space.saved}. Run without --report first, with the same --work."
+            )
+        publish(space.load_results(), HERE.parent)
         return
-    if unmatched := [pattern for pattern in only if not programme.select([pattern])]:
-        raise click.UsageError(f"--only {unmatched[0]} matches nothing. --help lists the names.")
-    if sys.platform != "linux":
-        raise click.UsageError("The benchmark runs on Linux only: its data comes from Debian's packages.")
+    for pattern in only:
+        if not cells.select([pattern], release is not None):
+            advice = "Give --release REF." if cells.select([pattern]) else "--help lists the names."
+            raise click.UsageError(f"--only {pattern} matches nothing. {advice}")
 
-    cells = programme.select(only or ["*"])
-    raw.build(folder / "raw", scale)
-    results = Results.load(saved) if saved.exists() else Results(scale, runs)
-    results.runs, results.machine = runs, describe_machine()
-    results.versions |= {"Python": platform.python_version(), "torch": metadata.version("torch")}
-    with Bench(folder, peers or work / "peers", results) as bench:
+    chosen = cells.select(only or ["*"], release is not None)
+    with space.open_bench(release, peers) as bench:
+        results = space.load_results()
         if rebuild:
             bench.discard(OURS)
+        for case in (case for cell in chosen for case in cell.cases):
+            bench.prepare(case)
+            if search:
+                bench.remembered.pop(case.key, None)
+        results.sizes |= bench.sizes
+        results.save(space.saved)
         if prepare:
-            for case in dict.fromkeys(case for cell in cells for case in cell.cases):
-                bench.prepare(case)
             return
-        if not resume:
-            programme.forget(cells, results)
-        programme.measure(cells, bench, results, lambda: results.save(saved))
-    _render(results, folder)
-    print(f"results.json, results.md and benchmarks.svg are in {folder}.", file=sys.stderr)
-    if any(results.failed(case) for cell in cells for case in cell.cases if case.library == OURS):
-        raise SystemExit(f"A run of streamfmt failed: see {folder / OURS}.log")
+        missing = [cell for cell in chosen if not (resume and programme.is_complete(cell, results, runs))]
+        for cell, record in programme.measure(missing, bench, runs):
+            results.update(cell.name, record)
+            results.save(space.saved)
+
+    shown = {cell.name: results.cells[cell.name] for cell in chosen if cell.name in results.cells}
+    print(report.tables(Results(scale, bench.sizes, shown)))
+    (space.folder / "results.md").write_text(report.tables(results))
+    print(f"All results so far are in {space.folder}, as results.json and results.md.", file=sys.stderr)
+    ours = [(cell, case) for cell in chosen for case in cell.cases if case.library == OURS]
+    if any(results.record(cell.row, cell.workload).failed(case) for cell, case in ours):
+        raise SystemExit(f"A run of streamfmt failed: see {space.folder / OURS}.log")
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop MinIO and the runners, as Ctrl-C does.
     main(prog_name="python -m benchmarks")

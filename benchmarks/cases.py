@@ -1,26 +1,36 @@
-"""What is measured: the rows of the tables, their targets, and each library's settings for them."""
+"""What is measured: the rows of the tables, and each library's settings for them."""
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, replace
 
 from benchmarks.workloads import stored_as
 
-OURS = "streamfmt"
+OURS, RELEASE = "streamfmt", "release"
 PEERS = ("litdata", "mosaic", "webdataset", "lance")
-LIBRARIES = (OURS, *PEERS)
+#: streamfmt on the same samples stored as JSON text, which the reading loop parses.
+JSON_TEXT = "json"
+#: No loaders, but bounds on one: they only decode, or only download, streamfmt's files.
+DECODING, DOWNLOAD = "decoding", "download"
+LIBRARIES = (OURS, RELEASE, *PEERS, JSON_TEXT, DECODING, DOWNLOAD)
+
 MAIN_WORKLOADS = ("arrays", "text", "tokens", "packed", "jpeg")
-REMOTE_TASKS = ("s3", "direct", "delayed", "small-cache")
-DELAY_SECONDS = 0.03
-GROWTH = 10
 STORED_WORKLOADS = ("arrays", "text", "tokens", "jpeg")
-SIZE_TARGETS = {"arrays": 1.1, "text": 1.3, "tokens": 1.1, "jpeg": 1.1}
+REMOTE_TASKS = ("s3", "delayed", "small-cache", "slow-link")
+WRITING_TASKS = ("write", "optimize")
+GROWTH = 10
+
+DELAY_SECONDS = 0.03
+LINK_BYTES_A_SECOND = 25e6
+TRAINER_BYTES_A_SECOND = 10e6
+
+LITDATA_THREADS = 2
+LITDATA_PREFETCH = 8
 
 
 @dataclass(frozen=True)
 class Case:
-    """One library doing one task with one setting. Rows that need the same case share its runs."""
+    """One library doing one task with one setting."""
 
     library: str
     task: str
@@ -28,67 +38,91 @@ class Case:
     layout: str = "zstd"
     workers: int = 0
     times: int = 1
+    threads: int = 0  # litdata's workers, if they are threads
+    prefetch: int = 0  # the chunks that litdata downloads ahead, if not its default
+
+    @property
+    def concurrency(self) -> str:
+        readers = f"{self.threads} threads" if self.threads else f"{self.workers} workers"
+        return f"{readers}, {self.prefetch} chunks ahead" if self.prefetch else readers
 
     @property
     def key(self) -> str:
-        return (
-            f"{self.library}/{self.task}/{self.workload}/{self.layout}/{self.workers} workers/{self.times}x"
-        )
+        return f"{self.library}/{self.task}/{self.workload}/{self.layout}/{self.concurrency}/{self.times}x"
+
+    @property
+    def writer(self) -> str:
+        """The library that stores the dataset which the case reads."""
+        return OURS if self.library in (RELEASE, DECODING, DOWNLOAD) else self.library
 
     @property
     def dataset(self) -> str:
-        """The name of the stored dataset that the case reads."""
-        return f"{self.library}/{stored_as(self.workload)}-{self.layout}-{self.times}x"
+        return f"{self.writer}/{stored_as(self.workload)}-{self.layout}-{self.times}x"
 
 
 @dataclass(frozen=True)
 class Row:
-    """A line of the tables. `targets` gives, by workload, the least ratio to the fastest peer."""
+    """A line of the tables. streamfmt is compared with the fastest of the `rivals`."""
 
     name: str
     title: str
     task: str
-    targets: dict[str, float]
+    workloads: tuple[str, ...] = MAIN_WORKLOADS
     workers: tuple[int, ...] = (0,)
     layout: str = "zstd"
+    rivals: tuple[str, ...] = PEERS
 
     @property
     def reads(self) -> bool:
-        return self.task not in ("write", "optimize")
-
-
-def _targets(arrays: float, text: float, tokens: float, jpeg: float) -> dict[str, float]:
-    return {"arrays": arrays, "text": text, "tokens": tokens, "packed": tokens, "jpeg": jpeg}
+        return self.task not in WRITING_TASKS
 
 
 ROWS = (
-    Row("local", "local, zstd, no workers", "local", _targets(5, 2.5, 2, 3)),
-    Row("uncompressed", "local, uncompressed, no workers", "local", _targets(12, 5, 4, 4), layout="plain"),
-    Row("workers", "local, zstd, 2 workers", "local", _targets(5, 4, 3, 2), (2,)),
-    Row("s3", "cold S3, zstd, best worker count", "s3", _targets(3, 2, 1.5, 1.5), (0, 2)),
-    Row("direct", "cold S3, with the direct transport", "direct", _targets(3, 2, 1.5, 1.5), (0, 2)),
-    Row("write", "`Writer.write`, zstd", "write", {"arrays": 2, "text": 1.5, "tokens": 1.5, "jpeg": 1.5}),
-    Row("optimize", "`optimize` from files, zstd, 2 workers", "optimize", {"text": 2, "jpeg": 2}, (2,)),
-    Row("delayed", "cold S3, 30 ms added to each request", "delayed", _targets(1, 1, 1, 1), (0, 2)),
-    Row("small-cache", "cold S3, cache half the dataset", "small-cache", _targets(1, 1, 1, 1), (0, 2)),
-    Row("decode", "JPEG decoded and cropped to 224×224, 2 workers", "local", {"decoded": 1}, (2,)),
-    Row("columns", "rows of 40 numeric columns, no workers", "local", {"wide": 1}),
+    Row("local", "local, zstd, no workers", "local"),
+    Row("uncompressed", "local, uncompressed, no workers", "local", layout="plain"),
+    Row("workers", "local, zstd, 2 workers", "local", workers=(2,)),
+    Row("s3", "cold S3, zstd, best worker count", "s3", workers=(0, 2)),
+    Row("delayed", "cold S3, 30 ms added to each request", "delayed", workers=(0, 2)),
+    Row("small-cache", "cold S3, cache half the dataset", "small-cache", workers=(0, 2)),
+    Row("decode", "JPEG decoded and cropped to 224×224, 2 workers", "local", ("decoded",), (2,)),
+    Row("columns", "rows of 40 numeric columns, no workers", "local", ("wide",)),
+    Row("dicts", "a column of dicts, against JSON text and parsing", "local", ("chat",), rivals=(JSON_TEXT,)),
+    Row("write", "`Writer.write`, zstd", "write", STORED_WORKLOADS),
+    Row("optimize", "`optimize` from files, zstd, 2 workers", "optimize", ("text", "jpeg"), (2,)),
 )
 
 
 def cases(row: Row, workload: str, library: str) -> list[Case]:
     """Return the settings that a library may choose its best from, in one cell of a row."""
-    if library == OURS:
-        return [Case(OURS, row.task, workload, row.layout, workers) for workers in row.workers]
+    own = [Case(library, row.task, workload, row.layout, workers) for workers in row.workers]
+    if library in (OURS, RELEASE):
+        return own
+    if library in (DECODING, DOWNLOAD):
+        applies = (
+            row.task in REMOTE_TASKS if library == DOWNLOAD else row.reads and workload in MAIN_WORKLOADS
+        )
+        return [Case(library, row.task, workload, row.layout)] if applies else []
+    if library not in row.rivals:
+        return []
+    return own if library == JSON_TEXT else _peer_cases(row, workload, library)
+
+
+def _peer_cases(row: Row, workload: str, library: str) -> list[Case]:
     workload = "tokens" if workload == "packed" else workload
     # These two keep no cache, so a small one changes nothing for them.
-    cacheless = row.task == "small-cache" and library in ("webdataset", "lance")
-    task = "s3" if cacheless or row.task == "direct" else row.task
-    settings = list(itertools.product(_peer_layouts(library, task, workload), row.workers))
-    if (library, task) == ("litdata", "small-cache"):
-        # Its workers stall unless the cache holds a few chunks for each of them.
-        settings = [(layout, workers) for layout, workers in settings if not workers or "small" in layout]
-    return [Case(library, task, workload, layout, workers) for layout, workers in settings]
+    task = "s3" if row.task == "small-cache" and library in ("webdataset", "lance") else row.task
+    plain = [Case(library, task, workload, layout) for layout in _peer_layouts(library, task, workload)]
+    settings = [replace(case, workers=workers) for case in plain for workers in row.workers]
+    if library != "litdata" or not row.reads:
+        return settings
+    # streamfmt reads on threads even without workers, so litdata may use its own in every row.
+    settings += [replace(case, threads=LITDATA_THREADS) for case in plain]
+    if task in REMOTE_TASKS:
+        settings += [replace(case, prefetch=LITDATA_PREFETCH) for case in plain]
+    if task == "small-cache":
+        # It stalls unless the cache holds a few chunks for each reader, and those that it downloads ahead.
+        settings = [case for case in settings if case in plain or "small" in case.layout]
+    return settings
 
 
 def _peer_layouts(library: str, task: str, workload: str) -> list[str]:
@@ -116,9 +150,9 @@ def easier(case: Case) -> Case | None:
     return replace(case, task="s3") if case.task in ("delayed", "small-cache") else None
 
 
-def limit_case(workload: str) -> Case:
-    """Return the case that only decodes streamfmt's frames."""
-    return Case(OURS, "limit", workload)
+def slow_link_case(library: str) -> Case:
+    """Return the case that feeds a trainer over a slow link."""
+    return Case(library, "slow-link", "photos")
 
 
 def epochs_case(workload: str) -> Case:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import LIBRARIES, OURS, ROWS, STORED_WORKLOADS
+from benchmarks.cases import OURS, PEERS, ROWS, STORED_WORKLOADS
 from benchmarks.report import Contest
 from benchmarks.results import Results
 
+LIBRARIES = (OURS, *PEERS)
 CHARTED = {"local": "local disk,\nno workers", "s3": "cold S3"}
 OUR_COLOUR, PEER_COLOUR = "#0b6bcb", "#aab2bb"
 # Text stays text, and the same results give the same file.
@@ -24,10 +25,7 @@ def _label(rate: float) -> str:
 def _panel(axes: Any, contest: Contest) -> None:
     standings = [contest.best(library) for library in LIBRARIES]
     rates = [one.rate if one else 0 for one in standings]
-    labels = [
-        f"{'~' if one.whole_runs < contest.results.runs else ''}{_label(one.rate)}" if one else ""
-        for one in standings
-    ]
+    labels = [f"{'' if one.whole_runs else '~'}{_label(one.rate)}" if one else "" for one in standings]
     colours = [OUR_COLOUR if library == OURS else PEER_COLOUR for library in LIBRARIES]
     axes.bar_label(axes.barh(LIBRARIES, rates, color=colours), labels, padding=3)
     axes.set(xticks=[], xlim=(0, 1.3 * max(rates) or 1), ylim=(len(LIBRARIES) - 0.4, -0.6))
@@ -49,5 +47,6 @@ def draw(results: Results, path: Path) -> None:
         for axes, workload in zip(grid[0], STORED_WORKLOADS):
             axes.set_title(workload, loc="left", fontweight="bold")
         figure.suptitle("Shuffled samples a second: streamfmt with zstd, each peer at its best setting")
-        figure.supxlabel(f"{results.machine}. ~ is from fewer or shorter runs.", fontsize=8)
+        machines = {results.record(row, name).machine for row in CHARTED for name in STORED_WORKLOADS} - {""}
+        figure.supxlabel(f"{'; '.join(sorted(machines))}. ~ is from a short trial.", fontsize=8)
         figure.savefig(path, metadata={"Date": None})

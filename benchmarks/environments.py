@@ -1,12 +1,15 @@
-"""Sets up the peers' virtual environment, and talks to the process that runs each library."""
+"""Sets up the peers' environment and a release's source, and talks to the process of each library."""
 
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
+import tempfile
 import venv
 from importlib import metadata
 from pathlib import Path
@@ -21,6 +24,8 @@ DEPENDENCIES = HERE / "peers-dependencies.txt"
 # No library may look for updates or for a cloud's metadata service.
 OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_REGION": "us-east-1",
     "HF_HUB_OFFLINE": "1",
@@ -44,19 +49,51 @@ def peers_python(folder: Path) -> Path:
     return python
 
 
+def release_source(ref: str, parent: Path) -> Path:
+    """Return a folder, named for the commit, that holds the package as it is at a git ref."""
+    git = ["git", "-C", str(HERE.parent)]
+    name = ["rev-parse", "--verify", "--short", "--end-of-options", f"{ref}^{{commit}}"]
+    found = subprocess.run([*git, *name], capture_output=True, text=True)
+    if found.returncode:
+        raise SystemExit(f"--release {ref} is no commit of the clone at {HERE.parent}. Give a tag or a hash.")
+    folder = parent / found.stdout.strip()
+    if not folder.exists():
+        parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(tempfile.mkdtemp(dir=parent))
+        archive = subprocess.check_output([*git, "archive", folder.name, "streamfmt"])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(partial, filter="data")
+        partial.rename(folder)
+    return folder
+
+
+def isolated_environment() -> dict[str, str]:
+    """Return this process's variables, without the user's own cloud accounts, cluster and settings."""
+    foreign = (
+        "AWS_",
+        "S3_",
+        "FSSPEC_",
+        "LIGHTNING_",
+        "LITDATA_",
+        "STREAMFMT_",
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_",
+    )
+    own = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    return own | OFFLINE
+
+
 class Runner:
     """The near end of a `benchmarks.runner` process."""
 
-    def __init__(self, python: Path, library: str, log: Path, variables: dict[str, str]) -> None:
+    def __init__(self, python: Path, module: str, log: Path, variables: dict[str, str]) -> None:
         self._log = log
-        # The user's own cloud accounts and cluster must not reach the libraries.
-        foreign = ("AWS_", "S3_", "LIGHTNING_", "LITDATA_", "RANK", "WORLD_SIZE", "LOCAL_")
-        own = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [str(python), "-m", "benchmarks.runner", library],
+                [str(python), "-m", "benchmarks.runner", module],
                 cwd=HERE.parent,
-                env=own | OFFLINE | variables,
+                env=isolated_environment() | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

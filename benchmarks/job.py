@@ -22,10 +22,11 @@ class Job:
     timeout: float  # seconds after which the run has failed
     workers: int = 0
     times: int = 1
+    threads: int = 0
+    prefetch: int = 0
     cap: float | None = None  # seconds after which the run is cut short
     endpoint: str | None = None
     cache_limit: int | None = None
-    transport: str = "s3fs"  # streamfmt's
 
     @property
     def batch_size(self) -> int:

@@ -9,7 +9,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from types import ModuleType
 from typing import Any
 
@@ -17,13 +17,14 @@ import numpy as np
 import psutil
 
 from benchmarks import workloads
+from benchmarks.cases import TRAINER_BYTES_A_SECOND
 from benchmarks.job import Figures, Job
 
 MEMORY_LOOKS = 16
 
 # Some workers are slow for their first dozens of batches. So a trial runs past its cap until it has this many
 # batches, or has taken this long.
-TRIAL_BATCHES, LONGEST_TRIAL = 128, 6.0
+TRIAL_BATCHES, LONGEST_TRIAL = 128, 3.0
 
 # Epochs that were cut short end with the process: closing one in good order can take seconds.
 _abandoned: list[Any] = []
@@ -35,7 +36,7 @@ def _start_clock() -> float:
 
 
 def _check(job: Job, marks: list[Any], whole: bool) -> None:
-    expected = workloads.expected_marks(job.workload, Path(job.raw), job.times)
+    expected = workloads.expected_marks(job.workload, Path(job.raw), job.length)
     workloads.check(np.concatenate(marks), expected, whole)
 
 
@@ -103,14 +104,42 @@ def optimize(library: ModuleType, job: Job) -> Figures:
     return {"rate": job.length / seconds, "whole": True}
 
 
-def limit(library: ModuleType, job: Job) -> Figures:
-    """Time only slicing and decoding streamfmt's frames, from memory, on one core."""
-    from benchmarks import decoding  # The peers' environment has no streamfmt.
-
-    decode = decoding.prepare(Path(job.url), job.batch_size)
+def decoding(limits: ModuleType, job: Job) -> Figures:
+    """Time only decompressing streamfmt's frames, from memory, on two cores."""
+    decode, share = limits.prepare_decoding(Path(job.url))
     start = _start_clock()
     decode()
+    return {"rate": job.length * share / (perf_counter() - start), "whole": True}
+
+
+def download(limits: ModuleType, job: Job) -> Figures:
+    """Time only downloading streamfmt's files."""
+    fetch = limits.prepare_download(job.url, job.endpoint, Path(job.scratch))
+    start = _start_clock()
+    fetch()
     return {"rate": job.length / (perf_counter() - start), "whole": True}
+
+
+def train(library: ModuleType, job: Job) -> Figures:
+    """Time the waits of a trainer that takes JPEG files at a fixed rate, for an epoch or until the cap."""
+    mark = workloads.marker(job.workload)
+    marks, waits, taken = [], [], 0
+    start = asked = _start_clock()
+    epoch = iter(library.batches(job))
+    _abandoned.append(epoch)
+    for batch in epoch:
+        waits.append(perf_counter() - asked)
+        marks.append(mark(batch))
+        size = sum(map(len, batch["jpeg"]))
+        taken += size
+        sleep(size / TRAINER_BYTES_A_SECOND)
+        asked = perf_counter()
+        if job.cap and asked - start > job.cap:
+            break
+    whole = not job.cap or asked - start <= job.cap
+    _check(job, marks, whole)
+    later = {"longest_wait": max(waits[1:], default=0.0), "later_waits": sum(waits[1:])}
+    return {"first_batch": waits[0], **later, "needed": taken, "whole": whole}
 
 
 def _private_bytes(worker: psutil.Process, job: Job) -> int:

@@ -1,95 +1,68 @@
-"""The order of work: which cells `--only` picks, and what is run for each."""
+"""The order of work: cells are measured in rounds, in each of which every library runs once."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from benchmarks import cases
 from benchmarks.bench import Bench
-from benchmarks.cases import MAIN_WORKLOADS, OURS, PEERS, ROWS, STORED_WORKLOADS, Case
-from benchmarks.race import race
-from benchmarks.results import Results
-
-OTHER_ROWS = ("size", "limit", "epochs", "growth")
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One row on one workload. The cases of a group compete, and the fastest of them is reported."""
-
-    row: str
-    workload: str
-    groups: list[list[Case]]
-
-    @property
-    def cases(self) -> list[Case]:
-        return [case for group in self.groups for case in group]
+from benchmarks.cases import PEERS, Case
+from benchmarks.cells import Cell
+from benchmarks.race import race, shortlist
+from benchmarks.results import Record, Results, describe_machine
 
 
-def _all_cells() -> Iterator[Cell]:
-    for row in ROWS:
-        for workload in row.targets:
-            settings = functools.partial(cases.cases, row, workload)
-            yield Cell(row.name, workload, [settings(OURS), [c for peer in PEERS for c in settings(peer)]])
-    for workload in MAIN_WORKLOADS:
-        yield Cell("limit", workload, [[cases.limit_case(workload)]])
-    for workload in STORED_WORKLOADS:
-        yield Cell("size", workload, [cases.size_cases(workload)])
-        yield Cell("epochs", workload, [[cases.epochs_case(workload)]])
-    for workload in STORED_WORKLOADS:
-        yield Cell("growth", workload, [[case] for case in cases.growth_cases(workload)])
-
-
-def _matches(pattern: str, names: tuple[str, str, str]) -> bool:
-    parts = pattern.split("/")
-    return len(parts) <= len(names) and all(
-        any(fnmatchcase(name, choice) for choice in part.split(",")) for name, part in zip(names, parts)
+def is_complete(cell: Cell, results: Results, runs: int) -> bool:
+    """Return whether the saved results have `runs` whole runs for each of the cell's groups."""
+    record = results.record(cell.row, cell.workload)
+    return all(
+        any(
+            standing.whole_runs >= (1 if _is_single(group) else runs)
+            for standing in filter(None, map(record.standing, group))
+        )
+        for group in cell.groups
     )
 
 
-def select(patterns: Sequence[str]) -> list[Cell]:
-    """Return the cells, cut down to the cases that match any ROW/WORKLOAD/LIBRARY pattern."""
-    cells = []
-    for cell in _all_cells():
-        groups = [
-            [
-                case
-                for case in group
-                if any(_matches(p, (cell.row, cell.workload, case.library)) for p in patterns)
-            ]
-            for group in cell.groups
-        ]
-        if any(groups):
-            cells.append(Cell(cell.row, cell.workload, [group for group in groups if group]))
-    return cells
+def _is_single(group: Sequence[Case]) -> bool:
+    """One run of these holds many readings."""
+    return group[0].task in ("memory", "epochs")
 
 
-def forget(cells: list[Cell], results: Results) -> None:
-    """Drop the earlier runs of the cells' cases."""
+def _join(cells: list[Cell]) -> list[list[Cell]]:
+    """Put together the cells that have peers' settings in common, so that each run serves them all."""
+    joined = defaultdict(list)
     for cell in cells:
-        for case in cell.cases if cell.row != "size" else ():
-            results.cases.pop(case.key, None)
+        joined[cell.cases[0].task, "tokens" if cell.workload == "packed" else cell.workload].append(cell)
+    return list(joined.values())
 
 
-def measure(cells: list[Cell], bench: Bench, results: Results, save: Callable[[], None]) -> None:
-    """Run whatever the cells still lack, and call `save` after each."""
-    for number, cell in enumerate(cells, 1):
-        print(f"{cell.row}/{cell.workload} ({number} of {len(cells)})", file=sys.stderr)
-        if cell.cases[0].task in ("write", "optimize"):
-            # These runs are long, so the libraries take turns, and a machine's drift falls on all alike.
-            for runs, group in itertools.product(range(1, results.runs), cell.groups):
-                race(group, results, bench.run, runs)
-        for group in cell.groups:
-            if cell.row == "size":
-                for case in group:
-                    bench.prepare(case)
-            elif group[0].task not in ("memory", "epochs"):
-                race(group, results, bench.run)
-            elif group[0].key not in results.cases:  # One run of these holds many readings.
-                results.add(group[0], bench.run(group[0]))
-        save()
+def _take_turns(cells: list[Cell], bench: Bench, runs: int) -> Record:
+    record, remembered = Record(describe_machine()), bench.remembered
+    groups = [
+        shortlist(group, remembered) if group[0].library in PEERS else group
+        for cell in cells
+        for group in cell.groups
+    ]
+    for turn in range(1, runs + 1):
+        for group in groups:
+            if not _is_single(group):
+                race(group, record, bench.run, turn, remembered)
+            elif group[0].key not in record.runs:
+                record.add(group[0], bench.run(group[0], None))
+    raced = {case for group in groups for case in group if case.library in PEERS and case.key in record.runs}
+    standings = {case.key: record.standing(case) for case in raced}
+    bench.remember({key: standing.rate if standing else 0 for key, standing in standings.items()})
+    return record
+
+
+def measure(cells: list[Cell], bench: Bench, runs: int) -> Iterator[tuple[Cell, Record]]:
+    """Yield each cell's record, as soon as it is complete."""
+    parts = _join([cell for cell in cells if cell.row != "size"])
+    for number, part in enumerate(parts, 1):
+        print(f"{', '.join(cell.name for cell in part)} ({number} of {len(parts)})", file=sys.stderr)
+        shared = _take_turns(part, bench, runs)
+        for cell in part:
+            own = {case.key: shared.runs[case.key] for case in cell.cases if case.key in shared.runs}
+            yield cell, Record(shared.machine, bench.versions(case.library for case in cell.cases), own)

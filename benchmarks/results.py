@@ -10,8 +10,10 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from benchmarks.cases import Case
+from benchmarks.cases import REMOTE_TASKS, Case
+from benchmarks.cells import all_cells
 from benchmarks.job import Figures
 
 
@@ -29,33 +31,24 @@ class Standing:
 
 
 @dataclass
-class Results:
-    scale: float
-    runs: int  # whole runs behind each figure that is compared
+class Record:
+    """The runs of one cell, and what they ran on."""
+
     machine: str = ""
     versions: dict[str, str] = field(default_factory=dict)
-    sizes: dict[str, int] = field(default_factory=dict)  # by Case.dataset
-    cases: dict[str, list[Figures]] = field(default_factory=dict)  # by Case.key
-
-    @classmethod
-    def load(cls, path: Path) -> Results:
-        return cls(**json.loads(path.read_text()))
-
-    def save(self, path: Path) -> None:
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
-        partial.replace(path)
+    runs: dict[str, list[Figures]] = field(default_factory=dict)  # by Case.key
+    in_turns: bool = True  # whether the libraries took turns, run by run
 
     def add(self, case: Case, figures: Figures) -> None:
         rounded = {name: float(f"{x:.5g}") if isinstance(x, float) else x for name, x in figures.items()}
-        self.cases.setdefault(case.key, []).append(rounded)
+        self.runs.setdefault(case.key, []).append(rounded)
 
     def failed(self, case: Case) -> bool:
-        return any("error" in run for run in self.cases.get(case.key, []))
+        return any("error" in run for run in self.runs.get(case.key, []))
 
     def standing(self, case: Case) -> Standing | None:
         """Return the case's medians, or None if it was not run or a run of it failed."""
-        runs = self.cases.get(case.key)
+        runs = self.runs.get(case.key)
         if not runs or self.failed(case):
             return None
         whole = [run for run in runs if run["whole"]]
@@ -66,6 +59,59 @@ class Results:
     def best(self, cases: Iterable[Case]) -> Standing | None:
         """Return the standing of the fastest of the cases."""
         return max(filter(None, map(self.standing, cases)), key=lambda one: one.rate, default=None)
+
+    def updated(self, newer: Record) -> Record:
+        """Return `newer`, with the runs of the libraries that it lacks, if those ran on the same machine."""
+        if newer.machine != self.machine:
+            return newer
+        kept = {key: runs for key, runs in self.runs.items() if library_of(key) not in newer.versions}
+        return Record(self.machine, self.versions | newer.versions, kept | newer.runs, in_turns=not kept)
+
+
+def library_of(key: str) -> str:
+    return key.partition("/")[0]
+
+
+@dataclass
+class Results:
+    scale: float
+    sizes: dict[str, int] = field(default_factory=dict)  # by Case.dataset
+    cells: dict[str, Record] = field(default_factory=dict)  # by Cell.name
+
+    @classmethod
+    def load(cls, path: Path) -> Results:
+        saved = json.loads(path.read_text())
+        cells = saved["cells"] if "cells" in saved else _sort_into_cells(saved)
+        return cls(saved["scale"], saved["sizes"], {name: Record(**cell) for name, cell in cells.items()})
+
+    def save(self, path: Path) -> None:
+        save_json(dataclasses.asdict(self), path)
+
+    def record(self, row: str, workload: str) -> Record:
+        return self.cells.get(f"{row}/{workload}", Record())
+
+    def update(self, name: str, record: Record) -> None:
+        self.cells[name] = self.cells.get(name, Record()).updated(record)
+
+
+def _sort_into_cells(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the cells of a file that has one list of cases for all of them."""
+    return {
+        cell.name: {
+            "machine": saved["machine"],
+            "versions": saved["versions"],
+            "in_turns": cell.cases[0].task not in ("local", *REMOTE_TASKS) or cell.row == "growth",
+            "runs": {case.key: saved["cases"][case.key] for case in cell.cases if case.key in saved["cases"]},
+        }
+        for cell in all_cells()
+        if cell.row != "size" and cell.cases[0].key in saved["cases"]
+    }
+
+
+def save_json(content: Any, path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(content, indent=1) + "\n")
+    partial.replace(path)
 
 
 def describe_machine() -> str:

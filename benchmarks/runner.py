@@ -80,14 +80,14 @@ def _import_ahead(names: list[str]) -> bool:
     return len(sys.modules) > count
 
 
-def main(name: str) -> None:
+def main(module: str) -> None:
     """Answer each line of JSON with one. What the libraries print goes to standard error."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that a running child is ended too
-    for module in COMMON_IMPORTS:
-        importlib.import_module(module)
-    library = importlib.import_module(f"benchmarks.libraries.{name}")
+    for name in COMMON_IMPORTS:
+        importlib.import_module(name)
+    library = importlib.import_module(module)
     print(json.dumps({"version": library.VERSION}), file=answers)
     for line in sys.stdin:
         figures = _run(library, Job(**json.loads(line)))

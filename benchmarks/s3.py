@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-call"
-"""MinIO on loopback, whose contents outlast a run, and a proxy before it that delays each request."""
+"""MinIO on loopback, whose contents outlast a run, and the slower links to it."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from pathlib import Path
 
 import s3fs
 
-from benchmarks.cases import DELAY_SECONDS
+from benchmarks.cases import DELAY_SECONDS, LINK_BYTES_A_SECOND
+from benchmarks.link import Link
 from tests.support import servers
-from tests.support.proxy import Fault, Proxy
 
 BUCKET = "benchmarks"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": servers.KEY, "AWS_SECRET_ACCESS_KEY": servers.SECRET}
 
 
-class Store(contextlib.ExitStack):
+class Server(contextlib.ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         if shutil.which("minio") is None:
@@ -28,17 +28,20 @@ class Store(contextlib.ExitStack):
         self._folder = folder
         with contextlib.ExitStack() as stack:
             server = stack.enter_context(servers.S3Server(folder))
+            # The links fork, so they start before s3fs's threads do.
+            self.delayed_link = stack.enter_context(Link(server.endpoint, DELAY_SECONDS))
+            self.slow_link = stack.enter_context(Link(server.endpoint, DELAY_SECONDS, LINK_BYTES_A_SECOND))
             self._files = s3fs.S3FileSystem(**server.options, use_listings_cache=False)
-            self._files.rmdir(
-                servers.BUCKET
-            )  # The server's next start makes this bucket, and needs it absent.
+            # The server's next start makes this bucket, and needs it absent.
+            self._files.rmdir(servers.BUCKET)
             if not self._files.exists(BUCKET):
                 self._files.mkdir(BUCKET)
-            proxy = stack.enter_context(Proxy(server.endpoint))
-            proxy.delay, proxy.fault = DELAY_SECONDS, lambda _: Fault.DELAY
-            self.endpoint: str = server.endpoint
-            self.delayed_endpoint: str = proxy.endpoint
+            self._endpoint: str = server.endpoint
             self.push(stack.pop_all())
+
+    def endpoint(self, task: str) -> str:
+        link = {"delayed": self.delayed_link, "slow-link": self.slow_link}.get(task)
+        return link.endpoint if link else self._endpoint
 
     def url(self, name: str) -> str:
         return f"s3://{BUCKET}/{name}"

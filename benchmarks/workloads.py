@@ -18,10 +18,18 @@ SEQ_LEN = 2048
 TEXT_PASSES = 5
 TOKEN_PASSES = 8
 CROP = 224
+CHAT_PASSES = 2
+ROLES = ("system", "user", "assistant")
+PHOTO_PASSES = 3.15  # 1.5 GB
 
 # "packed" is the tokens workload stored as documents and cut into the same rows by `pack`;
-# "decoded" is the jpeg workload with a transform; "wide" is a table of 40 numeric columns.
-BATCH_SIZES = {"arrays": 256, "text": 256, "tokens": 16, "packed": 16, "jpeg": 64, "decoded": 64, "wide": 256}
+# "decoded" is the jpeg workload with a transform, and "photos" is more of it;
+# "wide" is a table of 40 numeric columns; "chat" is the text workload's paragraphs as lists of messages.
+BATCH_SIZES = {
+    **dict.fromkeys(("arrays", "text", "wide", "chat"), 256),
+    **dict.fromkeys(("tokens", "packed"), 16),
+    **dict.fromkeys(("jpeg", "decoded", "photos"), 64),
+}
 
 
 def stored_as(workload: str) -> str:
@@ -40,20 +48,31 @@ def _rows(workload: str, raw: Path) -> Iterator[Sample]:
         pairs = zip(np.load(raw / "images.npy"), np.load(raw / "labels.npy").tolist())
         return ({"image": image, "label": label} for image, label in pairs)
     if workload == "text":
-        return ({"text": text} for text in json.loads((raw / "texts.json").read_text()) * TEXT_PASSES)
+        return ({"text": text} for text in _texts(raw) * TEXT_PASSES)
+    if workload == "chat":
+        return ({"messages": _messages(text)} for text in _texts(raw) * CHAT_PASSES)
     if workload == "tokens":
-        return ({"tokens": row} for row in _token_rows(raw))
+        return ({"tokens": row} for row in _token_rows(raw).copy())
     if workload == "packed":
         tokens, ends = np.load(raw / "tokens.npy"), np.load(raw / "lengths.npy").cumsum().tolist()
         return ({"tokens": tokens[start:end]} for start, end in itertools.pairwise([0, *ends]))
     if workload == "wide":
         table = {name: column.tolist() for name, column in np.load(raw / "wide.npz").items()}
         return (dict(zip(table, values)) for values in zip(*table.values()))
-    return ({"jpeg": path.read_bytes()} for path in sorted((raw / "jpeg").iterdir()))
+    paths = itertools.islice(itertools.cycle(sorted((raw / "jpeg").iterdir())), length(workload, raw))
+    return ({"jpeg": path.read_bytes()} for path in paths)
+
+
+def _texts(raw: Path) -> list[str]:
+    return list(json.loads((raw / "texts.json").read_text()))
+
+
+def _messages(text: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": content} for role, content in zip(ROLES, text.split("\n\n"))]
 
 
 def _token_rows(raw: Path) -> NDArray[np.uint16]:
-    tokens: NDArray[np.uint16] = np.load(raw / "tokens.npy")
+    tokens: NDArray[np.uint16] = np.asarray(np.load(raw / "tokens.npy", mmap_mode="r"))
     return tokens[: len(tokens) // SEQ_LEN * SEQ_LEN].reshape(-1, SEQ_LEN)
 
 
@@ -61,13 +80,13 @@ def length(workload: str, raw: Path) -> int:
     """Return the number of samples that an epoch of the workload delivers."""
     if workload == "arrays":
         return len(np.load(raw / "labels.npy"))
-    if workload == "text":
-        return len(json.loads((raw / "texts.json").read_text())) * TEXT_PASSES
+    if workload in ("text", "chat"):
+        return len(_texts(raw)) * (TEXT_PASSES if workload == "text" else CHAT_PASSES)
     if workload in ("tokens", "packed"):
         return len(np.load(raw / "tokens.npy", mmap_mode="r")) // SEQ_LEN
     if workload == "wide":
         return len(np.load(raw / "wide.npz")["sum0"])
-    return len(list((raw / "jpeg").iterdir()))
+    return round(len(list((raw / "jpeg").iterdir())) * (PHOTO_PASSES if workload == "photos" else 1))
 
 
 def crop(jpeg: bytes) -> NDArray[np.uint8]:
@@ -115,11 +134,11 @@ def _checksums(rows: NDArray[np.uint16]) -> NDArray[np.uint64]:
     return sums
 
 
-def expected_marks(workload: str, raw: Path, times: int = 1) -> NDArray[Any]:
-    """Return what `marker` gives over one whole epoch, in the dataset's order."""
+def expected_marks(workload: str, raw: Path, count: int) -> NDArray[Any]:
+    """Return what `marker` gives over one whole epoch of `count` samples, in the dataset's order."""
     if workload in ("tokens", "packed"):
-        return np.tile(_checksums(_token_rows(raw)), times)
-    return np.arange(length(workload, raw) * times)
+        return np.resize(_checksums(_token_rows(raw)), count)
+    return np.arange(count)
 
 
 def check(seen: NDArray[Any], expected: NDArray[Any], whole: bool) -> None:

@@ -73,5 +73,11 @@ def batches(job: Job) -> Any:
         transform=decode if job.workload == "decoded" else None,
         max_cache_size=job.cache_limit,
         storage_options={"endpoint_url": job.endpoint} if job.endpoint else None,
+        **({"max_pre_download": job.prefetch} if job.prefetch else {}),
     )
-    return litdata.StreamingDataLoader(dataset, batch_size=job.batch_size, num_workers=job.workers)
+    return litdata.StreamingDataLoader(
+        dataset,
+        batch_size=job.batch_size,
+        num_workers=job.threads or job.workers,
+        backend="thread" if job.threads else "process",
+    )

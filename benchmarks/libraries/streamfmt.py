@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,7 +32,6 @@ def optimize(job: Job, fn: Callable[[str], Any], inputs: list[str]) -> None:
 
 
 def batches(job: Job, **options: Any) -> Any:
-    os.environ["STREAMFMT_S3_TRANSPORT"] = job.transport
     dataset: Any = StreamingDataset(
         job.url,
         transform=decode if job.workload == "decoded" else None,

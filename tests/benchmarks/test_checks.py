@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import programme, workloads
+from benchmarks import cells, workloads
 from benchmarks.__main__ import main
+from benchmarks.cases import ROWS
 
 
 @pytest.mark.parametrize(
@@ -22,14 +23,20 @@ def test_a_wrong_epoch_is_refused(seen, whole, message):
 
 
 def test_patterns_pick_rows_workloads_and_libraries():
-    cells = programme.select(["local,s3/te*/streamfmt"])
-    assert [(cell.row, cell.workload) for cell in cells] == [("local", "text"), ("s3", "text")]
-    assert {case.library for cell in cells for case in cell.cases} == {"streamfmt"}
+    chosen = cells.select(["local,s3/te*/streamfmt"])
+    assert [cell.name for cell in chosen] == ["local/text", "s3/text"]
+    assert {case.library for cell in chosen for case in cell.cases} == {"streamfmt"}
+    assert {"s3", "dicts"} < {cell.row for cell in cells.select(["reads"])} < {row.name for row in ROWS}
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--only", "locl"], "matches nothing"), (["--report"], "Run without --report")],
+    [
+        (["--only", "locl"], "matches nothing"),
+        (["--only", "local/text/release"], "Give --release"),
+        (["--report"], "Run without --report"),
+        (["--report", "--scale", "0.5"], "only full-size"),
+    ],
 )
 def test_a_mistaken_command_is_refused_before_any_work(tmp_path, arguments, message):
     outcome = CliRunner().invoke(main, ["--work", str(tmp_path), *arguments])

@@ -1,16 +1,20 @@
 """The search for the fastest setting spares the slow ones, and never compares an estimate."""
 
+from benchmarks import cells, programme
 from benchmarks.cases import Case
-from benchmarks.programme import Cell, measure
-from benchmarks.race import race
-from benchmarks.results import Results
+from benchmarks.race import race, shortlist
+from benchmarks.results import Record, Results
 
 
-def peer(layout, task="local"):
-    return Case("litdata", task, "text", layout)
+def peer(layout, task="local", library="litdata"):
+    return Case(library, task, "text", layout)
 
 
-def run_race(rates, results, trial_rates=None):
+def by_key(rates):
+    return {case.key: rate for case, rate in rates.items()}
+
+
+def run_race(rates, record, trial_rates=None, remembered=None):
     """Race cases whose rates are given; a rate of None fails. Return the number of runs of each."""
 
     def run(case, cap):
@@ -19,53 +23,79 @@ def run_race(rates, results, trial_rates=None):
         rate = rates[case] if cap is None else (trial_rates or {}).get(case, rates[case])
         return {"rate": float(rate), "whole": cap is None}
 
-    race(list(rates), results, run)
-    return [len(results.cases.get(case.key, [])) for case in rates]
+    race(list(rates), record, run, 3, by_key(remembered or {}))
+    return [len(record.runs.get(case.key, [])) for case in rates]
 
 
 def test_a_clear_loser_gets_a_trial_a_near_one_a_whole_run_and_the_winner_all():
-    results = Results(scale=1, runs=3)
+    record = Record()
     rates = {peer("slow"): 10, peer("near"): 90, peer("fast"): 100}
-    assert run_race(rates, results) == [1, 2, 4]
-    best = results.best(rates)
+    assert run_race(rates, record) == [1, 2, 4]
+    best = record.best(rates)
     assert (best.case, best.whole_runs) == (peer("fast"), 3)
 
 
 def test_misleading_trials_do_not_pick_the_winner():
-    results = Results(scale=1, runs=3)
+    record = Record()
     rates = {peer("sprinter"): 90, peer("stayer"): 100}
-    run_race(rates, results, trial_rates={peer("sprinter"): 500, peer("stayer"): 80})
-    best = results.best(rates)
+    run_race(rates, record, trial_rates={peer("sprinter"): 500, peer("stayer"): 80})
+    best = record.best(rates)
     assert (best.case, best.rate, best.whole_runs) == (peer("stayer"), 100, 3)
 
 
 def test_a_failed_setting_is_not_tried_again():
-    assert run_race({peer("broken"): None, peer("sound"): 1}, Results(scale=1, runs=3)) == [1, 3]
+    assert run_race({peer("broken"): None, peer("sound"): 1}, Record()) == [1, 3]
 
 
 def test_a_setting_that_loses_without_the_delay_is_not_run_with_it():
-    results = Results(scale=1, runs=3)
-    run_race({peer("slow", "s3"): 10, peer("fast", "s3"): 100}, results)
-    assert run_race({peer("slow", "delayed"): 9, peer("fast", "delayed"): 50}, results) == [0, 4]
+    rates = {peer("slow", "delayed"): 9, peer("fast", "delayed"): 50}
+    assert run_race(rates, Record(), remembered={peer("slow", "s3"): 10, peer("fast", "s3"): 100}) == [0, 4]
 
 
-def test_saved_runs_are_continued(tmp_path):
-    results = Results(scale=1, runs=1)
-    run_race({peer("only"): 5}, results)
-    results.save(tmp_path / "results.json")
-    resumed = Results.load(tmp_path / "results.json")
-    resumed.runs = 3
-    assert run_race({peer("only"): 7}, resumed) == [3]
-    assert [run["rate"] for run in resumed.cases[peer("only").key]] == [5, 7, 7]
+def test_settings_that_were_far_slower_are_left_out_but_each_peer_keeps_its_best():
+    kept = {peer("fast"): 100, peer("near"): 80, peer("best", library="mosaic"): 5}
+    slower = {peer("slow"): 40, peer("broken"): 0, peer("worst", library="mosaic"): 1}
+    assert shortlist([*kept, *slower, peer("new")], by_key(kept | slower)) == [*kept, peer("new")]
 
 
-def test_libraries_that_write_take_turns():
-    class Bench:
-        def run(self, case, cap):
-            order.append(case.library)
-            return {"rate": 1.0, "whole": True}
+def test_settings_that_all_failed_before_are_tried_again():
+    broken = {peer("one"): 0, peer("other"): 0}
+    assert shortlist(list(broken), by_key(broken)) == list(broken)
 
-    order, libraries = [], ["streamfmt", "litdata"]
-    cell = Cell("write", "text", [[Case(name, "write", "text", "zstd")] for name in libraries])
-    measure([cell], Bench(), Results(scale=1, runs=3), lambda: None)
-    assert order == 3 * libraries
+
+class CountingBench:
+    """litdata is fastest on its layout for tokens, and on threads."""
+
+    def __init__(self):
+        self.runs, self.remembered = [], {}
+        self.remember = self.remembered.update
+
+    def versions(self, libraries):
+        return dict.fromkeys(libraries, "1")
+
+    def run(self, case, cap):
+        self.runs.append((case, cap))
+        return {"rate": 9.0 if case.threads and case.layout == "tokens-plain" else 1.0, "whole": cap is None}
+
+
+def test_the_libraries_take_turns_and_rows_share_the_runs_of_a_peer():
+    bench, chosen = CountingBench(), cells.select(["local,uncompressed/tokens"])
+    records = dict(programme.measure(chosen, bench, runs=2))
+    whole = [f"{case.library} {case.layout}" for case, cap in bench.runs if cap is None]
+    first_row = ["streamfmt zstd", "release zstd", "litdata tokens-plain", "decoding zstd"]
+    assert whole == 2 * [*first_row, "streamfmt plain", "release plain", "decoding plain"]
+    for cell, record in records.items():
+        best = record.best(cell.cases)
+        assert (best.case.threads, best.whole_runs) == (2, 2)
+        results = Results(1, cells={cell.name: record})
+        assert programme.is_complete(cell, results, 2)
+        assert not programme.is_complete(cell, results, 3)
+
+
+def test_a_later_benchmark_goes_straight_to_the_best_setting():
+    bench, chosen = CountingBench(), cells.select(["local/tokens/litdata"])
+    list(programme.measure(chosen, bench, runs=1))
+    assert len(bench.runs) == 7
+    bench.runs.clear()
+    list(programme.measure(chosen, bench, runs=1))
+    assert bench.runs == [(Case("litdata", "local", "tokens", "tokens-plain", threads=2), None)]

@@ -1,46 +1,86 @@
-"""The tables compare with the fastest peer, and show a miss as a miss."""
+"""The tables compare with the fastest peer, show a loss as a loss, and keep what was not measured again."""
 
+import re
 from pathlib import Path
 
 import pytest
 
-from benchmarks import report
+from benchmarks import cells, publish, report
 from benchmarks.cases import Case
-from benchmarks.results import Results
+from benchmarks.results import Record, Results
+
+ROOT = Path(__file__).parents[2]
+OURS, RELEASE = Case("streamfmt", "local", "arrays"), Case("release", "local", "arrays")
+LANCE, LIMIT = Case("lance", "local", "arrays", "plain"), Case("decoding", "local", "arrays")
 
 
-def local_arrays_line(our_rates):
-    results = Results(scale=1, runs=3)
-    rates = {
-        Case("streamfmt", "local", "arrays"): our_rates,
-        Case("litdata", "local", "arrays", "zstd"): [10, 10, 10],
-        Case("lance", "local", "arrays", "plain"): [1, 1000, 9000],
-    }
+def make_record(rates, machine="one machine", version="1"):
+    record = Record(machine, {case.library: version for case in rates})
     for case, runs in rates.items():
         for rate in runs:
-            results.add(case, {"rate": float(rate), "first_batch": 0.1, "whole": True})
-    return next(line for line in report.tables(results).splitlines() if line.startswith("| local, zstd, no"))
+            record.add(case, {"rate": float(rate), "first_batch": 0.1, "whole": True})
+    return record
 
 
-def test_the_ratio_is_of_medians_and_to_the_fastest_peer():
-    assert "| 6.00× (5×, met) |" in local_arrays_line([1, 6000, 99000])
+def tables(rates):
+    return report.tables(Results(1, cells={"local/arrays": make_record(rates)}))
 
 
-def test_a_near_miss_is_not_rounded_up():
-    assert "| 4.99× (5×, **missed**) |" in local_arrays_line([4999] * 3)
+def test_ratios_are_of_medians_and_to_the_fastest_peer_the_release_and_the_limit():
+    slower = Case("litdata", "local", "arrays", "zstd")
+    shown = tables(
+        {OURS: [1, 6000, 99000], slower: [10] * 3, LANCE: [1, 1000, 9000], RELEASE: [4000], LIMIT: [8000]}
+    )
+    assert re.findall(r"no workers \| (\S+) ", shown) == ["6.00×", "1.50×"]
+    assert "| 8,000 (75%) |" in shown
+
+
+def test_a_near_loss_is_not_rounded_up():
+    assert "| **0.99×** |" in tables({OURS: [999], LANCE: [1000]})
 
 
 def test_a_failed_run_is_listed_and_voids_its_case():
-    results, case = Results(scale=1, runs=3), Case("streamfmt", "local", "text")
-    results.add(case, {"rate": 123000.0, "first_batch": 0.1, "whole": True})
-    results.add(case, {"error": "ValueError: 2 samples were missed"})
-    tables = report.tables(results)
-    assert "2 samples were missed" in tables
-    assert "123,000" not in tables
+    record = make_record({OURS: [123000]})
+    record.add(OURS, {"error": "ValueError: 2 samples were missed"})
+    shown = report.tables(Results(1, cells={"local/arrays": record}))
+    assert "2 samples were missed" in shown
+    assert "123,000" not in shown
+
+
+def test_a_library_that_runs_again_alone_stands_beside_the_others_with_a_note():
+    results = Results(1, cells={"local/arrays": make_record({OURS: [1], LANCE: [10]})})
+    assert "without taking turns" not in report.tables(results)
+    results.update("local/arrays", make_record({OURS: [20]}))
+    assert "| 2.00× |" in report.tables(results)
+    assert "Measured without taking turns: arrays." in report.tables(results)
+
+
+def test_no_ratio_joins_two_machines():
+    results = Results(1, cells={"local/arrays": make_record({OURS: [1], LANCE: [10]})})
+    results.update("local/arrays", make_record({OURS: [20]}, "another machine"))
+    assert list(results.cells["local/arrays"].runs) == [OURS.key]
+
+
+def test_publishing_replaces_only_the_cells_that_were_measured_in_full(tmp_path):
+    published = Results.load(ROOT / "benchmarks" / "results.json")
+    before = dict(published.cells)
+    [text] = cells.select(["local/text"])
+    new = {
+        "local/arrays": make_record({OURS: [7] * 3, LANCE: [1] * 3, LIMIT: [9] * 3}, version="99"),
+        "local/text": make_record({case: [1] for case in text.cases}),
+    }
+    assert publish.merge(published, Results(1, cells=new)) == ["local/text"]
+    published.save(tmp_path / "results.json")
+    merged = Results.load(tmp_path / "results.json")
+    assert merged.cells == before | {"local/arrays": new["local/arrays"]}
+    shown = report.tables(merged)
+    assert "| local, zstd, no workers | 7.00× |" in shown
+    assert "Measured on one machine; with streamfmt 99, lance 99: arrays." in shown
+    assert "#### `Writer.write`" in shown
 
 
 def test_filling_the_page_replaces_only_the_earlier_tables():
-    page = (Path(__file__).parents[2] / "docs" / "benchmarks.md").read_text()
+    page = (ROOT / "docs" / "benchmarks.md").read_text()
     assert report.fill(report.fill(page, "first\n"), "second\n") == report.fill(page, "second\n")
     assert report.fill(page, "").endswith(page.split(report.END)[1])
     with pytest.raises(SystemExit, match="needs the lines"):
