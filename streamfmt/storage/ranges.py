@@ -10,7 +10,7 @@ from streamfmt.storage.retry import Attempt, Transient
 UNSATISFIABLE = 416  # the range starts past the end of the file
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
-_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
@@ -48,7 +48,7 @@ async def receive(
         return None
     pieces = []
     while stop is None or position < stop:
-        piece = await read(_PIECE_BYTES if stop is None else min(stop - position, _PIECE_BYTES))
+        piece = await read(PIECE_BYTES if stop is None else min(stop - position, PIECE_BYTES))
         if not piece:
             if size is not None:
                 raise Transient(f"the answer was cut short, at byte {position}")

@@ -82,12 +82,16 @@ class Attempt:
         """Note that bytes have moved."""
         self._idle = 0.0
 
+    def check_cancelled(self) -> None:
+        """Give up if the request is no longer wanted."""
+        if is_cancelled():
+            raise _Cancelled
+
     def tick(self, extra: float = 0.0) -> None:
         """Note that no byte has moved for a `TICK`, and give up if that was one too many."""
         # Counting ticks, not the clock, keeps a suspended or starved process from blaming the store.
         self._idle += TICK
-        if is_cancelled():
-            raise _Cancelled
+        self.check_cancelled()
         if self._idle > self.limit + extra:
             raise Transient(f"no answer for {self.limit + extra:.3g} s", self._idle)
 

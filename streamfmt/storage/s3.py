@@ -71,16 +71,17 @@ class S3Backend(Backend):
         self, verb: str, name: str, send: Callable[[Any, Attempt], Coroutine[Any, Any, T]], slow: bool = False
     ) -> T:
         """Run `send(filesystem, attempt)`. A `slow` request has work to do before it can answer."""
+        return self.run(verb, name, lambda attempt: self._send(send, attempt, slow))
 
-        def request(attempt: Attempt) -> T:
-            connection = self._connect()
-            filesystem = connection.filesystem
-            future = asyncio.run_coroutine_threadsafe(send(filesystem, attempt), filesystem.loop)
-            result = attempt.wait(future, extra=2 * attempt.limit if slow else 0)
-            connection.has_worked = True
-            return result
-
-        return self.run(verb, name, request)
+    def _send(
+        self, send: Callable[[Any, Attempt], Coroutine[Any, Any, T]], attempt: Attempt, slow: bool = False
+    ) -> T:
+        connection = self._connect()
+        filesystem = connection.filesystem
+        future = asyncio.run_coroutine_threadsafe(send(filesystem, attempt), filesystem.loop)
+        result = attempt.wait(future, extra=2 * attempt.limit if slow else 0)
+        connection.has_worked = True
+        return result
 
     def _call(
         self, verb: str, name: str, method: str, body: memoryview | None = None, **arguments: Any
@@ -102,11 +103,12 @@ class S3Backend(Backend):
         return self._request(verb, name, send, slow)
 
     def read(self, name: str, start: int, end: int | None, limit: int | None) -> bytes | None:
+        def get_object(filesystem: Any, **headers: str) -> Any:
+            return filesystem._call_s3("get_object", Bucket=self._bucket, Key=self._key(name), **headers)
+
         async def get(filesystem: Any, attempt: Attempt) -> bytes | None:
             try:
-                reply = await filesystem._call_s3(
-                    "get_object", Bucket=self._bucket, Key=self._key(name), **ranges.range_header(start, end)
-                )
+                reply = await get_object(filesystem, **ranges.range_header(start, end))
             except OSError as error:
                 if s3_failures.outcome(error) == ranges.UNSATISFIABLE:
                     return b""
@@ -123,18 +125,19 @@ class S3Backend(Backend):
                     attempt=attempt,
                 )
 
-        direct = None if end is None else self._read_directly(name, start, end)
-        return self._request("read", name, get) if direct is None else direct
+        # The first try at a range is direct. Any other try goes through s3fs.
+        direct_tries = iter([end])
 
-    def _read_directly(self, name: str, start: int, end: int) -> bytes | None:
-        connection = self.run("read", name, lambda _: self._connect())
-        if connection.direct is None or not connection.direct.is_usable:
-            return None
-        if (data := connection.direct.read(self.path(name), start, end)) is None:
-            self.policy.count_retry()
-        else:
-            connection.has_worked = True
-        return data
+        def request(attempt: Attempt) -> bytes | None:
+            connection = self._connect()
+            if (stop := next(direct_tries, None)) is not None and connection.direct is not None:
+                data = connection.direct.read(self.path(name), get_object, start, stop, attempt)
+                if data is not None:
+                    connection.has_worked = True
+                    return data
+            return self._send(get, attempt)
+
+        return self.run("read", name, request)
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
         # A try whose answer was lost may be what the next one collides with, and aiohttp may have repeated

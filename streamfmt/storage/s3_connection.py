@@ -30,8 +30,6 @@ class S3Connection:
         }
         if "response_checksum_validation" in Config.OPTION_DEFAULTS:
             config["response_checksum_validation"] = "when_required"  # our own checksums cover what is read
-        if direct:
-            config["signature_version"] = "s3v4"  # URLs would get the older kind, which new buckets refuse
         self._options = {
             **options,
             "config_kwargs": {
@@ -48,8 +46,7 @@ class S3Connection:
         )
         self.has_worked = False
         self.filesystem = self._connect()
-        self._stall = stall
-        self.direct = DirectReader(self.filesystem, stall) if direct else None
+        self.direct = DirectReader(self.filesystem) if direct else None
         self._lock = threading.Lock()
         self._looked = float("-inf")
         self._renewed = float("-inf")
@@ -73,7 +70,7 @@ class S3Connection:
                 fresh = self._connect()
                 if sync(fresh.loop, _credentials, fresh) != sync(fresh.loop, _credentials, self.filesystem):
                     self.filesystem, self._renewed = fresh, time.monotonic()
-                    self.direct = self.direct and DirectReader(fresh, self._stall)
+                    self.direct = self.direct and DirectReader(fresh)
                 self._looked = time.monotonic()
             return self._renewed >= since
 

@@ -1,95 +1,115 @@
-"""An optional, faster way to read ranges from S3: s3fs signs a URL, and the calling thread fetches it.
+"""The fast way to read ranges from S3: botocore builds and signs a request, and the calling thread sends it.
 
-It spares each request botocore's work and the event loop's copies, both of which hold the GIL. It explains
-no failure and retries none: s3fs then makes the request.
+One signature serves every range of an object for a while, since the Range header is not signed. That spares
+each request botocore's work and the event loop's copies, both of which hold the GIL. Refusals are left to
+s3fs, which explains them, renews credentials and follows a bucket to its region.
 """
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 import functools
 import os
+import ssl
 import time
-import warnings
 from typing import Any
 
-from botocore.awsrequest import AWSRequest
-from botocore.httpsession import URLLib3Session
+from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
-from streamfmt.errors import StreamfmtWarning
 from streamfmt.options import check_choice
-from streamfmt.storage import connections, ranges
+from streamfmt.storage import failures
+from streamfmt.storage.http_pool import HttpPool
+from streamfmt.storage.retry import Attempt, Transient
 
 VARIABLE = "STREAMFMT_S3_TRANSPORT"
 
-_PARTIAL = 206
-_REFUSALS = (200, 301, 307, 400, 401, 403)
-_MOST_REFUSALS = 64  # in a row; a rotation of keys refuses all the requests that are in flight
+# Settings of the connection itself, which only s3fs's own client can honour.
+_S3FS_ONLY = ("client_cert", "connector_args", "http_session_cls", "proxies", "proxies_config")
 
-_URL_SECONDS = 300  # a URL is used this long, and is valid three times as long
-_MOST_URLS = 4096
+_MOST_REFUSALS = 64  # in a row; a rotation of keys refuses all the requests that are in flight
+_SIGNATURE_SECONDS = 30  # shorter than the time by which botocore renews credentials early
+
+_signing = contextvars.ContextVar("signing", default=False)
 
 
 def is_wanted() -> bool:
-    """Tell whether the environment asks for this transport."""
-    return check_choice(VARIABLE, os.environ.get(VARIABLE) or "s3fs", ("s3fs", "direct")) == "direct"
+    """Tell whether the environment allows this transport."""
+    return check_choice(VARIABLE, os.environ.get(VARIABLE) or "direct", ("direct", "s3fs")) == "direct"
 
 
 class DirectReader:
-    """Reads with the endpoint, credentials, proxies and certificates of one s3fs filesystem."""
+    """Reads with the endpoint, credentials and certificates of one s3fs filesystem."""
 
-    def __init__(self, filesystem: Any, stall: float) -> None:
-        meta = filesystem.s3.meta
-        verify = filesystem.client_kwargs.get("verify")
-        if verify is None:
-            verify = filesystem.session.get_config_variable("ca_bundle") or os.environ.get(
-                "REQUESTS_CA_BUNDLE"
-            )
-        self._http = URLLib3Session(
-            verify=True if verify is None else verify,
-            proxies=meta.config.proxies or get_environ_proxies(meta.endpoint_url),
-            proxies_config=meta.config.proxies_config,
-            client_cert=meta.config.client_cert,
-            timeout=stall,
-            max_pool_connections=connections.POOL_SIZE,
-        )
-        self._url = functools.lru_cache(_MOST_URLS)(lambda path, _: filesystem.url(path, 3 * _URL_SECONDS))
+    def __init__(self, filesystem: Any) -> None:
+        self._filesystem = filesystem
+        endpoint = filesystem.s3.meta.endpoint_url
+        proxied = endpoint.partition(":")[0] in get_environ_proxies(endpoint)
+        self._suits = not proxied and not any(filesystem.config_kwargs.get(name) for name in _S3FS_ONLY)
+        self._pool = HttpPool(_tls_context(filesystem) if endpoint.startswith("https") else None)
+        self._signed: dict[str, Any] = {}
+        self._signed_at = 0.0
         self._refusals = 0
 
-    @property
-    def is_usable(self) -> bool:
-        """Whether the store still seems to serve signed URLs."""
-        return self._refusals < _MOST_REFUSALS
+    def read(self, path: str, get_object: Any, start: int, end: int, attempt: Attempt) -> bytes | None:
+        """Return exactly that range, or None if s3fs should be asked.
 
-    def read(self, path: str, start: int, end: int) -> bytes | None:
-        """Return exactly that range, or None."""
-        try:
-            url = self._url(path, time.time() // _URL_SECONDS)
-            request = AWSRequest("GET", url, ranges.range_header(start, end), stream_output=True)
-            reply = self._http.send(request.prepare()).raw
-            try:
-                if reply.status == _PARTIAL and ranges.is_exactly(
-                    reply.headers.get("Content-Range"), start, end
-                ):
-                    data: bytes = reply.read(end - start)
-                    self._refusals = 0
-                    return data if len(data) == end - start else None
-            finally:
-                reply.close()  # a connection whose answer was read to its end is back in the pool already
-                reply.release_conn()
-        except Exception:  # noqa: BLE001 - its words would show the signature
+        `get_object(filesystem)` is the coroutine with which s3fs would fetch the whole object at `path`.
+        """
+        if not self._suits or self._refusals >= _MOST_REFUSALS:
             return None
-        if reply.status in _REFUSALS:
-            self._note_refusal(reply.status)
-        return None
+        if time.time() > self._signed_at + _SIGNATURE_SECONDS:
+            self._signed, self._signed_at = {}, time.time()
+        signed = self._signed
+        if (request := signed.get(path)) is None:
+            signing = _sign(self._filesystem, path.partition("/")[0], get_object)
+            request = attempt.wait(asyncio.run_coroutine_threadsafe(signing, self._filesystem.loop))
+            signed[path] = request
+        try:
+            data = self._pool.read(request.url, request.headers, start, end, attempt)
+        except failures.StatusError as error:
+            if isinstance(failures.judge_status(error.status, str(error)), Transient):
+                raise
+            signed.pop(path, None)
+            self._refusals += 1
+            return None
+        self._refusals = 0
+        return data
 
-    def _note_refusal(self, status: int) -> None:
-        self._url.cache_clear()
-        self._refusals += 1
-        if self._refusals == _MOST_REFUSALS:
-            warnings.warn(
-                f"The store does not serve ranges of signed URLs (HTTP {status}), so reading goes on through "
-                f"s3fs. Set the bucket's region, as in AWS_DEFAULT_REGION, or unset {VARIABLE}.",
-                StreamfmtWarning,
-                stacklevel=1,
-            )
+
+class _Signed(BaseException):
+    """Carries a request that is ready to be sent past botocore's and s3fs's handlers of errors."""
+
+
+async def _sign(filesystem: Any, bucket: str, get_object: Any) -> Any:
+    """Return the request that s3fs would send, with all that the user's options add to it."""
+    client = await filesystem.get_s3(bucket)
+    client.meta.events.register_last("before-send.s3.GetObject", _intercept, unique_id=__name__)
+    _signing.set(True)
+    try:
+        await get_object(filesystem)
+    except _Signed as signed:
+        return signed.args[0]
+
+
+def _intercept(request: Any, **_: Any) -> None:
+    if _signing.get():
+        raise _Signed(request)
+
+
+def _tls_context(filesystem: Any) -> ssl.SSLContext:
+    verify = filesystem.client_kwargs.get("verify")
+    if verify is None:
+        verify = filesystem.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+    return _trusting(verify if verify is False else get_cert_path(verify or True))
+
+
+@functools.cache
+def _trusting(certificates: Any) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if certificates is False:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        context.load_verify_locations(**{"capath" if os.path.isdir(certificates) else "cafile": certificates})
+    return context
