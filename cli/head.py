@@ -62,12 +62,13 @@ def command(
             if as_json:
                 sys.stdout.buffer.write(to_line(sample, lambda column, change: None))
             else:
-                click.echo(_show_sample(index, sample))
+                click.echo(show_sample(index, sample))
     if not as_json:
         click.echo(f"{min(samples, extract.count):,} of {count(extract.count, 'sample')}")
 
 
-def _show_sample(index: int, sample: Any) -> str:
+def show_sample(index: int, sample: Any) -> str:
+    """Return a sample as lines that fit the terminal."""
     width = shutil.get_terminal_size().columns
     if type(sample) is not dict or not sample:
         return f"[{index}] {_preview(sample, width - len(f'[{index}] '))}"

@@ -1,24 +1,29 @@
-"""Converts raw input into a dataset: finds the files, chooses their reader, and runs `optimize`."""
+"""Converts raw input into a dataset: finds the files and their layout, and runs `optimize` on them."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
 from streamfmt import catalog
 from streamfmt.converting import destination, tokens
+from streamfmt.converting.class_lists import read_classes
 from streamfmt.converting.first_pass import ParallelMap
 from streamfmt.converting.samples import SampleMaker
-from streamfmt.errors import InputError, OptionError
-from streamfmt.sources.files import Files, SourceFile
-from streamfmt.sources.layouts.choose import choose_reader
+from streamfmt.errors import InputError
+from streamfmt.format.index import Root
+from streamfmt.sources.files import Files
+from streamfmt.sources.layouts.find import open_source
+from streamfmt.sources.layouts.layout import Layout
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.parts import Parts
-from streamfmt.sources.reader import Context, Reader
+from streamfmt.sources.reader import PREVIEW_FILES, Context, Reader
 from streamfmt.sources.text.encodings import check_encoding
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
@@ -31,6 +36,7 @@ from streamfmt.writing.settings import Settings
 # A refusal to continue can name one of these; the others are checked as one.
 _FILES_NAMED = 1000
 _SHORT_RUN_SECONDS = 60
+_PREVIEW_RECORDS = 20
 
 
 def convert(
@@ -56,20 +62,12 @@ def convert(
     # After an interruption, a dataset that is in the way may be the one that this very run committed.
     base = check_destination(store, "append" if resume and runs.list_runs(store) else settings.mode)
     base = base if settings.mode == "append" else None
-    known, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
-    options, tokenizer = _prepare(options)
-
     files = Files(storage_options, [*sources, url], retry_seconds)
     first_pass = ParallelMap(executor, workers, progress, store, settings)
-    context = Context(options, files, _Once(note), known.get("classes") or (), types, first_pass)
-    reader, chosen = choose_reader(destination.outside(files.find(sources), store), context)
-    metadata = _metadata(reader, tokenizer)
-    appended(store.url, known, metadata)  # a misfit should stop the run before it starts
-    make = SampleMaker(reader, tokenizer, skip=on_error == "skip")
-    parts = Parts(reader, chosen)
-    make.look_ahead(parts)
+    context = Context(options, files, _Once(note), map=first_pass, skips=on_error == "skip")
+    layout, make, parts, metadata = _open(sources, store, base, context)
 
-    identity, began = _identity(chosen, options), time.monotonic()
+    identity, began = _identity(layout, options), time.monotonic()
     try:
         report = optimize(
             make,
@@ -98,6 +96,55 @@ def convert(
     return report
 
 
+@dataclass(frozen=True)
+class Preview:
+    """What a conversion would read, and how it would start."""
+
+    layout: Layout
+    metadata: dict[str, Any]
+    samples: list[Any]
+
+
+def preview(
+    sources: Sequence[str],
+    url: str | None,
+    options: ReadOptions,
+    *,
+    note: Callable[[str], None],
+    mode: str = "create",
+    on_error: str = "raise",
+    storage_options: dict[str, Any] | None = None,
+    retry_seconds: float = DEFAULT_RETRY_SECONDS,
+) -> Preview:
+    """Look at `sources` as `convert` would, but read little of them, and write nothing."""
+    store = Store(url, storage_options, retry_seconds) if url else None
+    if store:
+        destination.check_place(store, sources)
+    base = check_destination(store, mode) if store and mode == "append" else None
+    files = Files(storage_options, [*sources, url or ""], retry_seconds)
+    context = Context(options, files, _Once(note), skips=on_error == "skip", preview=True)
+    layout, make, parts, metadata = _open(sources, store, base, context)
+    return Preview(layout, metadata, make.first(parts, _PREVIEW_RECORDS))
+
+
+def _open(
+    sources: Sequence[str], store: Store | None, base: Root | None, context: Context
+) -> tuple[Layout, SampleMaker, Parts, dict[str, Any]]:
+    """Return the input's layout, what makes samples of its parts, the parts, and the dataset's metadata."""
+    options, tokenizer = _prepare(context.options)
+    known, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
+    classes = read_classes(options.classes_from, context) if options.classes_from else known.get("classes")
+    context = dataclasses.replace(context, options=options, classes=classes or (), types=types)
+    layout, reader = open_source(destination.outside(context.files.find(sources), store), context)
+    metadata = _metadata(reader, tokenizer)
+    if store:
+        appended(store.url, known, metadata)  # a misfit should stop the run before it starts
+    make = SampleMaker(reader, tokenizer, context.skips)
+    parts = Parts(reader, layout.files[:PREVIEW_FILES] if context.preview else layout.files)
+    make.look_ahead(parts)
+    return layout, make, parts, metadata
+
+
 class _Once:
     """Passes each note on once, though a file may be read twice. A worker's copy knows what was said."""
 
@@ -122,8 +169,6 @@ def _prepare(options: ReadOptions) -> tuple[ReadOptions, tokens.Tokenizer | None
     if options.encoding:
         check_encoding(options.encoding)
     if options.tokenize is None:
-        if options.text_column or options.eos_token:
-            raise OptionError("--text-column and --eos-token apply only with --tokenize.")
         return options, None
     text = options.text_column or "text"
     if options.columns:
@@ -142,12 +187,17 @@ def _metadata(reader: Reader[Any], tokenizer: tokens.Tokenizer | None) -> dict[s
     return metadata
 
 
-def _identity(chosen: Sequence[SourceFile], options: ReadOptions) -> dict[str, Any]:
+def _identity(layout: Layout, options: ReadOptions) -> dict[str, Any]:
     """Return what an interrupted run must share with the run that continues it."""
-    files = [f"{file.path} ({file.size} bytes, stamp {file.stamp})" for file in chosen]
-    if others := files[_FILES_NAMED:]:
-        files[_FILES_NAMED:] = [
-            f"{len(others)} more (hash {xxhash.xxh3_64_hexdigest(ascii(others).encode())})"
-        ]
+    attached = (other for file in layout.files for _, other in file.attached)
+    read = itertools.chain(layout.files, attached, layout.media)
+    described = (f"{file.path} ({file.size} bytes, stamp {file.stamp})" for file in read)
+    files = list(itertools.islice(described, _FILES_NAMED))
+    digest, others = xxhash.xxh3_64(), 0
+    for text in described:
+        digest.update(ascii(text).encode())
+        others += 1
+    if others:
+        files.append(f"{others} more (hash {digest.hexdigest()})")
     flags = {f"--{name.replace('_', '-')}": value for name, value in dataclasses.asdict(options).items()}
-    return flags | {"--null": list(options.null), "files": files}
+    return flags | {"--null": list(options.null), "--files": list(options.files), "files": files}

@@ -30,15 +30,16 @@ def check_place(store: Store, sources: Sequence[str]) -> None:
         raise ExistsError(f"{place} holds files like those of {last}, and seems to be a source. {advice}")
 
 
-def outside(found: list[SourceFile], store: Store) -> list[SourceFile]:
-    """Leave out the destination's own files, where it lies inside a source."""
-    files = [file for file in found if not file.path.startswith(f"{store.url}/")]
-    if not files:
+def outside(found: list[SourceFile], store: Store | None) -> list[SourceFile]:
+    """Leave out the destination's own files, where it lies inside a source, and refuse any other dataset."""
+    inside = f"{store.url}/" if store else ()
+    files = [file for file in found if not file.path.startswith(inside)]
+    if store and not files:
         raise OptionError(f"All the input lies in {store.url}, the destination. Write to another folder.")
-    paths = {file.path for file in files}
-    for file in files:
+    roots = {file.path for file in files if file.basename == "index.json"}
+    for file in files if roots else ():
         dataset, marker, _ = file.path.partition("/versions/0000")
-        if marker and f"{dataset}/index.json" in paths:
+        if marker and f"{dataset}/index.json" in roots:
             raise InputError(
                 f'{dataset} is already a streamfmt dataset. Join datasets with "streamfmt merge", or give '
                 "a glob that leaves it out."

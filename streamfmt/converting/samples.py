@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from streamfmt.converting import tokens
 from streamfmt.errors import InputError, UnsupportedValueError
+from streamfmt.format.limits import MAX_NESTING
 from streamfmt.options import suggest
 from streamfmt.sources.parts import Part, Parts, records
 from streamfmt.sources.reader import Bad, Reader, no_column
@@ -26,7 +30,7 @@ class SampleMaker:
         self._skip = skip
 
     def __call__(self, part: Part) -> Generator[Any, None, None]:
-        finishes = self._tokenizer or self._reader.options.columns
+        finishes = self._tokenizer or self._reader.options.columns or self._reader.options.arrays
         for number, record in records(self._reader, part):
             sample = self._finish(record) if finishes else record
             if type(sample) is not Bad:
@@ -71,6 +75,16 @@ class SampleMaker:
                 raise no_column(name, seen, "--columns")
             self._reader.context.note(f"None of the first {count:,} records has the column {name!r}.")
 
+    def first(self, parts: Parts, count: int) -> list[Any]:
+        """Return the samples among the first `count` records."""
+        samples = []
+        for part, number, record in itertools.islice(self._records(parts), count):
+            if isinstance(sample := self._finish(record), Bad):
+                self._stop_unless_skipping(self._blame(part, number, sample))
+            else:
+                samples.append(sample)
+        return samples
+
     def _records(self, parts: Iterable[Part]) -> Iterator[tuple[Part, int | None, Any]]:
         return ((part, number, record) for part in parts for number, record in records(self._reader, part))
 
@@ -83,6 +97,8 @@ class SampleMaker:
                     f"it is a {type(record).__name__}, and has no columns for --columns to choose from."
                 )
             record = {name: record[name] for name in columns if name in record}
+        if self._reader.options.arrays and isinstance(record, dict):
+            record = {name: _with_arrays(value) for name, value in record.items()}
         try:
             return self._tokenizer(record) if self._tokenizer else record
         except InputError as error:
@@ -95,3 +111,21 @@ class SampleMaker:
     def _stop_unless_skipping(self, problem: str) -> None:
         if not self._skip:
             raise InputError(f"{problem} To leave out bad records and list them, give --on-error skip.")
+
+
+def _with_arrays(value: Any, depth: int = 0) -> Any:
+    """Return a value with an array for each list of numbers. Formats that store a dtype have done so."""
+    if depth > MAX_NESTING:
+        return value  # the writer refuses it
+    if type(value) is dict:
+        return {key: _with_arrays(item, depth + 1) for key, item in value.items()}
+    if type(value) is not list or not value:
+        return value
+    types = set(map(type, value))
+    if not types <= {int, float}:
+        return [_with_arrays(item, depth + 1) for item in value]
+    with contextlib.suppress(OverflowError):
+        array = np.array(value, np.float64 if float in types else np.int64)
+        if len(types) == 1 or not (np.abs(array) >= 2**53).any():  # or an integer might lose digits
+            return array
+    return value

@@ -8,55 +8,28 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
-
-import zstandard
+from typing import Any
 
 from streamfmt.errors import InputError, StorageError
 from streamfmt.sources.files import Files, SourceFile
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _SAMPLE_BYTES = 4 << 20
-
-
-class _Zstd(io.RawIOBase):
-    """The frames of a zstd file. The library's own reader takes a file that is cut short for whole."""
-
-    # Four bytes can stand for 128 KiB, and a call returns all that its input holds.
-    _STEP = 2048
-
-    def __init__(self, source: IO[bytes]) -> None:
-        self._chunks = self._decode(source)
-        self._ready = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._ready = self._ready or memoryview(next(filter(None, self._chunks), b""))
-        count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
-
-    def _decode(self, source: IO[bytes]) -> Iterator[bytes]:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` writes
-        data = source.read(self._STEP)
-        while data:
-            frame = decompressor.decompressobj()
-            while not frame.eof:
-                if not data:
-                    raise EOFError("it ends inside a zstd frame")
-                yield frame.decompress(data)
-                data = frame.unused_data or source.read(self._STEP)
-
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
 
 _OPENERS: dict[bytes, Any] = {
     rb"\x1f\x8b\x08": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda source: io.BufferedReader(_Zstd(source)),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda source: zstd.open(source, options=_ZSTD_OPTIONS),
     rb"BZh[1-9](?:1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }

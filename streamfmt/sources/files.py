@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import io
 import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
+
+import bracex
 
 from streamfmt.errors import NotFoundError, OptionError
 from streamfmt.options import suggest
@@ -23,20 +26,28 @@ from streamfmt.storage.store import Store
 # Left by file managers and archivers, like every name that starts with a dot.
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__"}
 _WILDCARD = re.compile(r"[*?\[]")
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _STAMP_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 _REQUEST_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
-    """One file of raw input."""
+    """One file of raw input, or a folder that holds none."""
 
     root: str  # an absolute path or a URL
-    name: str  # its place below the root
+    name: str  # its place below the root; a folder's is empty or ends in "/"
     size: int
     stamp: str  # changes when the content does
     named: bool  # the user named this very file, and not a folder or a glob
+    attached: tuple[tuple[str, SourceFile], ...] = ()  # files that are read with it, each after its role
+
+    @property
+    def folder(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    @property
+    def basename(self) -> str:
+        return self.name.rpartition("/")[2]
 
     @property
     def local(self) -> bool:
@@ -45,7 +56,8 @@ class SourceFile:
     @property
     def path(self) -> str:
         """Where it lies, with no secret."""
-        return posixpath.join(self.root if self.local else redact(self.root), self.name)
+        root = self.root if self.local else redact(self.root)
+        return root + self.name if root.endswith("/") else f"{root}/{self.name}"
 
     def __str__(self) -> str:
         return self.path.removeprefix(os.getcwd() + os.sep)
@@ -75,9 +87,9 @@ class Files:
         self._stores: dict[str, Store] = {}
 
     def find(self, sources: Sequence[str]) -> list[SourceFile]:
-        """Return the files of each source in turn, sorted by name within a source."""
+        """Return the files of each source in turn, sorted by name within a source, and its empty folders."""
         found = [
-            sorted(self._find(url), key=lambda file: file.name.split("/"))
+            sorted(self._find(url), key=lambda file: file.name.replace("/", "\0"))
             for source in sources
             for url in _expand(source.removeprefix("file://"))
         ]
@@ -89,6 +101,35 @@ class Files:
             return [file if file.root in above else _seen_from_above(file) for file in files]
         return files
 
+    def look_up(self, root: str, name: str) -> SourceFile | None:
+        """Return the file of this name, if there is one."""
+        try:
+            if "://" not in root:
+                return _local_file(root, name, named=False)
+            store = self.store(root)
+            info = store.call(f"find {store.show(name)}", lambda fs: fs.info(store.path(name)))
+        except (NotFoundError, NotADirectoryError, OptionError, ValueError):
+            return None
+        return None if info["type"] == "directory" else _remote_file(root, name, info, named=False)
+
+    def beside(self, file: SourceFile, name: str) -> SourceFile | None:
+        """Return the file of this name in the folder of `file`, if there is one."""
+        return self.look_up(file.root, posixpath.join(file.folder, name))
+
+    def in_folder(self, root: str, folder: str) -> list[SourceFile]:
+        """Return the files that lie directly in a folder, if it can be listed."""
+        found: list[SourceFile] = []
+        with contextlib.suppress(NotFoundError, OptionError, FileNotFoundError, NotADirectoryError):
+            if "://" not in root:
+                with os.scandir(os.path.join(root, folder)) as entries:
+                    held = sorted(
+                        entry.name for entry in entries if entry.is_file() and is_visible(entry.name)
+                    )
+                found = [_local_file(root, posixpath.join(folder, name), named=False) for name in held]
+            elif not is_on_web(root):
+                found = [file for file in self._list(root, posixpath.join(folder, "*.*")) if file.basename]
+        return found
+
     def open(self, file: SourceFile, read_ahead: bool = True) -> io.BufferedReader:
         if file.local:
             return open(file.path, "rb")
@@ -97,7 +138,7 @@ class Files:
     def read(self, file: SourceFile, span: Span | None = None) -> bytes:
         start, end = (span.start, span.end) if span else (0, file.size)
         if not file.local:
-            return self._store(file.root).read(file.name, start, end)
+            return self.store(file.root).read(file.name, start, end)
         with open(file.path, "rb") as stream:
             stream.seek(start)
             return stream.read(end - start)
@@ -106,7 +147,7 @@ class Files:
         """Return bytes that travelled either as themselves or as their place in `file`."""
         return self.read(file, content) if isinstance(content, Span) else content
 
-    def _store(self, root: str) -> Store:
+    def store(self, root: str) -> Store:
         if root not in self._stores:
             options = self._web_options if is_on_web(root) else self._storage_options
             self._stores[root] = Store(root, options, self._retry_seconds)
@@ -115,11 +156,15 @@ class Files:
     def _find(self, source: str) -> list[SourceFile]:
         if not source:
             raise OptionError("A source is an empty string. Give a file, a folder, a glob or a URL.")
-        files = list(self._find_remote(source) if "://" in source else _find_local(source))
+        find = self._find_remote if "://" in source else _find_local
+        try:
+            files = list(find(source))
+        except NotFoundError:
+            with contextlib.suppress(NotFoundError):
+                return list(find(f"{source}.idx"))  # Megatron's files go by their common prefix
+            raise
         if not files:
-            raise NotFoundError(
-                f"No files found at {redact(source)}. Check the name; hidden files do not count."
-            )
+            raise no_files(redact(source))
         return files
 
     def _find_remote(self, url: str) -> Iterator[SourceFile]:
@@ -134,7 +179,7 @@ class Files:
         if pattern:
             yield from self._list(root, name)
             return
-        store = self._store(url)
+        store = self.store(url)
         info = store.call(f"find {store.url}", lambda fs: fs.info(store.path("")))
         if info["type"] == "directory":
             yield from self._list(url, None)
@@ -142,22 +187,31 @@ class Files:
             yield _remote_file(root, unquote(name) if web else name, info, named=True)
 
     def _list(self, root: str, pattern: str | None) -> Iterator[SourceFile]:
-        store = self._store(root)
+        store = self.store(root)
         base = store.path("").rstrip("/")
 
         def search(fs: Any) -> dict[str, Any]:
             if pattern is None:
-                return dict(fs.find(base, detail=True))
+                return dict(fs.find(base, detail=True, withdirs=True))
             matches = dict(fs.glob(f"{base}/{pattern}", detail=True))
             if not pattern.endswith("**"):
                 for folder in [path for path, info in matches.items() if info["type"] == "directory"]:
                     matches |= fs.find(folder, detail=True)
             return matches
 
+        filled: set[str] = set()
+        folders: set[str] = set()
         for path, info in store.call(f"list {store.url}", search).items():
-            name = path.removeprefix(base).lstrip("/")
-            if info["type"] != "directory" and _visible(name):
+            name = path.removeprefix(base).strip("/")
+            if not is_visible(name):
+                continue
+            if info["type"] == "directory" or path.endswith("/"):
+                folders.add(name)
+            else:
+                filled.add(posixpath.dirname(name))
                 yield _remote_file(root, name, info, named=False)
+        for name in folders - filled - set(map(posixpath.dirname, folders | filled)):
+            yield SourceFile(root, f"{name}/", 0, "", named=False)
 
 
 class _Ranges(io.RawIOBase):
@@ -184,19 +238,15 @@ class _Ranges(io.RawIOBase):
         return len(data)
 
 
-def _expand(source: str) -> Iterator[str]:
-    """Yield the names that braces stand for, as in shard-{000..127}.tar."""
-    match = _BRACES.search(source)
-    if not match or os.path.lexists(source):
-        yield source
-        return
-    first, last, choices = match.groups()
-    if choices:
-        words = iter(choices.split(","))
-    else:
-        words = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
-    for word in words:
-        yield from _expand(source[: match.start()] + word + source[match.end() :])
+def no_files(place: str) -> NotFoundError:
+    return NotFoundError(f"No files found at {place}. Check the name; hidden files do not count.")
+
+
+def _expand(source: str) -> Iterable[str]:
+    """Return the names that braces stand for, as in shard-{000..127}.tar."""
+    if "{" not in source or os.path.lexists(source):
+        return [source]
+    return bracex.iexpand(source, keep_escapes=True, limit=0)
 
 
 def _find_local(source: str) -> Iterator[SourceFile]:
@@ -212,7 +262,7 @@ def _find_local(source: str) -> Iterator[SourceFile]:
         while not os.path.isdir(root):
             root = os.path.dirname(root)
         names = glob.glob(os.path.relpath(path, root), root_dir=root, recursive=True)
-        yield from {file for name in names if _visible(name) for file in _walk(root, name, frozenset())}
+        yield from {file for name in names if is_visible(name) for file in _walk(root, name, frozenset())}
     else:
         folder, name = os.path.split(path)
         hint = suggest(name, os.listdir(folder)) if os.path.isdir(folder) else ""
@@ -224,16 +274,24 @@ def _walk(root: str, name: str, above: frozenset[str]) -> Iterator[SourceFile]:
     if not os.path.isdir(path):
         yield _local_file(root, name, named=False)
     elif (real := os.path.realpath(path)) not in above:  # links may form a loop
-        for entry in filter(_visible, os.listdir(path)):
-            yield from _walk(root, posixpath.join(name, entry), above | {real})
+        with os.scandir(path) as listing:
+            entries = [(entry.name, entry.is_dir()) for entry in listing if is_visible(entry.name)]
+        prefix = posixpath.join(name, "")
+        if not entries:
+            yield SourceFile(root, prefix, 0, "", named=not name)
+        for entry, is_folder in entries:
+            if is_folder:
+                yield from _walk(root, prefix + entry, above | {real})
+            else:
+                yield _local_file(root, prefix + entry, named=False)
 
 
 def _local_file(root: str, name: str, named: bool) -> SourceFile:
-    path = os.path.join(root, name)
+    path = f"{root.rstrip('/')}/{name}"
     try:
         status = os.stat(path)
     except FileNotFoundError:
-        raise NotFoundError(f"{path} is a link to nothing. Mend or remove it.") from None
+        raise NotFoundError(f"{path} is a link to nothing. Fetch its target, or remove it.") from None
     if not stat.S_ISREG(status.st_mode):
         raise OptionError(f"{path} is a pipe or a device. Give a glob that leaves it out.")
     return SourceFile(root, name, status.st_size, str(status.st_mtime_ns), named)
@@ -254,5 +312,5 @@ def _seen_from_above(file: SourceFile) -> SourceFile:
     return replace(file, root=root or "/", name=f"{folder}/{file.name}")
 
 
-def _visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return not any(not part or part[0] == "." or part.lower() in _CLUTTER for part in name.split("/"))

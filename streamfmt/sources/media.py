@@ -31,6 +31,11 @@ def checked_image(data: bytes) -> Image:
     except library.UnidentifiedImageError as error:
         raise InputError(f"it is no image that Pillow can read ({len(data):,} bytes).") from error
     except Exception as error:  # Pillow's decoders raise errors of many classes
+        if isinstance(error, library.DecompressionBombError) or "MAX_TEXT_" in str(error):
+            raise InputError(
+                f"the image is past a limit of Pillow's, which would refuse it in training too ({error}). "
+                "Make it smaller, or store the bytes of such files with --format files."
+            ) from error
         raise InputError(f"the image is damaged ({error}).") from error
     return Image(data)
 

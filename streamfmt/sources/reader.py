@@ -13,6 +13,7 @@ from streamfmt.errors import ColumnError, InputError
 from streamfmt.options import suggest
 from streamfmt.sources.compressed import estimate_size
 from streamfmt.sources.files import Files, SourceFile
+from streamfmt.sources.labels import Labels
 from streamfmt.sources.options import ReadOptions
 
 Piece = TypeVar("Piece")
@@ -20,6 +21,8 @@ Piece = TypeVar("Piece")
 #: Pieces never depend on the worker count, so neither does the dataset.
 PIECE_BYTES = 1 << 20
 _MOST_FILES_CUT = 64
+#: How many files a preview reads from.
+PREVIEW_FILES = 8
 
 
 class AmbiguousInputError(InputError):
@@ -54,6 +57,9 @@ class Context:
     classes: Sequence[str] = ()  # those of the dataset that is appended to
     types: Mapping[str, str] = field(default_factory=dict)  # of that dataset's columns, where they have one
     map: Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]] = map  # runs a first pass
+    skips: bool = False  # bad records are left out, so what follows one is still wanted
+    preview: bool = False  # only the first samples are wanted, so a first pass reads little
+    labels: Labels = field(default_factory=Labels)  # from the folders of the files
 
 
 class Reader(abc.ABC, Generic[Piece]):
@@ -62,7 +68,7 @@ class Reader(abc.ABC, Generic[Piece]):
     #: The fields of `ReadOptions` that this format heeds, beside those that all do.
     settings: ClassVar[tuple[str, ...]] = ()
     #: What the numbers of its records count.
-    unit: ClassVar[str] = "line"
+    unit: str = "line"
     #: The columns that samples can have, if that is known without reading them.
     columns: Collection[str] | None = None
     #: The names that labels stand for.
@@ -83,9 +89,22 @@ class Reader(abc.ABC, Generic[Piece]):
     def read(self, file: SourceFile, piece: Piece) -> Records:
         """Yield the records of a piece."""
 
+    def wants(self, column: str) -> bool:
+        return self.options.columns is None or column in self.options.columns
+
     def cuts(self, file: SourceFile, total_size: int) -> bool:
         """Say if the file is to be shared among workers. One of very many is left to one worker."""
         return file.size * _MOST_FILES_CUT > total_size
 
     def estimate_pieces(self, file: SourceFile) -> int:
         return 1 + estimate_size(self.files, file) // PIECE_BYTES
+
+
+class ExtendedReader(Reader[Piece]):
+    """Reads what another reader does, and adds columns to it."""
+
+    def __init__(self, inner: Reader[Any], added: Iterable[str], context: Context) -> None:
+        super().__init__((), context)
+        self.inner = inner
+        self.unit, self.classes, self.metadata = inner.unit, inner.classes, inner.metadata
+        self.columns = None if inner.columns is None else [*inner.columns, *added]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.parts import Part, Parts, pieces
-from streamfmt.sources.reader import Bad, Reader
+from streamfmt.sources.reader import PREVIEW_FILES, Bad, Reader
 
 T = TypeVar("T")
 
@@ -18,8 +19,13 @@ def survey(
     """Yield what `measure` makes of each piece, in order. The second pass reports what is bad."""
 
     def measure_part(part: Part) -> list[tuple[SourceFile, T]]:
-        good = (piece for piece in pieces(reader, part) if not isinstance(piece, Bad))
+        found = itertools.islice(pieces(reader, part), 1 if reader.context.preview else None)
+        good = (piece for piece in found if not isinstance(piece, Bad))
         return [(part.file, measure(part.file, piece)) for piece in good]
 
-    for results in reader.context.map(measure_part, Parts(reader, sources)):
+    if reader.context.preview:
+        measured: Iterator[list[tuple[SourceFile, T]]] = map(measure_part, map(Part, sources[:PREVIEW_FILES]))
+    else:
+        measured = reader.context.map(measure_part, Parts(reader, sources))
+    for results in measured:
         yield from results

@@ -10,12 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 import webdataset
-from click.testing import CliRunner
-from streamfmt_cli.main import main
 
 import streamfmt as sf
 from tests.sources.mds.make_shards import FOLDER as MDS
-from tests.support.raw_input import picture, put, same
+from tests.support.raw_input import convert, picture, put, refusal, same, samples
 
 ROWS = [{"id": number, "text": f"word{number} é", "score": number / 2} for number in range(5)]
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -25,24 +23,6 @@ JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def convert(*arguments, code=0, workers=0):
-    result = CliRunner().invoke(
-        main, ["convert", *map(str, arguments), "--quiet", f"--workers={workers}"], catch_exceptions=False
-    )
-    assert result.exit_code == code, result.output
-    return result
-
-
-def refusal(*arguments):
-    """Return the command's only message, given that it failed."""
-    (message,) = convert(*arguments, code=1).stderr.splitlines()
-    return message
-
-
-def samples(url="out", **options):
-    return list(sf.StreamingDataset(url, **options))
 
 
 def table(delimiter):

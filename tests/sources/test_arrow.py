@@ -136,6 +136,60 @@ def test_a_compressed_arrow_file_is_read(tmp_path):
     ]
 
 
+def test_an_empty_batch_with_a_union_is_passed_over(tmp_path):
+    def batch(codes, numbers, texts):
+        parts = [pa.array(numbers, pa.int64()), pa.array(texts, pa.string())]
+        return pa.record_batch({"u": pa.UnionArray.from_sparse(pa.array(codes, pa.int8()), parts)})
+
+    with pa.ipc.new_stream(tmp_path / "a.arrow", batch([], [], []).schema) as writer:
+        writer.write_batch(batch([], [], []))
+        writer.write_batch(batch([0, 1], [1, 2], ["a", "b"]))
+    assert read(tmp_path).column("u") == [1, "b"]
+
+
+def test_sparks_timestamps_keep_both_far_years_and_nanoseconds(tmp_path):
+    far = [dt.datetime(9999, 12, 31), None, dt.datetime(1, 1, 1), dt.datetime(2024, 1, 31)]
+    columns = {
+        "far": far,
+        "fine": pa.array([1] * 4, pa.timestamp("ns")),
+        "deep": [[{"at": at}] for at in far],
+    }
+    pq.write_table(
+        pa.table(columns), tmp_path / "a.pq", use_deprecated_int96_timestamps=True, store_schema=False
+    )
+    expected = [{"far": at, "fine": np.datetime64(1, "ns"), "deep": [{"at": at}]} for at in far]
+    assert same(read(tmp_path).clean, expected)
+
+
+def test_a_page_that_fails_its_checksum_is_reported(tmp_path):
+    path = tmp_path / "a.parquet"
+    options = {"compression": "none", "write_page_checksum": True, "write_statistics": False}
+    pq.write_table(pa.table({"text": ["sound"]}), path, **options)
+    assert "CRC" in read(put(path, path.read_bytes().replace(b"sound", b"round"))).bad[0][1]
+
+
+def test_arrays_have_the_stored_dtype_wherever_no_null_is_in_the_way(saved):
+    columns = {
+        "fixed": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float16(), 2)),
+        "ragged": pa.array([[1], [], [2, 3]], pa.large_list(pa.uint16())),
+        "gaps": pa.array([[1, None], None, [2]], pa.list_(pa.int8())),
+        "deep": pa.array([{"x": [[1]]}] * 3, pa.struct([("x", pa.list_(pa.list_(pa.int32())))])),
+        "words": [["a"]] * 3,
+    }
+    reading = read(saved(columns), arrays=True)
+    assert reading.column("gaps")[:2] == [[1, None], None] and reading.notes == []
+    assert same(
+        reading.clean[2],
+        {
+            "fixed": np.array([5, 6], np.float16),
+            "ragged": np.array([2, 3], np.uint16),
+            "gaps": np.array([2], np.int8),
+            "deep": {"x": [np.array([1], np.int32)]},
+            "words": ["a"],
+        },
+    )
+
+
 def test_partition_folders_are_columns(tmp_path):
     rows = [{"n": 1, "year": 2023, "code": "007"}, {"n": 2, "year": 2024, "code": "12"}]
     pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path, ["year", "code"])

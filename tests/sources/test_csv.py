@@ -159,7 +159,6 @@ def test_a_neighbouring_column_shows_the_decimal_mark(table):
             {"header_line": 0},
             {"column_1": "ann", "column_2": 1990},
         ),
-        ("a,a\n1,2\n", "called 'a'.*--names", {"names": ["a", "b"], "header_line": 1}, {"a": 1, "b": 2}),
         ("Who,,Size\na,b,c\nx,y,1\n", "--header-line", {"header_line": 2}, {"a": "x", "b": "y", "c": 1}),
     ],
 )
@@ -202,6 +201,39 @@ def test_bad_rows_are_named_by_line_and_do_not_sway_the_types(table):
     assert reading.samples == [{"a": 1, "b": "x\ny"}, {"a": 5, "b": "x"}]
     assert reading.bad_places == [4, 5, 6, 8]
     assert "never closed" in reading.bad[-1][1] and "runs to line 9" in reading.bad[-1][1]
+
+
+def test_repeated_names_are_numbered(table):
+    reading = table("a,a,a_2,a\n1,2,3,4\n")
+    assert reading.clean == [{"a": 1, "a_3": 2, "a_2": 3, "a_4": 4}] and reading.noted("['a_3', 'a_4']")
+
+
+@pytest.mark.parametrize("limit", [60, 61, 62, 1 << 20])
+def test_a_backslash_may_escape_quotes_as_spark_writes_them(table, limit):
+    text = "id,text\n" + '1,"say \\"a,\nb\\""\n2,C:\\data\n3,"end\\\\"\n' * 9
+    reading = table(text, max_record_size=limit)
+    assert reading.column("text") == ['say "a,\nb"', "C:\\data", "end\\"] * 9 and reading.noted("backslash")
+    assert table('id,text\n1,"C:\\"\n').column("text") == ["C:\\"]
+
+
+def test_cells_of_several_lines_and_usual_headers_need_no_note(table):
+    assert table('text\tlabel\n"one\ntwo\rthree"\tgood\n', "a.tsv").notes == []
+
+
+def test_a_header_that_was_taken_for_a_title_is_shown(table):
+    assert table("full name\nSmith,John\nLee,Ann\nRoe,Jo\n").noted("line 2: ['Smith', 'John']")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_lone_carriage_return_is_told(table, name):
+    assert table("text\na\rb\nc\n", name).noted("lone carriage return")
+    assert table("text\ra\rb\r", name).notes == table("text\r\na\r\nb\r\n", name).notes == []
+
+
+def test_partition_folders_are_columns(tmp_path):
+    put(tmp_path / "year=2023/part-00000.csv", "n\n1\n")
+    put(tmp_path / "year=__HIVE_DEFAULT_PARTITION__/part-00000.csv", "n\n2\n")
+    assert read(tmp_path).clean == [{"n": 1, "year": 2023}, {"n": 2, "year": None}]
 
 
 def test_a_cell_may_be_long(table):

@@ -1,10 +1,14 @@
 """Folders of files, and how sources are found and their format chosen."""
 
 import gzip
+import io
 import os
+import struct
 import zipfile
+import zlib
 
 import numpy as np
+import PIL.Image
 import pytest
 
 from streamfmt.errors import InputError, NotFoundError, OptionError
@@ -69,6 +73,24 @@ def test_a_broken_image_is_found_while_converting(photos, data):
     put(photos / "dog/a.jpg", data)
     reading = read(photos)
     assert len(reading.samples) == 3 and len(reading.bad) == 1
+
+
+def test_a_sound_image_past_a_limit_of_pillows_is_not_called_damaged(tmp_path):
+    PIL.Image.new("L", (8, 8)).save(profile := io.BytesIO(), "PNG", icc_profile=bytes(2_000_000))
+    header = b"IHDR" + struct.pack(">II", 14_000, 14_000) + picture(0)[24:29]
+    put(
+        tmp_path / "large.png",
+        picture(0)[:12] + header + struct.pack(">I", zlib.crc32(header)) + picture(0)[33:],
+    )
+    put(tmp_path / "profile.png", profile.getvalue())
+    assert ["past a limit of Pillow's" in reason for _, reason in read(tmp_path).bad] == [True, True]
+    assert len(read(tmp_path, format="files").clean) == 2
+
+
+def test_stereo_photos_are_images(tmp_path):
+    frame = PIL.Image.new("RGB", (8, 8))
+    frame.save(tmp_path / "a.MPO", save_all=True, append_images=[frame])
+    assert read(tmp_path).column("image") == [Image(tmp_path / "a.MPO")]
 
 
 @pytest.mark.parametrize(("name", "column"), [("a.WAV", "audio"), ("a.pdf", "data"), ("a.bin.gz", "data")])

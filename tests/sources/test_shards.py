@@ -77,6 +77,23 @@ def test_what_is_no_field_is_left_out_with_a_note(tmp_path):
     assert reading.clean == [{"__key__": "a", "txt": ""}] and reading.noted("README")
 
 
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["0.bin", "1.bin", "0.txt", "1.txt"], "tar --sort=name"),
+        (["shot_05.01.bin", "shot_05.01.txt", "shot_05.02.bin", "shot_05.02.txt"], "ends at its first dot"),
+        (["cat/0.wav", "dog/0.wav"], "folders give no labels"),
+        (["0.left.bin", "0.right.bin", "0.top.bin", "1.left.bin", "1.right.bin", "1.top.bin"], None),
+    ],
+)
+def test_a_tar_whose_names_make_odd_samples_is_told(tmp_path, names, words):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name in names:
+            archive.addfile(tarfile.TarInfo(name), io.BytesIO())
+    reading = read(tmp_path / "a.tar")
+    assert reading.noted(words) if words else reading.notes == []
+
+
 def test_pickled_fields_stay_bytes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tar, mds = read(write_tar(tmp_path / "a.tar", [{"pyd": Trap()}])), read(FOLDER / "pickled")

@@ -70,25 +70,35 @@ def test_a_stray_byte_in_utf8_spoils_only_its_line(tmp_path):
 
 
 def test_half_a_character_in_utf16_spoils_only_its_line(tmp_path):
-    reading = read(put(tmp_path / "a.txt", "a\n\ud83d!\nb\n".encode("utf-16", "surrogatepass")))
+    reading = read(
+        put(tmp_path / "a.txt", "a\n\ud83d!\nb\n".encode("utf-16", "surrogatepass")), encoding="utf-16"
+    )
     assert reading.samples == [{"text": "a"}, {"text": "b"}] and reading.bad_places == [2]
 
 
-def test_utf8_after_windows_1252_is_not_garbled(tmp_path):
-    path = put(tmp_path / "a.txt", b"caf\xe9\n" + b"x" * 2**21 + "\ncafé\n".encode())
-    with pytest.raises(InputError, match=r"a\.txt: it seems to mix UTF-8"):
-        read(path)
+def test_a_guess_at_a_code_page_shows_the_line_as_it_was_read(tmp_path):
+    path = put(tmp_path / "a.txt", "plain\nпривет мир".encode("cp1251"))
+    assert read(path).noted("'ïðèâåò ìèð'. If that is wrong, give --encoding")
+    reading = read(path, encoding="cp1251")
+    assert reading.column("text") == ["plain", "привет мир"] and reading.notes == []
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("привет мир", "cp1251"), ("你好世界啊", "gbk"), ("こんにちはアイウエオ", "shift_jis")],
-)
+@pytest.mark.parametrize(("text", "encoding"), [("你好世界啊", "gbk"), ("こんにちはアイウエオ", "shift_jis")])
 def test_other_scripts_are_not_taken_for_windows_1252(tmp_path, text, encoding):
     path = put(tmp_path / "a.txt", text.encode(encoding))
     with pytest.raises(InputError, match="--encoding"):
         read(path)
     assert read(path, encoding=encoding).column("text") == [text]
+
+
+@pytest.mark.parametrize(("saved", "given"), [("utf-8-sig", "cp1251"), ("utf-16-be", "utf-16")])
+def test_a_file_may_say_more_than_the_given_encoding(tmp_path, saved, given):
+    assert read(put(tmp_path / "a.txt", FILES["a.txt"].encode(saved)), encoding=given).column("text") == TEXTS
+
+
+def test_zstd_may_start_with_a_frame_to_skip(tmp_path):
+    data = b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstandard.compress(FILES["a.txt"].encode())
+    assert read(put(tmp_path / "a.txt.zst", data)).column("text") == TEXTS
 
 
 def test_binary_data_is_not_taken_for_text(tmp_path):

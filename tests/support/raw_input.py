@@ -1,12 +1,17 @@
-"""Reads raw input as `convert` does, in this process and without writing a dataset."""
+"""Runs `convert`, or reads raw input as it does, in this process and without writing a dataset."""
 
 import io
+import re
+import shlex
 from dataclasses import dataclass, field
 
+from click.testing import CliRunner
 from PIL import Image
+from streamfmt_cli.main import main
 
+import streamfmt as sf
 from streamfmt.sources.files import Files
-from streamfmt.sources.layouts.choose import choose_reader
+from streamfmt.sources.layouts.find import open_source
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.parts import Parts, records
 from streamfmt.sources.reader import Bad, Context
@@ -39,10 +44,10 @@ class Reading:
 
 def read(*sources, storage_options=None, **options):
     reading, files = Reading(), Files(storage_options)
-    context = Context(ReadOptions(**options), files, reading.notes.append)
-    reader, chosen = choose_reader(files.find([str(source) for source in sources]), context)
+    context = Context(ReadOptions(**options), files, reading.notes.append, skips=True)
+    layout, reader = open_source(files.find([str(source) for source in sources]), context)
     reading.classes = list(reader.classes)
-    for part in Parts(reader, chosen):
+    for part in Parts(reader, layout.files):
         reading.parts += 1
         for number, record in records(reader, part):
             if isinstance(record, Bad):
@@ -50,6 +55,29 @@ def read(*sources, storage_options=None, **options):
             else:
                 reading.samples.append(record)
     return reading
+
+
+def convert(*arguments, code=0, workers=0):
+    result = CliRunner().invoke(
+        main, ["convert", *map(str, arguments), "--quiet", f"--workers={workers}"], catch_exceptions=False
+    )
+    assert result.exit_code == code, result.output
+    return result
+
+
+def refusal(*arguments):
+    """Return the command's only message, given that it failed."""
+    (message,) = convert(*arguments, code=1).stderr.splitlines()
+    return message
+
+
+def samples(url="out", **options):
+    return list(sf.StreamingDataset(url, **options))
+
+
+def advice(told, option):
+    """Return the arguments that a message advises, from `option` to the end of its clause."""
+    return shlex.split(re.search(rf"{option}\b.*?(?=[.,;](?:\s|$)| for | to )", told)[0])
 
 
 def put(path, content):

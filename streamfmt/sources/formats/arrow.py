@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import datetime
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from urllib.parse import unquote
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 from streamfmt.errors import InputError, StorageError
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.formats import arrow_values
+from streamfmt.sources.formats import arrow_values, hub_features
 from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Piece, Reader, Records
 
-_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
-_BATCH_ROWS = 4096
+_BATCH_ROWS, _BATCH_BYTES = 4096, 64 << 20
+_USUAL_DICTIONARY_BYTES = 1 << 20
 # A worker decodes a row group from its start to reach its own slice, so slices are large and few.
 _SLICE_BYTES, _SLICE_ROWS, _MOST_SLICES = 8 << 20, 1 << 16, 16
 
@@ -33,49 +33,42 @@ class _TableReader(Reader[Piece]):
         self._labels: dict[str, list[str]] = {}
         for file in sources:
             with contextlib.suppress(InputError, UnicodeDecodeError):  # reading the file will tell the user
-                schema = self._schema(file)
-                self.columns = [*schema.names, *_folder_values(file)]
-                self._labels = arrow_values.class_names(schema)
+                self._describe(self._schema(file))
                 break
-        self._text_partitions = {
-            name
-            for file in sources
-            for name, text in _folder_values(file).items()
-            if text is not None and not _INTEGER.fullmatch(text)
-        }
-        wanted = {name: names for name, names in self._labels.items() if self._wanted(name)}
-        self.classes = wanted.get("label") or (next(iter(wanted.values())) if len(wanted) == 1 else ())
-        self.metadata = {"column_classes": wanted} if len(wanted) > 1 else {}
+
+    def _describe(self, schema: pa.Schema) -> None:
+        self.columns = schema.names
+        features = {name: feature for name, feature in hub_features.of(schema).items() if self.wants(name)}
+        self._labels = hub_features.class_names(features)
+        self.classes, self.metadata = hub_features.legends(features)
+        vectors = [field.name for field in schema if arrow_values.is_vector(field.type)]
+        if not self.options.arrays and (name := next(filter(self.wants, vectors), None)):
+            self.context.note(
+                f"Column {name!r} is stored as Python lists. Give --arrays for NumPy arrays, which are "
+                "faster to read and make a tensor in a batch."
+            )
 
     @abc.abstractmethod
     def _schema(self, file: SourceFile) -> pa.Schema: ...
 
-    def _wanted(self, name: str) -> bool:
-        return self.options.columns is None or name in self.options.columns
-
-    def _partition(self, file: SourceFile) -> dict[str, str | int | None]:
-        return {
-            name: text if text is None or name in self._text_partitions else int(text)
-            for name, text in _folder_values(file).items()
-        }
-
     def _check(self, schema: pa.Schema) -> None:
         if len(set(schema.names)) < len(schema.names):
             raise InputError(f"some of its columns share a name: {', '.join(schema.names)}.")
-        for name, classes in arrow_values.class_names(schema).items():
-            if self._wanted(name) and self._labels.get(name, classes) != classes:
+        for name, classes in hub_features.class_names(hub_features.of(schema)).items():
+            if self._labels.get(name, classes) != classes:
                 raise AmbiguousInputError(
                     f"the labels in its column {name!r} stand for other classes than in the first file. "
                     "Convert the files apart, or leave the column out with --columns."
                 )
 
-    def _rows(self, file: SourceFile, batch: pa.RecordBatch, schema: pa.Schema, first: int) -> Records:
-        features = arrow_values.features(schema)
+    def _rows(self, batch: pa.RecordBatch, features: dict[str, Any], first: int) -> Records:
         columns = {}
         unfinished = {}
         try:
-            for name in filter(self._wanted, schema.names):
-                columns[name], finish = arrow_values.to_values(batch.column(name), features.get(name))
+            for name in filter(self.wants, batch.schema.names):
+                columns[name], finish = arrow_values.to_values(
+                    batch.column(name), features.get(name), self.options.arrays
+                )
                 if finish:
                     unfinished[name] = finish
         except (ValueError, OverflowError, pa.ArrowException) as error:
@@ -83,12 +76,11 @@ class _TableReader(Reader[Piece]):
                 yield first, Bad(f"column {name!r} holds what Python cannot: {error}.")
                 return
             half = batch.num_rows // 2
-            yield from self._rows(file, batch.slice(0, half), schema, first)
-            yield from self._rows(file, batch.slice(half), schema, first + half)
+            yield from self._rows(batch.slice(0, half), features, first)
+            yield from self._rows(batch.slice(half), features, first + half)
             return
-        shared = {name: value for name, value in self._partition(file).items() if name not in schema.names}
         for number, *values in zip(range(first, first + batch.num_rows), *columns.values()):
-            sample = dict(zip(columns, values)) | shared
+            sample = dict(zip(columns, values))
             try:
                 for name, finish in unfinished.items():
                     if sample[name] is not None:
@@ -116,36 +108,51 @@ class ParquetReader(_TableReader[_Slice]):
             self._check(parquet.schema_arrow)
             described = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
         groups: list[int] = []
-        above = rows = size = 0
+        above = rows = size = longest = 0
         for index, group in enumerate(described):
             groups.append(index)
             rows, size = rows + group.num_rows, size + group.total_byte_size
+            longest = max(longest, _longest_repeated(group))
             slices = min(max(size // _SLICE_BYTES, rows // _SLICE_ROWS), _MOST_SLICES)
             if slices or index == len(described) - 1:
                 step = max(math.ceil(rows / max(slices, 1)), 1)
-                batch_rows = min(rows * PIECE_BYTES // max(size, 1) + 1, _BATCH_ROWS)
+                batch_rows = (
+                    min(rows * PIECE_BYTES // max(size, 1), _BATCH_BYTES // longest, _BATCH_ROWS - 1) + 1
+                )
                 for start in range(0, rows, step):
                     yield _Slice(groups, above, start, min(start + step, rows), batch_rows)
-                groups, above, rows, size = [], above + rows, 0, 0
+                groups, above, rows, size, longest = [], above + rows, 0, 0, 0
 
     def read(self, file: SourceFile, piece: _Slice) -> Records:
         place = f"a part of rows {piece.rows_above + piece.start + 1} to {piece.rows_above + piece.end}"
         # The columns of a large group are read in turns, far apart; small groups are read straight through.
-        with self._open(
-            file, place, read_ahead=len(piece.groups) > 1 and not self.options.columns
-        ) as parquet:
-            schema = parquet.schema_arrow
-            wanted = list(filter(self._wanted, schema.names))
-            position = 0
-            for group in piece.groups:
-                for batch in parquet.iter_batches(piece.batch_rows, [group], wanted, use_threads=False):
-                    start, end = max(piece.start, position), min(piece.end, position + batch.num_rows)
-                    if start < end:
-                        own = batch.slice(start - position, end - start)
-                        yield from self._rows(file, own, schema, piece.rows_above + start + 1)
-                    position += batch.num_rows
-                    if position >= piece.end:
-                        return
+        with self._open(file, place, len(piece.groups) > 1 and not self.options.columns) as parquet:
+            wanted = list(filter(self.wants, parquet.schema_arrow.names))
+            records = self._read(parquet, piece, wanted)
+            paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
+            legacy = [name for name in wanted if any(f"{path}.".startswith(f"{name}.") for path in paths)]
+            if not legacy:
+                yield from records
+                return
+            # Spark's INT96 times have both nanoseconds and any year. No one unit of Arrow's holds that.
+            with self._open(file, place, int96_unit="us") as again:
+                for (number, exact), (_, coarse) in zip(records, self._read(again, piece, legacy)):
+                    if isinstance(coarse, Bad):
+                        yield number, coarse
+                    else:
+                        yield number, exact if isinstance(exact, Bad) else exact | _in_range(exact, coarse)
+
+    def _read(self, parquet: pq.ParquetFile, piece: _Slice, columns: list[str]) -> Records:
+        features, position = hub_features.of(parquet.schema_arrow), 0
+        for group in piece.groups:
+            for batch in parquet.iter_batches(piece.batch_rows, [group], columns, use_threads=False):
+                start, end = max(piece.start, position), min(piece.end, position + batch.num_rows)
+                if start < end:
+                    own = batch.slice(start - position, end - start)
+                    yield from self._rows(own, features, piece.rows_above + start + 1)
+                position += batch.num_rows
+                if position >= piece.end:
+                    return
 
     def estimate_pieces(self, file: SourceFile) -> int:
         with contextlib.suppress(InputError):
@@ -158,10 +165,16 @@ class ParquetReader(_TableReader[_Slice]):
 
     @contextlib.contextmanager
     def _open(
-        self, file: SourceFile, place: str = "it", read_ahead: bool = False
+        self, file: SourceFile, place: str = "it", read_ahead: bool = False, int96_unit: str | None = None
     ) -> Iterator[pq.ParquetFile]:
         with self.files.open(file, read_ahead) as stream, _blaming_the_file(place, "Parquet"):
-            yield pq.ParquetFile(stream, buffer_size=PIECE_BYTES, pre_buffer=False)
+            yield pq.ParquetFile(
+                stream,
+                buffer_size=PIECE_BYTES,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit=int96_unit,
+                page_checksum_verification=True,
+            )
 
 
 class ArrowReader(_TableReader[tuple[int, bytes]]):
@@ -170,6 +183,8 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
         with self._open(file) as (schema, batches):
             self._check(schema)
             for batch in batches:
+                if not batch.num_rows:
+                    continue  # pyarrow crashes on measuring an empty union
                 batch.validate(full=True)  # wrong offsets would be followed blindly
                 step = min(batch.num_rows * PIECE_BYTES // (batch.nbytes + 1) + 1, _SLICE_ROWS)
                 for start in range(0, batch.num_rows, step):
@@ -182,7 +197,7 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
     def read(self, file: SourceFile, piece: tuple[int, bytes]) -> Records:
         first, data = piece
         stream = pa.ipc.open_stream(data)
-        return self._rows(file, stream.read_next_batch(), stream.schema, first)
+        return self._rows(stream.read_next_batch(), hub_features.of(stream.schema), first)
 
     def _schema(self, file: SourceFile) -> pa.Schema:
         with self._open(file) as (schema, _):
@@ -199,10 +214,32 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
             yield table.schema, map(table.get_batch, range(table.num_record_batches))
 
 
-def _folder_values(file: SourceFile) -> dict[str, str | None]:
-    """Return the columns that a partitioned table keeps only in its folders' names, as in year=2024/."""
-    pairs = (folder.split("=", 1) for folder in file.name.split("/")[:-1] if "=" in folder)
-    return {name: None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text) for name, text in pairs}
+def _longest_repeated(group: pq.RowGroupMetaData) -> int:
+    """Return about the most bytes of a value that a row group stores once, and that any row may repeat."""
+    longest = 1
+    for column in map(group.column, range(group.num_columns)):
+        if column.physical_type not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
+            continue
+        if column.has_dictionary_page:
+            share = (column.data_page_offset - column.dictionary_page_offset) / max(
+                column.total_compressed_size, 1
+            )
+            size = max(int(share * column.total_uncompressed_size), _USUAL_DICTIONARY_BYTES)
+        else:
+            size = _USUAL_DICTIONARY_BYTES if "DELTA_BYTE_ARRAY" in column.encodings else 0
+        longest = max(longest, min(size, column.total_uncompressed_size))
+    return longest
+
+
+def _in_range(exact: Any, coarse: Any) -> Any:
+    """Return a value that was read in nanoseconds, with microseconds for the times that those cannot hold."""
+    if isinstance(coarse, datetime.datetime):
+        return exact if 1677 < coarse.year < 2262 else coarse
+    if isinstance(coarse, dict):
+        return {key: _in_range(exact[key], value) for key, value in coarse.items()}
+    if isinstance(coarse, list | tuple):
+        return type(coarse)(map(_in_range, exact, coarse))
+    return exact
 
 
 @contextlib.contextmanager

@@ -25,12 +25,12 @@ from streamfmt.sources.reader import (
 from streamfmt.sources.survey import survey
 from streamfmt.sources.text import csv_types
 from streamfmt.sources.text.csv_cells import parser
-from streamfmt.sources.text.csv_layout import Layout, find_layout
+from streamfmt.sources.text.csv_layout import CsvLayout, find_csv_layout
 from streamfmt.sources.text.csv_types import Census
 from streamfmt.sources.text.encodings import UNDECODABLE
-from streamfmt.sources.text.passages import Passage, open_text
+from streamfmt.sources.text.passages import LONE_CR, Passage, open_text
 
-_Piece = tuple[Layout, Passage]
+_Piece = tuple[CsvLayout, Passage]
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -39,11 +39,13 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class _Table:
     """What the first pass found in a file, or in a piece of one."""
 
-    layout: Layout
+    layout: CsvLayout
     columns: list[Census]
     bare_newlines: bool = False
     crlf_in_cells: bool = False
     empty_rows: int = 0
+    lone_cr: bool = False  # outside quotes, among lines that end in LF
+    swallowed: tuple[int, int] | None = None  # the first lines of one row that each look like a row
 
     def extend(self, later: _Table) -> None:
         for column, more in zip(self.columns, later.columns):
@@ -51,6 +53,8 @@ class _Table:
         self.bare_newlines |= later.bare_newlines
         self.crlf_in_cells |= later.crlf_in_cells
         self.empty_rows += later.empty_rows
+        self.lone_cr |= later.lone_cr
+        self.swallowed = self.swallowed or later.swallowed
 
 
 @dataclass
@@ -62,7 +66,10 @@ class _Plan:
 
 
 class CsvReader(Reader[_Piece]):
-    settings = ("encoding", "delimiter", "quote", "decimal", "header_line", "names", "type", "null")
+    settings = (
+        *("encoding", "delimiter", "quote", "escape", "keep_crlf"),
+        *("decimal", "header_line", "names", "type", "null"),
+    )
 
     def __init__(self, sources: Sequence[SourceFile], context: Context) -> None:
         super().__init__(sources, context)
@@ -78,6 +85,13 @@ class CsvReader(Reader[_Piece]):
             if table.columns and (absent := sorted(names.keys() - _names(table))):
                 context.note(f"{file} lacks the columns {absent!r:.200}, which other files have.")
                 break
+        if doubtful := [file for file, table in tables.items() if table.layout.doubtful]:
+            layout = tables[doubtful[0]].layout
+            context.note(
+                f"{doubtful[0]}: line {layout.lines_above} is taken for the header: "
+                f"{list(layout.names)!r:.200}. "
+                "If it is a sample, give --header-line 0, or --names A,B,..."
+            )
         self._plans = {file: self._plan(file, table) for file, table in tables.items()}
         self._types = self._decide_types(tables)
 
@@ -86,7 +100,7 @@ class CsvReader(Reader[_Piece]):
             data, whole = text.head(PIECE_BYTES)
             head = data.decode(errors="surrogateescape")
             tabs = self.options.format == "tsv" or suffix(file.name) in (".tsv", ".tab")
-            layout = find_layout(head, whole, tabs, self.options)
+            layout = find_csv_layout(head, whole, tabs, self.options)
             if _UNDECODED.search("".join(layout.names)):
                 raise InputError(f"in the header, {UNDECODABLE}")
             above = "".join(itertools.islice(io.StringIO(head, newline=""), layout.lines_above))
@@ -124,29 +138,58 @@ class CsvReader(Reader[_Piece]):
         rows = [(line, row) for line, row in found if row]
         table.empty_rows = len(found) - len(rows)
         lines = [line for line, _ in rows]
+        crs_in_cells = 0
         for index, cells in zip(range(len(layout.names)), zip(*(row for _, row in rows))):
             table.columns[index] = Census.of(cells, lines, self.options.null)
-            table.crlf_in_cells |= "\r\n" in "".join(cells)
+            joined = " ".join(cells)
+            table.crlf_in_cells |= "\r\n" in joined
+            crs_in_cells += _lone_crs(joined)
+            if "\n" in joined:
+                table.swallowed = table.swallowed or _swallowed(rows, index, layout)
+        table.lone_cr = "\n" in text and _lone_crs(text) > crs_in_cells
         return table
 
     def _plan(self, file: SourceFile, table: _Table) -> _Plan:
         # Where no line ends otherwise, whatever saved the file also rewrote the line breaks in its cells.
-        plan = _Plan(mend_newlines=table.crlf_in_cells and not table.bare_newlines)
-        notes = {
-            f"the text above the header is left out: {table.layout.title[:60]!r}.": table.layout.title,
-            f"rows whose cells are all empty are left out: {table.empty_rows:,}.": table.empty_rows,
-            "every line ends in CRLF, so line breaks inside cells are stored as LF.": plan.mend_newlines,
-        }
-        for message in filter(notes.get, notes):
+        plan = _Plan(table.crlf_in_cells and not table.bare_newlines and not self.options.keep_crlf)
+        for message in self._notes(table, plan):
             self.context.note(f"{file}: {message}")
         names = _names(table)
         around = csv_types.shown_marks(
             table.columns[at] for name, at in names.items() if self.options.type.get(name) != "str"
         )
         for name, index in names.items():
-            if self.options.columns is None or name in self.options.columns:
+            if self.wants(name):
                 plan.columns[name] = index, self._decimal_mark(file, table, name, index, around)
         return plan
+
+    def _notes(self, table: _Table, plan: _Plan) -> Iterator[str]:
+        layout = table.layout
+        if layout.title:
+            yield (
+                f"the text above the header is left out: {layout.title[:60]!r}. The header is line "
+                f"{layout.lines_above}: {list(layout.names)!r:.200}. If the file is one column, give "
+                "--delimiter '|', or another that it lacks."
+            )
+        if layout.renamed:
+            yield f"columns that repeat a name are numbered: {list(layout.renamed)!r:.200}."
+        if layout.dialect.escape and not self.options.escape:
+            yield "a quote after a backslash is read as text. If that is wrong, give --escape none."
+        if table.swallowed and not self.options.quote:
+            first, last = table.swallowed
+            yield (
+                f"quotes make one row of lines {first} to {last}, though each looks like a row. "
+                "If quotes are ordinary text in this file, give --quote none."
+            )
+        if table.empty_rows:
+            yield f"rows whose cells are all empty are left out: {table.empty_rows:,}."
+        if table.lone_cr:
+            yield LONE_CR
+        if plan.mend_newlines:
+            yield (
+                "every line ends in CRLF, so line breaks inside cells are stored as LF. "
+                "To keep them, give --keep-crlf."
+            )
 
     def _decimal_mark(self, file: SourceFile, table: _Table, name: str, index: int, around: set[str]) -> str:
         given = self.options.type.get(name)
@@ -236,6 +279,23 @@ def _rows(text: str, piece: _Piece) -> Iterator[tuple[int, list[str] | Bad]]:
         if last > first and isinstance(row, Bad):
             row = Bad(f"{row.reason} The row runs to line {last}.")
         yield first, row
+
+
+def _lone_crs(text: str) -> int:
+    return text.count("\r") - text.count("\r\n") - text.count("\r\r\n") if "\r" in text else 0
+
+
+def _swallowed(rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout) -> tuple[int, int] | None:
+    """Return the first and last line of the first row that a stray quote seems to have made of several."""
+    delimiter, width = layout.dialect.delimiter, len(layout.names)
+    if width == 1 and delimiter != "\t":
+        return None  # any line would look like a row
+    for line, row in rows:
+        if "\n" in (cell := row[column]) and cell.count(delimiter) >= width - 1:
+            lines = io.StringIO(delimiter.join(row[:width]))
+            if all(text.count(delimiter) == width - 1 for text in lines):
+                return line, line + cell.count("\n")
+    return None
 
 
 def _misshapen(named: int, cells: int, delimiter: str) -> Bad:

@@ -36,6 +36,15 @@ class NpyReader(Reader[_Rows]):
             row_bytes = math.prod(row_shape) * header.dtype.itemsize
             if row_bytes > MAX_SAMPLE_BYTES:
                 raise InputError(f"each row has {row_bytes:,} bytes, and the limit is 1 GiB a sample.")
+            if (
+                not row_shape
+                and header.dtype.kind in "iu"
+                and not (self.options.format or self.options.split)
+            ):
+                self.context.note(
+                    "Each number of a flat array becomes a sample. If they are token ids, "
+                    "give --format tokens."
+                )
             start = stream.tell() if stored_plain else 0
             if stored_plain and file.size - start != header.size:
                 raise InputError(f"it holds {file.size - start:,} bytes of an array of {header.size:,}.")

@@ -21,7 +21,7 @@ class TextReader(Reader[Passage]):
     def cut(self, file: SourceFile) -> Iterator[Passage]:
         paragraphs = self.options.split == "paragraph"
         with open_text(file, self.context) as text:
-            yield from text.passages(_after_last_paragraph if paragraphs else after_last_line)
+            yield from text.passages(_after_last_paragraph if paragraphs else after_last_line, by_line=True)
 
     def read(self, file: SourceFile, piece: Passage) -> Records:
         if piece.content is None:

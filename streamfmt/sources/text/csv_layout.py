@@ -23,6 +23,9 @@ _SAMPLE_ROWS = 200
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?(?:\r\n?|\n)', re.IGNORECASE)
 _NO_VALUE = {"na", "n/a", "nan", "null", "none", "-", "?"}
+_USUAL_NAME = re.compile(
+    r"(?i)(?:[a-z]+_)*(?:id|name|filename|path|text|sentence|caption|title|label|prompt|question|url)s?[0-9]?"
+)
 _YEAR = re.compile(r"\s*(?:1[89]|20|21)\d\d\s*")
 
 _Row = tuple[int, int, list[str]]  # first line, last line, cells
@@ -35,15 +38,23 @@ class Dialect:
     delimiter: str
     quote: str | None
     padded: bool = False  # a space follows each delimiter
+    escape: str | None = None  # before a quote or a delimiter, it makes that ordinary text
 
     def rows(self, text: str, first_line: int) -> Iterator[tuple[int, int, list[str] | Bad]]:
         """Yield each row's first and last line, and its cells."""
         csv.field_size_limit(sys.maxsize)  # records were measured when the file was cut
+        if self.escape:  # `csv` would drop it before any other character too, as in C:\data
+            escape, marks = (
+                re.escape(self.escape),
+                re.escape(f"{self.escape}{self.delimiter}{self.quote or ''}"),
+            )
+            text = re.sub(rf"({escape}[{marks}\r\n])|({escape})", r"\1\2\2", text)
         rows = csv.reader(
             io.StringIO(text, newline=""),
             delimiter=self.delimiter,
             quotechar=self.quote,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            escapechar=self.escape,
             skipinitialspace=self.padded,
             strict=True,
         )
@@ -56,7 +67,10 @@ class Dialect:
                 return
             except csv.Error as error:
                 fault = "is never closed" if "end of data" in str(error) else "closes in the middle of a cell"
-                row = Bad(f"a quote {fault}. If quotes are ordinary text in this file, give --quote none.")
+                row = Bad(
+                    f"a quote {fault}. If quotes are ordinary text in this file, give --quote none; "
+                    "if a backslash stands before those that are, give --escape '\\'."
+                )
             following = first_line + rows.line_num
             yield line, following - 1, row
             line = following
@@ -64,12 +78,14 @@ class Dialect:
     def after_last_row(self, data: bytes) -> int:
         """The boundary of rows. As for `csv`, a quote counts only at the start of a cell."""
         end = after_last_line(data)
-        if not self.quote or self.quote.encode() not in data:
+        if not any(mark and mark.encode() in data for mark in (self.quote, self.escape)):
             return end
-        delimiter, quote = re.escape(self.delimiter), re.escape(self.quote)
+        delimiter, quote = re.escape(self.delimiter), re.escape(self.quote or "\0")
+        escape = re.escape(self.escape or "")
+        escaped = rf"|{escape}(?s:.)" if escape else ""
         opening = (" *" if self.padded else "") + quote
-        rest = rf"[^{delimiter}\r\n]*"
-        quoted = rf"{opening}(?>[^{quote}]*(?:{quote}{quote}[^{quote}]*)*){quote}"
+        rest = rf"(?:[^{delimiter}{escape}\r\n]++{escaped})*+"
+        quoted = rf"{opening}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}"
         # After text that follows a closing quote, `csv` gives up on the line.
         cell = rf"(?>{quoted}(?:[^{delimiter}\r\n][^\r\n]*)?|(?!{opening}){rest})"
         match = re.compile(rf"(?>{cell}(?:{delimiter}{cell})*(?:\r\n?|\n))*".encode()).match(data, 0, end)
@@ -77,13 +93,15 @@ class Dialect:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class CsvLayout:
     """Where a file's table starts, and what its columns are called."""
 
     dialect: Dialect
     names: tuple[str, ...]  # "" where the header has none
     lines_above: int  # the lines before the first row of data
     title: str = ""  # what stands above the header
+    doubtful: bool = False  # nothing shows that the header is not a sample
+    renamed: tuple[str, ...] = ()  # the names that were numbered, since they were taken
 
 
 class _Trial(NamedTuple):
@@ -94,7 +112,7 @@ class _Trial(NamedTuple):
     faults: int  # rows with a misplaced quote
 
 
-def find_layout(head: str, whole: bool, tabs: bool, options: ReadOptions) -> Layout:
+def find_csv_layout(head: str, whole: bool, tabs: bool, options: ReadOptions) -> CsvLayout:
     """Return the layout of the file that starts with `head`. `tabs` is set for a file named as TSV."""
     hint = _EXCEL_HINT.match(head)
     skipped = max((options.header_line or 1) - 1, bool(hint))
@@ -106,12 +124,14 @@ def find_layout(head: str, whole: bool, tabs: bool, options: ReadOptions) -> Lay
     if not rows:
         if options.header_line:
             raise OptionError(f"it has no header at line {options.header_line}, which --header-line names.")
-        return Layout(dialect, (), skipped)
+        return CsvLayout(dialect, (), skipped)
     if options.header_line == 0 or (options.names and options.header_line is None):
-        return Layout(dialect, _checked(options.names or [""] * len(rows[0][2])), skipped)
+        return CsvLayout(dialect, _checked(options.names or [""] * len(rows[0][2]))[0], skipped)
     top = 0 if options.header_line else _find_header(rows)
     title = rows[0][2][0] if top else ""
-    return Layout(dialect, _checked(options.names or rows[top][2]), rows[top][1], title)
+    names, renamed = _checked(options.names or rows[top][2])
+    doubtful = not options.header_line and not _is_surely_header(names, rows[top + 1 :])
+    return CsvLayout(dialect, names, rows[top][1], title, doubtful, renamed)
 
 
 def _try(mark: str, text: str, line: int, whole: bool, options: ReadOptions) -> _Trial:
@@ -125,7 +145,12 @@ def _try(mark: str, text: str, line: int, whole: bool, options: ReadOptions) -> 
         return _Trial(dialect, [row for row in rows if "".join(row[2]).strip()], len(found) - len(rows))
 
     quote = None if options.quote == "none" else options.quote or '"'
-    trial = sample(Dialect(mark, quote, padded=mark not in " \t" and _is_padded(mark, text)))
+    padded = mark not in " \t" and _is_padded(mark, text)
+    trial = sample(Dialect(mark, quote, padded, None if options.escape == "none" else options.escape))
+    if trial.faults and not options.escape and f"\\{quote}" in text:
+        escaped = sample(Dialect(mark, quote, padded, "\\"))  # as Spark writes
+        if not escaped.faults:
+            return escaped
     if mark == "\t" and trial.faults and not options.quote:
         # Many programs write TSV with no quoting at all.
         bare = sample(Dialect(mark, None))
@@ -258,14 +283,24 @@ def _continues_header(header: list[str], second: list[str], third: list[str]) ->
     return unnamed and not any(map(is_number, second)) and any(map(is_number, third))
 
 
-def _checked(cells: list[str]) -> tuple[str, ...]:
-    names = tuple(" ".join(cell.strip().splitlines()) for cell in cells)
+def _is_surely_header(names: tuple[str, ...], body: list[_Row]) -> bool:
+    """Say if a name stands above a number, or is one that columns often have."""
+    numbers = any(map(is_number, body[0][2])) if body else False
+    return numbers or any(map(_USUAL_NAME.fullmatch, names))
+
+
+def _checked(cells: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the names, with a number added to each repeated one, and those that got a number."""
+    names = [" ".join(cell.strip().splitlines()) for cell in cells]
     if len(names) > MAX_COLUMNS:
         raise InputError(f"it has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.")
-    for name, count in collections.Counter(filter(None, names)).items():
-        if count > 1:
-            raise AmbiguousInputError(
-                f"{count} columns are called {name!r}. Name them all with --names A,B,... and say which "
-                "line that replaces with --header-line."
+    taken, seen, renamed = set(names), set(), []
+    for index, name in enumerate(names):
+        if name and name in seen:
+            names[index] = next(
+                new for number in itertools.count(2) if (new := f"{name}_{number}") not in taken
             )
-    return names
+            taken.add(names[index])
+            renamed.append(names[index])
+        seen.add(name)
+    return tuple(names), tuple(renamed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import re
 from collections.abc import Callable, Iterator
@@ -13,12 +14,15 @@ from streamfmt.options import format_size
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile, Span
 from streamfmt.sources.reader import PIECE_BYTES, Context
-from streamfmt.sources.text.encodings import Transcoder
+from streamfmt.sources.text.encodings import UNDECODABLE, Transcoder
 
 #: Given bytes that start with a record, returns where their last whole record ends, or 0.
 Boundary = Callable[[bytes], int]
 
 _LINE_END = re.compile(rb"\r\n?|\n")
+_LONE_CR = re.compile(rb"\r(?![\r\n]|\Z)")
+
+LONE_CR = "its lines end in LF, and some hold a lone carriage return (CR). That ends a line too."
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +57,13 @@ class Text:
         self._in_place = stored_plain and file.local
         self._line = 1
         self._ended = False
-        block = self._read_block()
-        self._transcoder = Transcoder(
-            block, context.options.encoding, lambda message: context.note(f"{file}: {message}")
-        )
-        self._offset = self._transcoder.mark
-        self._buffer = bytearray(self._transcoder.convert(block[self._offset :], self._ended))
+        self._skips = context.skips
+        self._note: Callable[[str], None] = lambda message: context.note(f"{file}: {message}")
+        self._transcoder = Transcoder(context.options.encoding, self._note)
+        self._offset = 0
+        self._buffer = bytearray()
+        if self.head(len(codecs.BOM_UTF8))[0] == codecs.BOM_UTF8:
+            self.skip(codecs.BOM_UTF8)
 
     def head(self, size: int) -> tuple[bytes, bool]:
         """Return the next bytes without using them up, and whether they are all that is left."""
@@ -72,8 +77,8 @@ class Text:
         self._offset += len(data)
         del self._buffer[: len(data)]
 
-    def passages(self, boundary: Boundary) -> Iterator[Passage]:
-        """Yield the rest of the file."""
+    def passages(self, boundary: Boundary, by_line: bool = False) -> Iterator[Passage]:
+        """Yield the rest of the file. `by_line` is for text in which nothing can quote a line's end."""
         size = usual = min(PIECE_BYTES, self._limit)
         while True:
             data, last = self.head(size)
@@ -81,6 +86,8 @@ class Text:
             if end or last:
                 in_place = self._in_place and self._transcoder.unchanged
                 data = data[:end]
+                if by_line and b"\r" in data and b"\n" in data and _LONE_CR.search(data):
+                    self._note(LONE_CR)
                 yield Passage(self._line, Span(self._offset, self._offset + end) if in_place else data, last)
                 if last:
                     return
@@ -90,6 +97,8 @@ class Text:
                 size = min(size * 2, self._limit)
             elif boundary is after_last_line:
                 yield Passage(self._line, None)
+                if not self._skips:
+                    return  # the line may go on for many GB
                 self._skip_line()
                 size = usual
             else:
@@ -100,18 +109,16 @@ class Text:
 
     def _read_block(self) -> bytes:
         block = self._stream.read(PIECE_BYTES)
-        wanted = PIECE_BYTES
-        if len(block) == wanted and block[-1] >= 0x80:
-            # The first characters past ASCII decide the encoding, so they should not be cut in two.
-            block, wanted = block + self._stream.read(4), wanted + 4
-        self._ended = len(block) < wanted
+        self._ended = len(block) < PIECE_BYTES
+        if not self._ended and block[-1] >= 0x80:
+            block += self._stream.read(4)  # the character that decides the encoding should be whole
         return block
 
     def _skip_line(self) -> None:
         while True:
             data, last = self.head(PIECE_BYTES)
             data = data if last else data.removesuffix(b"\r")
-            end = _LINE_END.search(data)
+            end = _LINE_END.search(data) if b"\n" in data or b"\r" in data else None
             self.skip(data[: end.end()] if end else data)
             if end or last:
                 return
@@ -121,3 +128,15 @@ class Text:
 def open_text(file: SourceFile, context: Context) -> Iterator[Text]:
     with open_content(context.files, file) as (stream, stored_plain):
         yield Text(stream, stored_plain, file, context)
+
+
+def read_text(file: SourceFile, context: Context) -> str:
+    """Return all the text of a file, with LF for its line ends."""
+    with open_text(file, context) as text:
+        data, whole = text.head(context.options.max_record_size)
+    if not whole:
+        raise InputError(too_large(context.options.max_record_size))
+    try:
+        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").decode()
+    except UnicodeDecodeError:
+        raise InputError(UNDECODABLE) from None

@@ -1,0 +1,43 @@
+"""The columns that a partitioned table keeps only in its folders' names, as in year=2024/."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from streamfmt.sources.files import SourceFile
+from streamfmt.sources.reader import ExtendedReader, Reader, Records
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+
+
+def folder_values(file: SourceFile) -> dict[str, str | None]:
+    """Return the text of each column that the file's folders give."""
+    pairs = (folder.split("=", 1) for folder in file.folder.split("/") if "=" in folder)
+    return {name: None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text) for name, text in pairs}
+
+
+class PartitionedReader(ExtendedReader[Any]):
+    def __init__(self, inner: Reader[Any], sources: Sequence[SourceFile]) -> None:
+        values = [pair for file in sources for pair in folder_values(file).items()]
+        super().__init__(inner, dict(values), inner.context)
+        self._texts = {name for name, text in values if text is not None and not _INTEGER.fullmatch(text)}
+
+    def cut(self, file: SourceFile) -> Iterator[Any]:
+        return self.inner.cut(file)
+
+    def read(self, file: SourceFile, piece: Any) -> Records:
+        shared = {
+            name: text if text is None or name in self._texts else int(text)
+            for name, text in folder_values(file).items()
+        }
+        for number, record in self.inner.read(file, piece):
+            if isinstance(record, dict):
+                for name, value in shared.items():
+                    record.setdefault(name, value)
+            yield number, record
+
+    def estimate_pieces(self, file: SourceFile) -> int:
+        return self.inner.estimate_pieces(file)
