@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
+from typing import Any, TextIO
+
+# Control codes other than a tab and a line's end, the codes that reverse text, and bytes that are no text.
+_ACTED_ON = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def count(number: int, noun: str) -> str:
@@ -22,6 +27,24 @@ def name_versions(versions: Sequence[int]) -> str:
 def printable(text: str) -> str:
     """Return `text` with escapes in place of all that a terminal would act on."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def without_codes(text: str) -> str:
+    """Like `printable`, for a whole message, whose lines stay lines."""
+    return _ACTED_ON.sub(lambda code: printable(code[0]), text)
+
+
+class SafeOutput:
+    """A text stream that shows control codes as text, whichever name or value brought them."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(without_codes(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def shorten(text: str, width: int) -> str:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import logging
 import os
 import re
 import sys
 import warnings
-from typing import Any, TextIO
+from collections.abc import Iterator
+from typing import Any, TextIO, cast
 
 import click
 
 from streamfmt import __version__
 from streamfmt.errors import StreamfmtError
 from streamfmt.options import suggest
+
+from .display import SafeOutput, without_codes
 
 # The summaries live here so that `streamfmt --help` imports no command.
 _COMMANDS = {
@@ -73,12 +78,15 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _showing_codes_as_text():
                 warnings.showwarning = _show_warning
                 result = super().invoke(ctx)
             # Left to the interpreter's exit, a failed flush would print a traceback.
             sys.stdout.flush()
             return result
+        except click.ClickException as error:
+            vars(error)["message"] = without_codes(error.message)  # the attribute is typed as final
+            raise
         except (StreamfmtError, OSError, KeyboardInterrupt) as error:
             if ctx.params["traceback"]:
                 raise
@@ -88,7 +96,19 @@ class _Commands(click.Group):
             _drop_unwritable_output()
             if isinstance(error, BrokenPipeError):
                 ctx.exit(_PIPE_CLOSED)
-            raise click.ClickException(_describe(error)) from error
+            raise click.ClickException(without_codes(_describe(error))) from error
+
+
+@contextlib.contextmanager
+def _showing_codes_as_text() -> Iterator[None]:
+    """Guard what a command prints, and what the library logs. Progress bars need the real standard error."""
+    usual, logging.lastResort = logging.lastResort, logging.StreamHandler(SafeOutput(sys.stderr))
+    logging.lastResort.setLevel(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(cast(TextIO, SafeOutput(sys.stdout))):
+            yield
+    finally:
+        logging.lastResort = usual
 
 
 def _describe(error: Exception) -> str:
@@ -118,13 +138,14 @@ def _show_warning(
     file: TextIO | None = None,
     line: str | None = None,
 ) -> None:
-    click.echo(f"Warning: {_in_options(str(message))}", err=True)
+    click.echo(without_codes(f"Warning: {_in_options(str(message))}"), err=True)
 
 
 @click.group(
     "streamfmt",
     cls=_Commands,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    # With no "color", click would drop some codes from a name where they should be shown.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "color": True},
     epilog="""\b
 Examples:
   streamfmt convert reviews.jsonl.gz data/reviews
