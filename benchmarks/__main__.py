@@ -39,7 +39,10 @@ Examples:
 @click.option("--only", multiple=True, metavar="ROW/WORKLOAD/LIBRARY", help="A part to run; takes * and a,b.")
 @click.option("--resume", is_flag=True, help="Leave out the cells that already have their runs.")
 @click.option(
-    "--search", is_flag=True, help="Try all of the peers' settings, also those that were slow before."
+    "--margin",
+    type=click.FloatRange(1),
+    default=1.5,
+    help="Try the peers' settings that were within this factor of the fastest before; inf tries all.",
 )
 @click.option(
     "--rebuild", is_flag=True, help="Store streamfmt's datasets again, after a change to its writer."
@@ -56,7 +59,7 @@ def main(
     runs: int,
     only: tuple[str, ...],
     resume: bool,
-    search: bool,
+    margin: float,
     rebuild: bool,
     prepare: bool,
     publishing: bool,
@@ -84,14 +87,12 @@ def main(
             bench.discard(OURS)
         for case in (case for cell in chosen for case in cell.cases):
             bench.prepare(case)
-            if search:
-                bench.remembered.pop(case.key, None)
         results.sizes |= bench.sizes
         results.save(space.saved)
         if prepare:
             return
         missing = [cell for cell in chosen if not (resume and programme.is_complete(cell, results, runs))]
-        for cell, record in programme.measure(missing, bench, runs):
+        for cell, record in programme.measure(missing, bench, runs, margin):
             results.update(cell.name, record)
             results.save(space.saved)
 

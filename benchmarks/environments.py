@@ -81,6 +81,8 @@ def isolated_environment() -> dict[str, str]:
         "LOCAL_",
     )
     own = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    # Without cached bytecode, a worker that is a new interpreter would compile its imports on the clock.
+    own.pop("PYTHONDONTWRITEBYTECODE", None)
     return own | OFFLINE
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from benchmarks.bench import Bench
 from benchmarks.cases import PEERS, Case
 from benchmarks.cells import Cell
-from benchmarks.race import race, shortlist
+from benchmarks.race import Memory, race
 from benchmarks.results import Record, Results, describe_machine
 
 
@@ -38,17 +38,17 @@ def _join(cells: list[Cell]) -> list[list[Cell]]:
     return list(joined.values())
 
 
-def _take_turns(cells: list[Cell], bench: Bench, runs: int) -> Record:
-    record, remembered = Record(describe_machine()), bench.remembered
+def _take_turns(cells: list[Cell], bench: Bench, runs: int, margin: float) -> Record:
+    record, memory = Record(describe_machine()), Memory(bench.remembered, margin)
     groups = [
-        shortlist(group, remembered) if group[0].library in PEERS else group
+        memory.shortlist(group) if group[0].library in PEERS else group
         for cell in cells
         for group in cell.groups
     ]
     for turn in range(1, runs + 1):
         for group in groups:
             if not _is_single(group):
-                race(group, record, bench.run, turn, remembered)
+                race(group, record, bench.run, turn, memory)
             elif group[0].key not in record.runs:
                 record.add(group[0], bench.run(group[0], None))
     raced = {case for group in groups for case in group if case.library in PEERS and case.key in record.runs}
@@ -57,12 +57,12 @@ def _take_turns(cells: list[Cell], bench: Bench, runs: int) -> Record:
     return record
 
 
-def measure(cells: list[Cell], bench: Bench, runs: int) -> Iterator[tuple[Cell, Record]]:
+def measure(cells: list[Cell], bench: Bench, runs: int, margin: float) -> Iterator[tuple[Cell, Record]]:
     """Yield each cell's record, as soon as it is complete."""
     parts = _join([cell for cell in cells if cell.row != "size"])
     for number, part in enumerate(parts, 1):
         print(f"{', '.join(cell.name for cell in part)} ({number} of {len(parts)})", file=sys.stderr)
-        shared = _take_turns(part, bench, runs)
+        shared = _take_turns(part, bench, runs, margin)
         for cell in part:
             own = {case.key: shared.runs[case.key] for case in cell.cases if case.key in shared.runs}
             yield cell, Record(shared.machine, bench.versions(case.library for case in cell.cases), own)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from benchmarks.cases import PEERS, Case, easier
 from benchmarks.job import Figures
@@ -15,40 +16,51 @@ from benchmarks.results import Record
 
 TRIAL_SECONDS = 0.75
 DOUBT_AFTER_TRIAL = 1.25
-#: An earlier benchmark may have run under another load.
-DOUBT_OF_MEMORY = 1.5
 
 #: Takes a case, and the seconds after which to cut it short.
 Run = Callable[[Case, float | None], Figures]
 
 
-def shortlist(cases: Sequence[Case], remembered: Mapping[str, float]) -> list[Case]:
-    """Return the peers' settings that are new or were near the fastest, and each peer's own best.
+@dataclass(frozen=True)
+class Memory:
+    """The rates of the peers' settings in earlier benchmarks, by `Case.key`. A failure has 0.
 
-    `remembered` has the rates of earlier benchmarks by `Case.key`, and 0 for a failure.
+    Those may have run under another load, so a setting is taken to be up to `margin` times as fast now.
     """
-    known = sorted((case for case in cases if case.key in remembered), key=lambda case: remembered[case.key])
-    if not known or not remembered[known[-1].key]:
-        return list(cases)
-    near = remembered[known[-1].key] / DOUBT_OF_MEMORY
-    # A far slower peer is shown without a delay or a small cache only.
-    bests = {} if any(map(easier, cases)) else {case.library: case for case in known}
-    return [case for case in cases if remembered.get(case.key, math.inf) >= near or case in bests.values()]
+
+    rates: Mapping[str, float]
+    margin: float
+
+    def shortlist(self, cases: Sequence[Case]) -> list[Case]:
+        """Return the settings that are new or were near the fastest, and each peer's own best."""
+        known = sorted(
+            (case for case in cases if case.key in self.rates), key=lambda one: self.rates[one.key]
+        )
+        near = self.rates[known[-1].key] / self.margin if known else 0
+        # A far slower peer is shown without a delay or a small cache only.
+        bests = {} if any(map(easier, cases)) else {case.library: case for case in known}
+        return [
+            case for case in cases if self.rates.get(case.key, math.inf) >= near or case in bests.values()
+        ]
+
+    def bound(self, case: Case) -> float:
+        """Return a rate that a new setting will not pass, from what it reached in an easier row."""
+        other = easier(case)
+        if other is None or case.key in self.rates:
+            return math.inf
+        return (self.rates.get(other.key) or math.inf) * self.margin
 
 
-def _promise(case: Case, record: Record, remembered: Mapping[str, float]) -> float:
+def _promise(case: Case, record: Record, memory: Memory) -> float:
     if standing := record.standing(case):
         return standing.rate * (1 if standing.whole_runs else DOUBT_AFTER_TRIAL)
-    bound = easier(case)
-    if bound and case.library in PEERS and case.key not in remembered:
-        return remembered.get(bound.key, math.inf) * DOUBT_OF_MEMORY
-    return math.inf
+    return memory.bound(case)
 
 
-def race(cases: Sequence[Case], record: Record, run: Run, runs: int, remembered: Mapping[str, float]) -> None:
+def race(cases: Sequence[Case], record: Record, run: Run, runs: int, memory: Memory) -> None:
     """Add runs to `record` until the fastest case has `runs` whole ones."""
     while alive := [case for case in cases if not record.failed(case)]:
-        case = max(alive, key=lambda one: _promise(one, record, remembered))
+        case = max(alive, key=lambda one: _promise(one, record, memory))
         standing = record.standing(case)
         if standing and standing.whole_runs >= runs:
             return

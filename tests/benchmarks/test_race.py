@@ -1,8 +1,10 @@
 """The search for the fastest setting spares the slow ones, and never compares an estimate."""
 
+import math
+
 from benchmarks import cells, programme
 from benchmarks.cases import Case
-from benchmarks.race import race, shortlist
+from benchmarks.race import Memory, race
 from benchmarks.results import Record, Results
 
 
@@ -23,7 +25,7 @@ def run_race(rates, record, trial_rates=None, remembered=None):
         rate = rates[case] if cap is None else (trial_rates or {}).get(case, rates[case])
         return {"rate": float(rate), "whole": cap is None}
 
-    race(list(rates), record, run, 3, by_key(remembered or {}))
+    race(list(rates), record, run, 3, Memory(by_key(remembered or {}), 1.5))
     return [len(record.runs.get(case.key, [])) for case in rates]
 
 
@@ -55,12 +57,15 @@ def test_a_setting_that_loses_without_the_delay_is_not_run_with_it():
 def test_settings_that_were_far_slower_are_left_out_but_each_peer_keeps_its_best():
     kept = {peer("fast"): 100, peer("near"): 80, peer("best", library="mosaic"): 5}
     slower = {peer("slow"): 40, peer("broken"): 0, peer("worst", library="mosaic"): 1}
-    assert shortlist([*kept, *slower, peer("new")], by_key(kept | slower)) == [*kept, peer("new")]
+    cases, rates = [*kept, *slower, peer("new")], by_key(kept | slower)
+    assert Memory(rates, 1.5).shortlist(cases) == [*kept, peer("new")]
+    assert Memory(rates, 1).shortlist(cases) == [peer("fast"), peer("best", library="mosaic"), peer("new")]
+    assert Memory(rates, math.inf).shortlist(cases) == cases
 
 
 def test_settings_that_all_failed_before_are_tried_again():
     broken = {peer("one"): 0, peer("other"): 0}
-    assert shortlist(list(broken), by_key(broken)) == list(broken)
+    assert Memory(by_key(broken), 1.5).shortlist(list(broken)) == list(broken)
 
 
 class CountingBench:
@@ -80,7 +85,7 @@ class CountingBench:
 
 def test_the_libraries_take_turns_and_rows_share_the_runs_of_a_peer():
     bench, chosen = CountingBench(), cells.select(["local,uncompressed/tokens"])
-    records = dict(programme.measure(chosen, bench, runs=2))
+    records = dict(programme.measure(chosen, bench, runs=2, margin=1.5))
     whole = [f"{case.library} {case.layout}" for case, cap in bench.runs if cap is None]
     first_row = ["streamfmt zstd", "release zstd", "litdata tokens-plain", "decoding zstd"]
     assert whole == 2 * [*first_row, "streamfmt plain", "release plain", "decoding plain"]
@@ -94,8 +99,8 @@ def test_the_libraries_take_turns_and_rows_share_the_runs_of_a_peer():
 
 def test_a_later_benchmark_goes_straight_to_the_best_setting():
     bench, chosen = CountingBench(), cells.select(["local/tokens/litdata"])
-    list(programme.measure(chosen, bench, runs=1))
+    list(programme.measure(chosen, bench, runs=1, margin=1.5))
     assert len(bench.runs) == 7
     bench.runs.clear()
-    list(programme.measure(chosen, bench, runs=1))
+    list(programme.measure(chosen, bench, runs=1, margin=1.5))
     assert bench.runs == [(Case("litdata", "local", "tokens", "tokens-plain", threads=2), None)]
