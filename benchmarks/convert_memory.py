@@ -17,6 +17,7 @@ import sysconfig
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Run:
     seconds: float
     peak_bytes: int  # of the largest process
     samples: int
+    cpu_seconds: float
 
 
 def write_input(path: Path, size: int) -> int:
@@ -49,12 +51,20 @@ def write_input(path: Path, size: int) -> int:
     return count
 
 
-def convert(source: Path, destination: Path, workers: int) -> Run:
+def convert(
+    source: Path,
+    destination: Path,
+    workers: int,
+    options: Sequence[str] = (),
+    checkout: Path = Path(__file__).parents[1],
+) -> Run:
     """Run the command. Its descendants are polled, since the kernel reports only those that it waited for."""
-    command = [sys.executable, "-m", "streamfmt_cli.main", "convert", str(source), str(destination)]
+    command = [sys.executable, "-m", "cli.main", "convert", str(source), str(destination), *options]
     peaks, ended = [0], threading.Event()
     began = time.perf_counter()
-    process = psutil.Popen([*command, "--quiet", f"--workers={workers}"], stdout=subprocess.PIPE, text=True)
+    process = psutil.Popen(
+        [*command, "--quiet", f"--workers={workers}"], stdout=subprocess.PIPE, text=True, cwd=checkout
+    )
 
     def poll() -> None:
         while not ended.wait(0.1):
@@ -73,7 +83,12 @@ def convert(source: Path, destination: Path, workers: int) -> Run:
     if status:
         raise click.ClickException(f"The conversion of {source} failed.")
     own_peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(seconds, max(own_peak, *peaks), int(output.split()[1].replace(",", "")))
+    return Run(
+        seconds,
+        max(own_peak, *peaks),
+        int(output.split()[1].replace(",", "")),
+        usage.ru_utime + usage.ru_stime,
+    )
 
 
 @click.command(help=__doc__)
@@ -86,7 +101,7 @@ def main(size: str, workers: int, runs: int, folder: str | None) -> None:
     click.echo("| input | records | seconds | MB/s | peak memory of a process |\n|---|---|---|---|---|")
     times = []
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        source, destination = Path(scratch, "input.jsonl"), Path(scratch, "dataset")
+        source, destination = Path(scratch, "input.jsonl").resolve(), Path(scratch, "dataset").resolve()
         for total in (small, 10 * small):
             records, results = write_input(source, total), []
             for _ in range(runs):

@@ -203,6 +203,15 @@ def test_bad_rows_are_named_by_line_and_do_not_sway_the_types(table):
     assert "never closed" in reading.bad[-1][1] and "runs to line 9" in reading.bad[-1][1]
 
 
+def test_amounts_keep_their_units_and_are_told(table):
+    reading = table("id,price\n1,$5.50\n2,$7\n")
+    assert reading.column("price") == ["$5.50", "$7"] and reading.noted("with its units, as in '$5.50'")
+
+
+def test_a_row_of_the_wrong_width_is_shown(table):
+    assert "this row has 1: '```'" in table("a,b\n1,2\n```\n").bad[0][1]
+
+
 def test_repeated_names_are_numbered(table):
     reading = table("a,a,a_2,a\n1,2,3,4\n")
     assert reading.clean == [{"a": 1, "a_3": 2, "a_2": 3, "a_4": 4}] and reading.noted("['a_3', 'a_4']")

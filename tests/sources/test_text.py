@@ -109,7 +109,7 @@ def test_binary_data_is_not_taken_for_text(tmp_path):
 
 
 def test_a_line_keeps_its_spaces_and_its_unusual_breaks(tmp_path):
-    assert read(put(tmp_path / "a.txt", "  a\u2028b\x0cc \n")).column("text") == ["  a\u2028b\x0cc "]
+    assert read(put(tmp_path / "a.txt", "  a\u2028b\x0cc \0\n")).column("text") == ["  a\u2028b\x0cc \0"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

@@ -32,6 +32,7 @@ from streamfmt.sources.text.passages import LONE_CR, Passage, open_text
 
 _Piece = tuple[CsvLayout, Passage]
 
+_AMOUNT = re.compile(r"'-?(?:[$€£¥] ?-?[0-9][0-9.,]*|[0-9][0-9.,]* ?[$€£¥%])'")  # a cell as a note quotes it
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -226,6 +227,8 @@ class CsvReader(Reader[_Piece]):
                     f"Column {name!r} is mostly numbers, and is kept as text because of {place}. "
                     f"If that marks a missing value, give it to --null; or give --type '{name}=float'."
                 )
+            elif types[name] == "str" and name not in self.options.type and _AMOUNT.match(place):
+                self.context.note(f"Column {name!r} is kept as text, with its units, as in {place}.")
         return types | self.options.type
 
     def _column_type(self, name: str, cells: Collection[str]) -> str:
@@ -273,7 +276,7 @@ def _rows(text: str, piece: _Piece) -> Iterator[tuple[int, list[str] | Bad]]:
             elif damaged and _UNDECODED.search("".join(row)):
                 row = Bad(UNDECODABLE)
             elif len(row) < named or "".join(row[width:]).strip():
-                row = _misshapen(named, len(row), layout.dialect.delimiter)
+                row = _misshapen(named, row, layout.dialect.delimiter)
             elif len(row) < width:
                 row += [""] * (width - len(row))
         if last > first and isinstance(row, Bad):
@@ -298,7 +301,8 @@ def _swallowed(rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout
     return None
 
 
-def _misshapen(named: int, cells: int, delimiter: str) -> Bad:
+def _misshapen(named: int, row: list[str], delimiter: str) -> Bad:
+    cells = f"{len(row)}: {delimiter.join(row)[:60]!r}"
     if named == 1:
         return Bad(
             f"the header has one cell, and this row has {cells}. If the file is one column, give a "

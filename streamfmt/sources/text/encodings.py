@@ -71,7 +71,7 @@ class Transcoder:
             ) from None
 
     def _sample(self, block: bytes) -> bytes:
-        if not self._before and (wide := _WIDE_START.match(block)):
+        if not self._before and (wide := _WIDE_START.match(block)) and wide[0].count(0) > 2:
             return wide[0]
         line = None if block.isascii() else _PAST_ASCII.search(block)
         return (self._before + block[: line.start()])[-_BYTES_BEFORE:] + line[0] if line else b""
