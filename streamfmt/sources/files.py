@@ -103,12 +103,15 @@ class Files:
 
     def look_up(self, root: str, name: str) -> SourceFile | None:
         """Return the file of this name, if there is one."""
-        try:
-            if "://" not in root:
+        if "://" not in root:
+            try:
                 return _local_file(root, name, named=False)
-            store = self.store(root)
+            except (OSError, ValueError):  # the name may be any text
+                return None
+        store = self.store(root)
+        try:
             info = store.call(f"find {store.show(name)}", lambda fs: fs.info(store.path(name)))
-        except (NotFoundError, NotADirectoryError, OptionError, ValueError):
+        except NotFoundError:
             return None
         return None if info["type"] == "directory" else _remote_file(root, name, info, named=False)
 

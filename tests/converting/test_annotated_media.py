@@ -106,8 +106,8 @@ def test_no_spelling_of_a_name_leads_outside(here, name):
     (here / "in/link.png").symlink_to(here / "secret.png")
     (here / "in/up").symlink_to(here)
     put(here / "in/metadata.jsonl", lines({"file_name": name.format(here=here)}))
-    assert "outside the source" in convert("in/metadata.jsonl", "out", code=1).stderr
-    convert("in/metadata.jsonl", "out", "--allow-outside")
+    assert "outside the source" in convert("in", "out", code=1).stderr
+    convert("in", "out", "--allow-outside")
     assert shades() == [0]
 
 
@@ -119,14 +119,38 @@ def test_a_named_file_that_is_missing_or_broken_makes_a_bad_record(here):
     assert "Skipped 3 bad records" in convert("in", "out", "--on-error=skip").stdout
 
 
+def test_metadata_that_cannot_be_read_stops_the_run_and_alone_is_a_table(here):
+    pictures(here / "in", "a.png")
+    put(here / "in/metadata.csv", "file_name,text\na.png,one, two\n")
+    assert "the header has 2 cells" in refusal("in", "out")
+    put(here / "in/metadata.csv", "file_name\na.png\n")
+    assert read("in/metadata.csv").clean == [{"file_name": "a.png"}]
+
+
+def test_a_subset_may_have_no_metadata(here):
+    pictures(here / "in", "test/a.png", "train/a.png")
+    put(here / "in/train/metadata.csv", "file_name,n\na.png,1\n")
+    assert read("in", subset="test").column("path") == ["test/a.png"]
+
+
+def test_any_text_in_place_of_a_name_is_only_a_bad_record(here):
+    pictures(here / "in", "a.png")
+    put(
+        here / "in/list.jsonl",
+        lines(*({"f": name} for name in ("x" * 300, "a\0/b", "\ud800/b", ".", "a.png"))),
+    )
+    assert len(read("in", format="images").clean) == 1
+    assert read("in", files=("f",)).bad_places == [1, 2, 3, 4]
+
+
 def test_a_manifest_and_its_files_may_lie_in_a_bucket(s3):
     store = Store(s3.url, s3.options)
     store.write("in/x/a.png", picture(1))
     store.write("in/x/b.png", picture(2))
     store.write("in/metadata.csv", b"file_name\nx/a.png\nx/gone.png\n../a.png\n")
-    for source in ("in", "in/metadata.csv"):
-        reading = read(f"{s3.url}/{source}", storage_options=s3.options)
-        assert reading.samples == [{"image": Image(picture(1)), "path": "x/a.png"}]
+    for source, files in (("in", ()), ("in/metadata.csv", ("file_name",))):
+        reading = read(f"{s3.url}/{source}", storage_options=s3.options, files=files)
+        assert [sample["image"] for sample in reading.samples] == [Image(picture(1))]
         assert reading.bad_places == [3, 4] and reading.noted("x/b.png")
 
 

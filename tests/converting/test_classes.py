@@ -44,11 +44,19 @@ def test_classes_may_come_from_a_dataset_or_a_list(here):
     assert "has no classes" in refusal("in/val", "other", "--classes-from=in/val/a")
 
 
-def test_a_subset_has_the_classes_of_all_splits(here):
+def test_a_subset_numbers_its_classes_as_the_training_split_does(here):
     convert("in", "out", *advice(refusal("in", "out"), "--subset"))
-    assert labels() == [0, 2]
-    put(here / "in/val/train/1.png", picture(0))  # a class, as in CIFAR-100
-    assert read("in", subset="train").column("label") == [0, 1, 2]
+    assert labels() == [0, 1, 2]
+    for name in ("0", "train"):  # CIFAR-100 has a class "train"
+        put(here / "in/val" / name / "1.png", picture(0))
+    assert read("in", subset="val").column("label") == [3, 0, 2, 4]
+    assert read("in", subset="train").classes == ["a", "b", "c"]
+
+
+def test_texts_in_the_classes_of_a_subset_are_labelled(here):
+    for folder in ("train/neg", "train/pos", "test/pos"):
+        put(here / "texts" / folder / "1.txt", "text")
+    assert read("texts", subset="test", split="file").column("label") == [1]
 
 
 def test_splits_that_hold_files_directly_are_told_and_give_no_label_alone(here):

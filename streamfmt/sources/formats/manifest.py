@@ -23,6 +23,7 @@ _Rows = list[tuple[int | None, Any]]
 
 _TEMPLATE = re.compile(r"([^{}]*)\{([^{}]+)\}([^{}]*)")
 _ABOUT_A_FILE = re.compile(r"(?:(?:^|[_ -])(?:file|path|filepath|filename|name|id|wav)s?)+$", re.IGNORECASE)
+_IN_NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 _PIECE_ROWS = 16
 _USUAL_ROW_BYTES = 64
 
@@ -161,7 +162,7 @@ class ManifestReader(ExtendedReader[_Rows]):
     def _is_outside(self, table: SourceFile, place: str) -> bool:
         if "://" in place or not table.local:
             return "://" in place or place.startswith(("../", "/"))
-        if "\0" in place:
+        if _IN_NO_NAME.search(place):
             return False  # no file has this name
         path = f"{table.root}/{place}"
         folder, _, name = path.rpartition("/")

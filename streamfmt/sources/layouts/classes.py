@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from streamfmt.sources import names
 from streamfmt.sources.files import SourceFile, is_visible
@@ -14,41 +14,31 @@ from streamfmt.sources.layouts.layout import Layout
 from streamfmt.sources.reader import AmbiguousInputError, Context
 
 
-def find_classes(
-    layout: Layout, files: Sequence[SourceFile], of_all_subsets: set[str], context: Context
-) -> Labels:
-    """Return the labels of `files`. The folders `of_all_subsets` count too, so that all subsets agree."""
+def find_classes(layout: Layout, files: Sequence[SourceFile], context: Context) -> Labels:
+    """Return the labels of `files`, having told what is odd about them."""
     options = context.options
     folders = {file.folder for file in files}
-    if not options.labels:
-        tops = sorted({folder.partition("/")[0] for folder in folders if folder})
-        if not layout.has_classes or (
-            len(tops) == 1 and names.is_media_folder(tops[0]) and tops == list(folders)
-        ):
-            return Labels()
-        if not options.subset and all(map(names.as_split, tops)) and any("/" in folder for folder in folders):
-            raise AmbiguousInputError(
-                f"The subfolders of {files[0].root} ({', '.join(tops)}) look like splits, not classes. Give "
-                f"--subset {tops[-1]} for one, --labels parent to join them, "
-                "or --labels top to keep them as classes."
-            )
+    if not options.labels and not (
+        layout.has_classes and _may_be_classes(folders, files[0].path.removesuffix(files[0].name), context)
+    ):
+        return Labels()
     labels = Labels(options.labels or "top", options.subset)
     filled = set(map(labels.class_of, folders))
-    if options.subset and not options.labels and not context.classes:
-        everywhere = set(map(labels.class_of, of_all_subsets))
-        filled = {None} if len(everywhere - {None}) < 2 else filled
-    if filled == {None}:
+    found = filled | {labels.class_of(folder.folder) for folder in layout.empty_folders}
+    # Classes that are known already keep their labels, and a subset has those of the training split.
+    kinds = {names.kind(file.name) for file in files} if layout.training else set()
+    training = {
+        file.folder for file in layout.training if not file.basename or names.kind(file.name) in kinds
+    }
+    labels.add([*context.classes, *_in_order(map(labels.class_of, training)), *_in_order(found)])
+    if filled == {None} or (options.subset and not options.labels and len(labels.classes) < 2):
         return Labels()
-    empty = {file.folder for file in layout.empty_folders}
-    found = {*filled, *map(labels.class_of, (empty | of_all_subsets))}
-    # Classes that are known already keep their labels.
-    labels.add([*context.classes, *sorted(filter(None, found))])
     layout.is_a("class folders")
     if None in filled:
         loose = [file for file in files if labels.class_of(file.folder) is None]
         context.note(f"Files in no subfolder get the label None: {len(loose):,}, such as {loose[0]}.")
-    if vacant := sorted(filter(None, found - filled - set(context.classes))):
-        context.note(f"Classes that have a folder and no file here still take a label: {vacant!r:.200}.")
+    if vacant := _in_order(found - filled - set(context.classes)):
+        context.note(f"Classes that have a folder and no file still take a label: {vacant!r:.200}.")
     if options.classes_from and (new := labels.classes[len(context.classes) :]):
         context.note(f"Classes that --classes-from lacks take the next labels: {new!r:.200}.")
     if len(filled) == 1 and not options.labels and len({folder.rpartition("/")[2] for folder in folders}) > 1:
@@ -59,6 +49,22 @@ def find_classes(
     if files[0].local and not (context.classes or options.subset or options.labels):
         _compare_with_training(files[0].root, labels.classes, context)
     return labels
+
+
+def _may_be_classes(folders: set[str], root: str, context: Context) -> bool:
+    tops = _in_order(folder.partition("/")[0] for folder in folders)
+    if not context.options.subset and all(map(names.as_split, tops)) and any("/" in name for name in folders):
+        raise AmbiguousInputError(
+            f"The subfolders of {root} ({', '.join(tops)}) look like splits, not classes. Give --subset "
+            f"{'train' if 'train' in map(names.as_split, tops) else tops[0]} for one, "
+            "--labels parent to join "
+            "them, or --labels top to keep them as classes."
+        )
+    return not (len(folders) == 1 and names.is_media_folder(min(folders)))
+
+
+def _in_order(classes: Iterable[str | None]) -> list[str]:
+    return sorted(set(filter(None, classes)))
 
 
 def class_folders(folder: str) -> list[str]:
@@ -75,15 +81,10 @@ def _compare_with_training(root: str, classes: list[str], context: Context) -> N
     if names.split_in(name) in (None, "train"):
         return
     with contextlib.suppress(OSError):
-        for other in (
-            os.path.join(above, one) for one in class_folders(above) if names.split_in(one) == "train"
-        ):
-            if (
-                (theirs := class_folders(other))
-                and theirs[: len(classes)] != classes
-                and set(theirs) & set(classes)
-            ):
+        for other in class_folders(above):
+            theirs = class_folders(os.path.join(above, other)) if names.split_in(other) == "train" else []
+            if theirs[: len(classes)] != classes and set(theirs) & set(classes):
                 context.note(
-                    f"{other} has other classes, so its labels mean other things. To number them alike, give "
-                    f"--classes-from {shlex.quote(other)}."
+                    f"The classes of {name}/ and {other}/ differ, and so would their labels. To number them "
+                    f"alike, give --classes-from {shlex.quote(os.path.join(above, other))}."
                 )

@@ -14,7 +14,7 @@ from streamfmt.sources.formats.manifest import ManifestReader
 from streamfmt.sources.layouts import hugging_face, lakes, leftovers, manifests, pairs, shards, splits
 from streamfmt.sources.layouts.classes import find_classes
 from streamfmt.sources.layouts.kinds import choose_format
-from streamfmt.sources.layouts.layout import Layout
+from streamfmt.sources.layouts.layout import Layout, folder_of
 from streamfmt.sources.reader import Context, Reader
 
 _FAMILIES = {"jsonl": "json", "tsv": "csv"}
@@ -42,29 +42,28 @@ def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, 
     layout.format = _FAMILIES.get(options.format or "", options.format or "")
     if not layout.files:
         raise no_files(layout.empty_folders[0].path)
-    if layout.format != "files":  # which asks for every file as it is
+    as_they_are = layout.format == "files"
+    if not as_they_are:
         for formats, step in _MAKERS:
             if not (layout.format and formats) or layout.format in formats:
                 step(layout, context)
         if not layout.files:
-            raise InputError(f"The index of {found[0].root} lists no data. Nothing was written.")
+            raise InputError(f"The index in {folder_of(found[0])} lists no data. Nothing was written.")
         manifests.find_manifests(layout, context)
-    all_folders = {file.folder for file in layout.media or layout.files if names.medium(file.name)}
     if options.subset:
         splits.take_subset(layout, options.subset)
-    if not layout.file_columns and (layout.format != "files" or options.pair):
+    if not layout.file_columns and (options.pair or not as_they_are):
         pairs.join_by_stem(layout, context)
-        if layout.format != "files":
-            manifests.advise(layout, context)
-    if layout.format != "files":
+        manifests.advise(layout, context)
+    if not as_they_are:
         leftovers.refuse_pointers(layout, context)
     choose_format(layout, context)
 
     if layout.file_columns:
-        reader = _open_manifests(layout, all_folders, context)
+        reader = _open_manifests(layout, context)
     elif reads_whole_files(layout.format, options):
         check_options(layout.format, options)
-        labels = find_classes(layout, layout.files, all_folders if options.subset else set(), context)
+        labels = find_classes(layout, layout.files, context)
         reader = open_reader(layout.format, layout.files, dataclasses.replace(context, labels=labels))
     elif given := [folder for folder in layout.empty_folders if folder.named]:
         raise no_files(given[0].path)
@@ -80,7 +79,7 @@ def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, 
     return layout, reader
 
 
-def _open_manifests(layout: Layout, all_folders: set[str], context: Context) -> Reader[Any]:
+def _open_manifests(layout: Layout, context: Context) -> Reader[Any]:
     options = context.options
     check_options(layout.format, options, ("files", "allow_outside", "labels", "classes_from"))
     naming = [column.column for column in layout.file_columns]
@@ -97,6 +96,6 @@ def _open_manifests(layout: Layout, all_folders: set[str], context: Context) -> 
         manifests.count_unnamed(layout, table, context)
     if options.labels or options.classes_from:
         layout.has_classes = True
-        labels = find_classes(layout, layout.media, all_folders if options.subset else set(), context)
+        labels = find_classes(layout, layout.media, context)
         context = dataclasses.replace(context, labels=labels)
     return ManifestReader(table, layout.file_columns, context)

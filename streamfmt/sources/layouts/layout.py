@@ -35,6 +35,8 @@ class Layout:
         self.subsets: dict[str, tuple[str, ...]] = {}
         #: Whether the names of folders may be classes.
         self.has_classes = True
+        #: Where a subset is taken, the files and empty folders of the training split.
+        self.training: list[SourceFile] = []
         #: For a manifest, the columns that name files, and the files that are there to be named.
         self.file_columns: list[FileColumn] = []
         self.media: list[SourceFile] = []

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from streamfmt.errors import InputError, OptionError
+from streamfmt.errors import InputError, MissingExtraError, OptionError
 from streamfmt.sources import names
 from streamfmt.sources.files import SourceFile, Span
 from streamfmt.sources.formats.choose import open_reader
@@ -20,7 +20,8 @@ from streamfmt.sources.layouts.classes import class_folders
 from streamfmt.sources.layouts.layout import Layout
 from streamfmt.sources.layouts.leftovers import is_companion
 from streamfmt.sources.parts import Part, records
-from streamfmt.sources.reader import Context, Reader, no_column
+from streamfmt.sources.reader import Bad, Context, Reader, no_column
+from streamfmt.sources.subsets import holds, split_of
 from streamfmt.sources.survey import survey
 
 #: The table by which Hugging Face's `datasets` describes the media beside it.
@@ -31,27 +32,22 @@ _COCO = re.compile(
     rb'\s*\{.*"(images|annotations)"\s*:\s*\[\s*\{[^\]]*"(file_name|image_id|segmentation)"', re.DOTALL
 )
 _HEAD_BYTES = 64 << 10
-_MOST_TABLES_TRIED, _MOST_FOLDERS_TRIED = 4, 50
+_MOST_TABLES_TRIED, _MOST_ROWS_TRIED, _MOST_FOLDERS_TRIED = 4, 10, 50
 
 
 def find_manifests(layout: Layout, context: Context) -> None:
     """If tables name the files that make the samples, make those tables the data."""
     given = [FileColumn.parse(text) for text in context.options.files]
     tables = [file for file in layout.files if _table_kind(file, layout) and not is_companion(file)]
-    if not given:
-        tables = [file for file in tables if METADATA.search(file.path)]
-        has_media = any(file.named for file in tables) or any(
-            names.medium(file.name) for file in layout.files
-        )
-        if not has_media or layout.format not in ("", "images", "audio"):
-            return
-    rows = {file: _first_row(file, layout, context, strict=bool(given)) for file in tables}
+    rows = {file: _first_row(file, layout, context, strict=True) for file in tables if given}
+    if not given and layout.format in ("", "images", "audio"):
+        rows = _metadata_rows(tables, layout, context)
     known = dict.fromkeys(name for row in rows.values() for name in row)
     columns = given or [FileColumn(name) for name in known if _FILE_NAME.fullmatch(name)]
     for column in given:
         if column.column not in known:
             raise no_column(column.column, known, "--files")
-    tables = [file for file in tables if columns and columns[0].column in rows[file]]
+    tables = [file for file, row in rows.items() if columns and columns[0].column in row]
     if not tables:
         return
     kinds = {_table_kind(file, layout) for file in tables}
@@ -75,6 +71,24 @@ def find_manifests(layout: Layout, context: Context) -> None:
         context.note(
             f"{tables[0]} describes the files, so folders give no label. For one, give --labels top."
         )
+
+
+def _metadata_rows(
+    tables: list[SourceFile], layout: Layout, context: Context
+) -> dict[SourceFile, dict[str, Any]]:
+    """Return the first row of each metadata table, if there are files for them to describe."""
+    tables = [file for file in tables if METADATA.search(file.path)]
+    others = (file for file in layout.files if not (_table_kind(file, layout) or is_companion(file)))
+    if not tables or not any(others):
+        return {}
+    subset = context.options.subset
+    if subset and all(split_of(file.name) and not holds(subset, file.name) for file in tables):
+        return {}
+    # Another program's metadata.csv is no reason to stop.
+    return {
+        file: _first_row(file, layout, context, strict=b"file_name" in _head(file, context))
+        for file in tables
+    }
 
 
 def count_unnamed(layout: Layout, reader: Reader[Any], context: Context) -> None:
@@ -116,7 +130,7 @@ def advise(layout: Layout, context: Context) -> None:
         tables = [file for file in tables[:1] if file.local or names.kind(file.name) in ("json", "csv")]
     for table in tables[:_MOST_TABLES_TRIED]:
         is_json = names.suffix(table.name) == ".json"
-        if is_json and _COCO.match(context.files.read(table, Span(0, min(table.size, _HEAD_BYTES)))):
+        if is_json and _COCO.match(_head(table, context)):
             context.note(
                 f"{table} holds COCO annotations, which are not joined to their images. To join them, follow "
                 "the COCO recipe in docs/convert.md."
@@ -151,6 +165,10 @@ def _naming_options(
                 break
 
 
+def _head(file: SourceFile, context: Context) -> bytes:
+    return context.files.read(file, Span(0, min(file.size, _HEAD_BYTES)))
+
+
 def _subfolders(table: SourceFile) -> list[str]:
     try:
         return class_folders(os.path.dirname(table.path)) if table.local else []
@@ -171,9 +189,12 @@ def _first_row(table: SourceFile, layout: Layout, context: Context, strict: bool
         context, options=options, note=lambda message: None, preview=True, skips=False
     )
     try:
-        rows = records(open_reader(_table_kind(table, layout), [table], quiet), Part(table))
-        return next((row for _, row in itertools.islice(rows, 10) if isinstance(row, dict)), {})
-    except (InputError, OptionError):
+        reader = open_reader(_table_kind(table, layout), [table], quiet)
+        rows = [row for _, row in itertools.islice(records(reader, Part(table)), _MOST_ROWS_TRIED)]
+        if rows and all(isinstance(row, Bad) for row in rows):
+            raise InputError(f"{table}: {rows[0].reason}")
+    except (InputError, OptionError, MissingExtraError, PermissionError):
         if strict:
             raise
         return {}
+    return next((row for row in rows if isinstance(row, dict)), {})

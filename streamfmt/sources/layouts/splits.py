@@ -38,6 +38,9 @@ def take_subset(layout: Layout, subset: str) -> None:
             f"The input has no subset {subset!r}.{suggest(subset, known)} Give --subset one of "
             f"{known!r:.300}."
         )
+    if any(map(names.as_split, subset.split("/"))):
+        layout.training = in_subset(layout, "train", [*layout.files, *layout.media, *layout.empty_folders])
+    layout.empty_folders = in_subset(layout, subset, layout.empty_folders)
     layout.keep(chosen, f"Files that are not in the subset {subset!r}")
 
 
