@@ -207,6 +207,24 @@ def test_folders_of_any_names_are_paired_only_on_request(here):
     assert "no folder 'dusk'" in refusal("in", "other", "--pair=day,dusk")
 
 
+def test_folders_that_may_be_pairs_or_classes_stay_classes_and_are_told(here):
+    pictures(here / "in", "clean/0.png", "noisy/0.png")
+    convert("in", "out", *advice(convert("in", "classes").stderr, "--pair"))
+    assert (shades(), shades("clean"), shades(url="classes")) == ([1], [0], [0, 1])
+    pictures(here / "odd", "images/a.png", "masks/b.png")
+    convert("odd", "bare", *advice(convert("odd", "labelled").stderr, "--labels"))
+    assert list(samples("bare")[0]) == ["image", "path"]
+
+
+def test_a_table_with_no_header_names_files_too(here):
+    put(here / "in/wavs/a.wav", b"RIFF")
+    put(here / "in/wavs/b.wav", b"")
+    put(here / "in/metadata.csv", 'a|"Said, he\n' * 3)
+    assert "--files" in convert("in", "bare").stderr
+    convert("in", "out", "--names=id,text", "--quote=none", "--delimiter=|", "--files=wavs/{id}.wav")
+    assert samples() == [{"id": "a", "text": '"Said, he', "audio": b"RIFF", "path": "wavs/a.wav"}] * 3
+
+
 def test_coco_converts_by_the_recipe_that_its_note_names(here):
     pictures(here / "coco/train2017", "1.png", "2.png")
     coco = {

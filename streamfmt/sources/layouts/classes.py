@@ -46,6 +46,11 @@ def find_classes(layout: Layout, files: Sequence[SourceFile], context: Context) 
             f"All files get the class {filled.pop()!r}. To label them by their own folders, "
             "give --labels parent."
         )
+    if not options.labels and len(filled) > 1 and any(map(names.is_media_folder, _in_order(filled))):
+        context.note(
+            f"The folders {_in_order(filled)!r:.200} are taken for classes, since their files' stems do not "
+            "pair up. For no labels, give --labels none."
+        )
     if files[0].local and not (context.classes or options.subset or options.labels):
         _compare_with_training(files[0].root, labels.classes, context)
     return labels

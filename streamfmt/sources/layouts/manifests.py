@@ -62,7 +62,7 @@ def find_manifests(layout: Layout, context: Context) -> None:
     layout.format, layout.has_classes = kinds.pop(), False
     layout.media = [file for file in layout.files if file not in rows and not is_companion(file)]
     layout.drop(layout.media, None)
-    layout.keep(tables, f"Files with no column {columns[0].column!r}")
+    layout.keep(tables, f"Files that are no table with the column {columns[0].column!r}")
     tops = {file.folder.partition("/")[0] for file in layout.media if file.folder and names.medium(file.name)}
     like_classes = len(tops) > 1 and not any(
         names.split_in(top) or names.is_media_folder(top) for top in tops
@@ -140,6 +140,10 @@ def advise(layout: Layout, context: Context) -> None:
         if options := " ".join(dict.fromkeys(_naming_options(table, row, forms, context))):
             context.note(f"The rows of {table} name files. To store each row with its files, give {options}.")
             return
+    if forms and (unused := next((file for file in tables if names.kind(file.name) == "csv"), None)):
+        context.note(
+            f"If the rows of {unused} name the other files, --files joins them. See docs/convert.md."
+        )
 
 
 def _naming_options(

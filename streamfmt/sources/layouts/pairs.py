@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import itertools
 import re
+import shlex
 from collections.abc import Sequence
 
 from streamfmt.errors import OptionError
@@ -20,7 +21,7 @@ _Attached = dict[SourceFile, dict[str, SourceFile]]  # the files that join each 
 _FORMATS = {"image": "images", "audio": "audio", "video": "files"}
 _OWN_COLUMNS = ("image", "audio", "data", "path")
 _NEVER_SIDECARS = ("csv", "parquet", "arrow", "webdataset", "mds")
-# Class folders may hold equal stems too, so a folder leads its neighbours only if its name says so.
+# Class folders may hold equal stems too, so only a folder's name suggests that it has partners.
 _INPUT_FOLDER = re.compile(r"inputs?|noisy|lr|low|blur(ry|red)?|rgb|leftImg8bit", re.IGNORECASE)
 _ROLE_SUFFIX = re.compile(r"[_.-](masks?|seg|segmentation|gt|labels?)$", re.IGNORECASE)
 
@@ -33,10 +34,14 @@ def join_by_stem(layout: Layout, context: Context) -> None:
         return
     leaders = [file for file in layout.files if not wanted or names.medium(file.name) == wanted[0]]
     attached: _Attached = collections.defaultdict(dict)
-    if folders := context.options.pair or (
-        [] if context.options.labels else _parallel_folders(layout, leaders)
-    ):
+    folders = context.options.pair or ([] if context.options.labels else _parallel_folders(layout, leaders))
+    if context.options.pair or (folders and names.is_media_folder(folders[0])):
         leaders = _join_folders(layout, leaders, folders, attached, context)
+    elif folders:
+        context.note(
+            f"The files in {', '.join(folders)} have the same stems. If these folders are no classes, give "
+            f"--pair {shlex.quote(','.join(folders))}."
+        )
     _join_sidecars(layout, leaders, attached)
     columns = collections.Counter(column for others in attached.values() for column in others)
     for column, count in columns.items():
