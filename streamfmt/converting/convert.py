@@ -68,6 +68,7 @@ def convert(
     layout, make, parts, metadata = _open(sources, store, base, context)
 
     identity, began = _identity(layout, options), time.monotonic()
+    del layout  # which may list millions of files that a table names
     try:
         report = optimize(
             make,

@@ -19,7 +19,7 @@ from streamfmt.sources.files import SourceFile
 from streamfmt.sources.formats import arrow_values, hub_features
 from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Piece, Reader, Records
 
-_BATCH_ROWS, _BATCH_BYTES = 4096, 64 << 20
+_BATCH_ROWS, _BATCH_BYTES = 4096, 32 << 20
 _USUAL_DICTIONARY_BYTES = 1 << 20
 # A worker decodes a row group from its start to reach its own slice, so slices are large and few.
 _SLICE_BYTES, _SLICE_ROWS, _MOST_SLICES = 8 << 20, 1 << 16, 16

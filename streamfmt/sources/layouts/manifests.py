@@ -61,7 +61,7 @@ def find_manifests(layout: Layout, context: Context) -> None:
     layout.is_a("a table that names files")
     layout.format, layout.has_classes = kinds.pop(), False
     layout.media = [file for file in layout.files if file not in rows and not is_companion(file)]
-    layout.drop(layout.media, None)
+    layout.files = [file for file in layout.files if file in rows or is_companion(file)]
     layout.keep(tables, f"Files that are no table with the column {columns[0].column!r}")
     tops = {file.folder.partition("/")[0] for file in layout.media if file.folder and names.medium(file.name)}
     like_classes = len(tops) > 1 and not any(
