@@ -11,13 +11,15 @@ import pytest
 
 import streamfmt as sf
 from streamfmt.format import codecs
+from tests.support.clouds import AzureServer, GcsServer, HubServer
 from tests.support.proxy import Proxy
 from tests.support.servers import KEY, SECRET, HttpServer, Place, S3Server, free_port
 
 
 def pytest_configure():
     """Keep every test, and every process that it starts, away from a real account and a metadata service."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "STREAMFMT_"))]:
+    prefixes = ("AWS_", "AZURE_", "FSSPEC_", "GCE_", "GOOGLE_", "HF_TOKEN", "SLURM_", "STREAMFMT_")
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID=KEY,
@@ -27,6 +29,11 @@ def pytest_configure():
         AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}",  # until `s3_server` starts
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        STORAGE_EMULATOR_HOST=f"http://127.0.0.1:{free_port()}",
+        FETCH_RAW_TOKEN_EXPIRY="false",  # or gcsfs would ask Google about a dummy token
+        NO_GCE_CHECK="true",
+        GCSFS_NO_TELEMETRY="true",
+        HF_HUB_DISABLE_TELEMETRY="true",
     )
     # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -115,6 +122,25 @@ def proxy(s3_server):
 def http_server(tmp_path_factory):
     """A web server that publishes the empty folder `root` at `url`."""
     with HttpServer(tmp_path_factory.mktemp("www")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_server(tmp_path_factory):
+    with GcsServer(tmp_path_factory.mktemp("gcs")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azure_server(tmp_path_factory):
+    with AzureServer(tmp_path_factory.mktemp("azure")) as server:
+        yield server
+
+
+@pytest.fixture
+def hub_server(tmp_path_factory):
+    """A stand-in for the Hub that publishes the empty folder `root` at `url`, with `options`."""
+    with HubServer(tmp_path_factory.mktemp("hub")) as server:
         yield server
 
 

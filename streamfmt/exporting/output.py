@@ -17,6 +17,7 @@ import fsspec
 
 from streamfmt.errors import AccessError, ExistsError, OptionError, StorageError
 from streamfmt.storage import failures
+from streamfmt.storage.filesystems import open_filesystem
 from streamfmt.storage.location import Location
 from streamfmt.storage.store import Store
 
@@ -37,9 +38,9 @@ def open_output(
         raise AccessError(f"Could not write {location.url}: HTTP is read-only. Give a path or a bucket.")
     store = Store(url, options, retry_seconds)
     _check_vacant(store, overwrite)
-    with _exit_on_termination(), contextlib.ExitStack() as on_failure:
+    with _exit_on_termination(), contextlib.ExitStack() as stack:
         draft = _TemporaryFile(location)
-        on_failure.callback(draft.discard)
+        stack.callback(draft.discard)
         with draft.failing_clearly():
             draft.open()
         file = io.BufferedWriter(draft, _BUFFER_BYTES)
@@ -47,8 +48,8 @@ def open_output(
         file.close()
         _check_vacant(store, overwrite)
         with draft.failing_clearly():
-            draft.publish()
-        on_failure.pop_all()
+            draft.finish()
+        draft.publish(store)
 
 
 @contextlib.contextmanager
@@ -98,7 +99,7 @@ class _TemporaryFile(io.RawIOBase):
             self._filesystem = fsspec.filesystem("file", auto_mkdir=True)
             self._path = os.path.realpath(self._location.local_root)
         else:
-            self._filesystem, self._path = fsspec.url_to_fs(self._location.root, **self._location.options)
+            self._filesystem, self._path = open_filesystem(self._location, skip_instance_cache=True)
         self._temporary = posixpath.join(posixpath.dirname(self._path), f".export.{secrets.token_hex(8)}.tmp")
         self._file = self._filesystem.open(self._temporary, "wb")
 
@@ -114,16 +115,20 @@ class _TemporaryFile(io.RawIOBase):
         self._size += len(data)
         return len(data)
 
-    def publish(self) -> None:
+    def finish(self) -> None:
         if self._location.local_root:
             self._file.flush()
             os.fsync(self._file.fileno())
         self._file.close()
-        if self._location.local_root:
-            os.replace(self._temporary, self._path)
-        else:
-            self._filesystem.cp_file(self._temporary, self._path)  # mv would take the name for a pattern
-            self._filesystem.rm_file(self._temporary)
+
+    def publish(self, store: Store) -> None:
+        def rename(filesystem: Any) -> None:
+            if self._location.local_root:
+                os.replace(self._temporary, self._path)
+            else:
+                filesystem.cp_file(self._temporary, self._path)  # mv would take the name for a pattern
+
+        store.call(f"write {store.url}", rename)
 
     def discard(self) -> None:
         self.close()

@@ -305,6 +305,12 @@ def _remote_file(root: str, name: str, info: dict[str, Any], named: bool) -> Sou
     file = SourceFile(root, name, info.get("size") or 0, stamp, named)
     if info.get("size") is None:
         raise OptionError(f"The server does not tell the size of {file}. Download it, and convert the copy.")
+    # GCS and Azure list such a file's compressed size, and their libraries deliver it unpacked.
+    if (info.get("contentEncoding") or info.get("content_settings", {}).get("content_encoding")) == "gzip":
+        raise OptionError(
+            f'{file} is stored with "Content-Encoding: gzip", so it cannot be read by range. '
+            "Remove that from its metadata, or download it and convert the copy."
+        )
     return file
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from streamfmt.errors import StorageError
 from streamfmt.storage import failures
 from streamfmt.storage.location import Location
-from streamfmt.storage.retry import Attempt, Policy
+from streamfmt.storage.retry import Attempt, Policy, Transient
 
 T = TypeVar("T")
 
@@ -31,11 +31,15 @@ class Backend(abc.ABC):
 
     def judge(self, error: Exception, attempt: Attempt) -> Exception:
         """Return a Transient, or one of our errors that gives the cause."""
+        if self.location.has_worked and failures.is_failed_look_up(error):
+            return Transient(failures.describe(error, self.location.scrub))
         return failures.judge(error, self.location.scrub, remote=self.location.local_root is None)
 
     def run(self, verb: str, name: str, request: Callable[[Attempt], T]) -> T:
         """Run one request about one file under the retry policy."""
-        return self.policy.run(f"{verb} {self.location.show(name)}", request)
+        result = self.policy.run(f"{verb} {self.location.show(name)}", request)
+        self.location.has_worked |= verb != "open"
+        return result
 
     @abc.abstractmethod
     def filesystem(self) -> Any:

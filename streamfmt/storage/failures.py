@@ -9,10 +9,19 @@ from collections.abc import Callable, Iterator
 from streamfmt.errors import AccessError, MissingExtraError, NotFoundError, OptionError, StorageError
 from streamfmt.storage.retry import Transient
 
-_NETWORK_LIBRARIES = ("aiobotocore", "aiohttp", "azure", "botocore", "google", "requests", "urllib3")
+_NETWORK_LIBRARIES = re.compile(r"aiobotocore|aiohttp|azure|botocore|google|httpx\d*|requests|urllib3")
 _PASSING_ON_DISK = (errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)  # from a network filesystem
 _LASTING = (errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP, errno.EFBIG, errno.EINVAL)
 _REFUSAL = re.compile("Credential|Authentication")  # in the class names of Google, Azure and SSH
+# What the libraries call a bucket that is not there, in a class name or an error code.
+_NO_BUCKET = re.compile("(Bucket|Container|Repository|Revision)NotFound")
+# What Google's and Azure's libraries raise if they cannot get a token.
+_FAILED_LOOK_UP = (
+    "ClientAuthenticationError",
+    "CredentialUnavailableError",
+    "DefaultCredentialsError",
+    "RefreshError",
+)
 _LONGEST_CAUSE = 300
 
 
@@ -22,6 +31,14 @@ class StatusError(Exception):
     def __init__(self, status: int, reason: str | None) -> None:
         super().__init__(f"HTTP {status} {reason or ''}")
         self.status = status
+
+
+class BucketNotFoundError(Exception):
+    """A library's way to report a missing bucket, where it has none of its own."""
+
+
+class NoBucketError(NotFoundError):
+    """Not just a file or a folder is missing, but all that would hold it."""
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -42,6 +59,22 @@ def describe(error: BaseException, scrub: Callable[[str], str]) -> str:
     else:
         words = f"{type(error).__name__}: {error}"
     return " ".join(scrub(words).split())[:_LONGEST_CAUSE].rstrip(".: ")
+
+
+def status_of(error: BaseException) -> int:
+    """Return the HTTP error status that a library's error reports, or 0."""
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # from gcsfs
+        return 403
+    for holder in (error, getattr(error, "response", None)):
+        for attribute in ("status", "status_code", "code"):
+            if isinstance(status := getattr(holder, attribute, None), int) and status >= 300:
+                return status
+    return 0
+
+
+def is_failed_look_up(error: BaseException) -> bool:
+    """Tell whether no credentials could be had, as opposed to the store refusing them."""
+    return any(type(inner).__name__ in _FAILED_LOOK_UP and not status_of(inner) for inner in causes(error))
 
 
 def judge_status(status: int, cause: str) -> Exception:
@@ -67,20 +100,25 @@ def judge(error: Exception, scrub: Callable[[str], str], remote: bool) -> Except
     for inner in causes(error):
         if type(inner).__name__ == "SSLCertVerificationError":
             return AccessError(f"the server's certificate is not trusted ({describe(inner, scrub)}).")
-    # fsspec reports a web server that is down as a missing file, with the real error as the cause.
+        missing = _NO_BUCKET.search(f"{type(inner).__name__} {getattr(inner, 'error_code', '')!r}")
+        if missing and status_of(inner) in (0, 404):
+            return NoBucketError(
+                f"the {missing[1].lower()} does not exist. Check the URL, and the account or endpoint."
+            )
+    # fsspec reports a server that is down or refuses as a missing file, with the real error as the cause.
     wrapped = error.__cause__ if isinstance(error, FileNotFoundError) else None
-    if isinstance(wrapped, Exception) and _is_from_network(wrapped):
+    if isinstance(wrapped, Exception) and (_is_from_network(wrapped) or status_of(wrapped)):
         return judge(wrapped, scrub, remote)
-    for attribute in ("status", "status_code", "code"):
-        if isinstance(status := getattr(error, attribute, None), int) and status >= 300:
-            return judge_status(status, cause)
+    if status := status_of(error):
+        return judge_status(status, cause)
     if isinstance(error, FileNotFoundError):
         return NotFoundError("there is no such file. Check the path.")
     if isinstance(error, NotADirectoryError):
         return NotFoundError("a part of that path is a file, not a folder. Check the path.")
     if code == errno.EROFS:
         return AccessError("the filesystem is read-only. Write elsewhere.")
-    if isinstance(error, PermissionError) or (remote and _REFUSAL.search(type(error).__name__)):
+    refused = _REFUSAL.search(type(error).__name__) or is_failed_look_up(error)
+    if isinstance(error, PermissionError) or (remote and refused):
         check = "the credentials in storage_options" if remote else "its permissions, and its folder's"
         return AccessError(f"access was refused ({cause}). Check {check}.")
     if code in (errno.ENOSPC, errno.EDQUOT):
@@ -98,4 +136,4 @@ def judge(error: Exception, scrub: Callable[[str], str], remote: bool) -> Except
 
 
 def _is_from_network(error: Exception) -> bool:
-    return type(error).__module__.partition(".")[0] in _NETWORK_LIBRARIES
+    return bool(_NETWORK_LIBRARIES.fullmatch(type(error).__module__.partition(".")[0]))

@@ -1,4 +1,4 @@
-"""Files behind any other fsspec URL: GCS, Azure, SFTP, memory, and chains such as zip::s3."""
+"""Files behind any other fsspec URL: GCS, Azure, the Hub, SFTP, memory, and chains such as zip::s3."""
 
 from __future__ import annotations
 
@@ -11,13 +11,10 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import fsspec
-
-from streamfmt.errors import MissingExtraError, NotFoundError, OptionError
-from streamfmt.options import suggest
-from streamfmt.storage import connections
+from streamfmt.errors import NotFoundError
+from streamfmt.storage import connections, failures, ranges
 from streamfmt.storage.backend import Backend, Entry
-from streamfmt.storage.location import Location
+from streamfmt.storage.filesystems import open_filesystem
 from streamfmt.storage.retry import Attempt
 
 T = TypeVar("T")
@@ -26,28 +23,6 @@ T = TypeVar("T")
 _SLOWEST_BYTES_A_SECOND = 256 << 10
 _UNKNOWN_SIZE = 64 << 20
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
-_PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs"}
-
-
-def check_protocols(location: Location) -> None:
-    """Refuse a URL that no installed fsspec back end serves."""
-    for link in location.url.split("::") if location.chained else [location.url]:
-        protocol, separator, _ = link.partition("://")
-        if not separator and not protocol.isalpha():
-            continue  # the local path that ends a chain
-        try:
-            fsspec.get_filesystem_class(protocol)
-        except ValueError:
-            raise OptionError(
-                f"{location.url} has the unknown protocol {protocol!r}."
-                f"{suggest(protocol, fsspec.available_protocols())} "
-                "Give a path, or a URL that fsspec knows, such as s3://, gs://, az:// or https://."
-            ) from None
-        except ImportError as error:
-            advice = f"Run: pip install {_PACKAGES[protocol]}" if protocol in _PACKAGES else str(error)
-            raise MissingExtraError(
-                f"{location.url} needs a package that is not installed. {advice}"
-            ) from None
 
 
 class GenericBackend(Backend):
@@ -58,8 +33,9 @@ class GenericBackend(Backend):
 
         def connect() -> tuple[Any, str, threading.Lock]:
             # fsspec's own cache shares one filesystem among URLs with the same options.
-            options = {"use_listings_cache": False, **self.location.options}
-            filesystem, root = fsspec.core.url_to_fs(self.location.root, **options)
+            filesystem, root = open_filesystem(self.location, use_listings_cache=False)
+            if hasattr(type(filesystem), "stop_retrying"):
+                filesystem.stop_retrying()
             return filesystem, root, threading.Lock()
 
         if self._opened is None:
@@ -89,6 +65,9 @@ class GenericBackend(Backend):
                 try:
                     future.set_result(operation(self.filesystem(), path))
                 except Exception as error:  # noqa: BLE001 - judged by the thread that waits
+                    error.__cause__ = (
+                        error.__cause__ or error.__context__
+                    )  # raising it again may replace that
                     future.set_exception(error)
 
         def request(attempt: Attempt) -> T:
@@ -108,14 +87,19 @@ class GenericBackend(Backend):
                 return b""
 
         def get(filesystem: Any, path: str) -> bytes:
-            data = bytes(filesystem.cat_file(path, start=start, end=end))
+            try:
+                data = bytes(filesystem.cat_file(path, start=start, end=end))
+            except Exception as error:
+                if failures.status_of(error) == ranges.UNSATISFIABLE:
+                    return b""
+                raise
             return data[start:end] if end is not None and len(data) > end - start else data  # range ignored
 
         data = self._request("read", name, _UNKNOWN_SIZE if end is None else end - start, get)
         return None if limit is not None and len(data) > limit else data
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
-        content, tries = bytes(data), 0
+        content, sent = bytes(data), False
 
         def upload(filesystem: Any, path: str) -> None:
             mode = "overwrite" if replace else "create"
@@ -128,14 +112,14 @@ class GenericBackend(Backend):
             filesystem.mv(temporary, path)
 
         def request(filesystem: Any, path: str) -> bool:
-            nonlocal tries
-            tries += 1
+            nonlocal sent
             if replace:
                 upload(filesystem, path)
                 return True
             with self._open()[2]:
                 if filesystem.exists(path):  # for the back ends that have no conditional write
                     return False
+                sent = True
                 try:
                     upload(filesystem, path)
                 except FileExistsError:
@@ -144,8 +128,8 @@ class GenericBackend(Backend):
 
         if self._request("write", name, len(content), request):
             return True
-        # A try whose answer was lost may be what the last one collided with.
-        return tries > 1 and self.read(name, 0, None, len(content)) == content
+        # A try whose answer was lost, ours or a library's, may be what the last one collided with.
+        return sent and self.read(name, 0, None, len(content)) == content
 
     def list(self, folder: str) -> list[Entry]:
         def request(filesystem: Any, path: str) -> list[Entry]:
@@ -158,6 +142,8 @@ class GenericBackend(Backend):
 
         try:
             return self._request("list", folder, _UNKNOWN_SIZE, request)
+        except failures.NoBucketError:
+            raise
         except NotFoundError:
             return []
 

@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 from streamfmt.errors import OptionError
 
 _PROTOCOL = re.compile(r"([a-zA-Z][\w+.-]*)(://|::(?=.*://))")
+_NO_CHAIN = re.compile(r"\[[\da-fA-F:]*\]|://arn:[\w-]+:s3::")  # an IPv6 address, or an ARN with no region
 _FILE = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))", re.IGNORECASE)
 # What pathlib makes of a URL: it would otherwise be taken for a local folder called "s3:".
 _COLLAPSED = re.compile(r"(?:s3a?|gc?s|az|abfss?|https?|memory|hf):/(?!/)")
@@ -19,7 +20,12 @@ _COLLAPSED = re.compile(r"(?:s3a?|gc?s|az|abfss?|https?|memory|hf):/(?!/)")
 _USERINFO = re.compile(r"(\w+)://([^/\s]*|[^/:\s]*:(?!\d+/|[/:])[^@\s]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?((?:(?!::)[^\s'\"])*)")
 _SECRET_OPTION = re.compile("key|secret|token|pass|cred|auth|sas|connection_string|headers|cookie", re.I)
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRET_VARIABLES = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN"),
+    *(f"AZURE_STORAGE_{name}" for name in ("ACCOUNT_KEY", "CLIENT_SECRET", "CONNECTION_STRING", "SAS_TOKEN")),
+)
+# The token of "Bearer TOKEN", and the keys in Azure's connection strings and signatures.
+_INNER_SECRET = re.compile(r"(?:\s|AccountKey=|\bsig=)([^\s;&]+)")
 _SHORTEST_SECRET = 4  # hiding a shorter one would garble ordinary words
 
 
@@ -57,6 +63,8 @@ class Location:
                 'such as {"anon": True}.'
             )
         self.options = dict(options or {})
+        #: Whether a request has succeeded, here or in the process that this one got the store from.
+        self.has_worked = False
         self.local_root: Path | None = None
         if file := _FILE.match(text):
             text = text[file.end() :]
@@ -64,7 +72,7 @@ class Location:
             text = text if os.path.exists(text) else unquote(text)
         if match := _PROTOCOL.match(text):
             self.protocol = match[1].lower()
-            self.chained = "::" in re.sub(r"\[[\da-fA-F:]*\]", "", text)  # not an IPv6 address
+            self.chained = "::" in _NO_CHAIN.sub("", text)
             self.root = self.protocol + text[match.end(1) :]
             self.url = re.sub(r"(?<=[^/:])/+$", "", redact(self.root))
         else:
@@ -86,7 +94,8 @@ class Location:
 
     def scrub(self, text: str) -> str:
         """Return a library's or a server's words without any secret that we were given."""
-        secrets = {*_secrets(self.options, False), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)}
+        variables = [os.environ.get(name) for name in _SECRET_VARIABLES]
+        secrets = {*_secrets(self.options, False), *_secrets(variables, True)}
         if self.local_root is None:
             secrets.update(match[2].partition(":")[2] for match in _USERINFO.finditer(self.root))
             secrets.update(match[2] for match in _QUERY.finditer(self.root))
@@ -122,4 +131,4 @@ def _secrets(value: object, secret: bool) -> Iterator[str]:
             yield from _secrets(inner, secret)
     elif secret and isinstance(value, str):
         yield value
-        yield from value.split()[1:]  # the token of "Bearer TOKEN"
+        yield from _INNER_SECRET.findall(value)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import io
 import os
+import re
 import secrets
 import warnings
 from collections.abc import Callable, Coroutine
@@ -21,6 +22,8 @@ from streamfmt.storage.s3_connection import S3Connection
 T = TypeVar("T")
 
 PART_BYTES = 64 << 20  # an object of more than two parts goes up in parts, each tried again by itself
+
+_BUCKET = re.compile(r"(arn:.*?accesspoint[/:][^/]+|[^/]+)/?")  # an access point's ARN holds slashes
 
 _OK, _REFUSED, _ABSENT, _EXISTS, _NOT_OFFERED = 200, 400, 404, 412, 501
 # Statuses that are no failure, but an outcome for the caller to act on.
@@ -42,7 +45,7 @@ class _Reply(NamedTuple):
 class S3Backend(Backend):
     def __init__(self, location: Location, retry_seconds: float) -> None:
         super().__init__(location, retry_seconds)
-        bucket, _, prefix = location.root.partition("://")[2].strip("/").partition("/")
+        bucket, prefix = _BUCKET.split(location.root.partition("://")[2].strip("/"), maxsplit=1)[1:]
         self._bucket: str = bucket
         self._prefix: str = prefix
         self._connection: S3Connection | None = None
@@ -76,12 +79,9 @@ class S3Backend(Backend):
     def _send(
         self, send: Callable[[Any, Attempt], Coroutine[Any, Any, T]], attempt: Attempt, slow: bool = False
     ) -> T:
-        connection = self._connect()
-        filesystem = connection.filesystem
+        filesystem = self.filesystem()
         future = asyncio.run_coroutine_threadsafe(send(filesystem, attempt), filesystem.loop)
-        result = attempt.wait(future, extra=2 * attempt.limit if slow else 0)
-        connection.has_worked = True
-        return result
+        return attempt.wait(future, extra=2 * attempt.limit if slow else 0)
 
     def _call(
         self, verb: str, name: str, method: str, body: memoryview | None = None, **arguments: Any
@@ -133,7 +133,6 @@ class S3Backend(Backend):
             if (stop := next(direct_tries, None)) is not None and connection.direct is not None:
                 data = connection.direct.read(self.path(name), get_object, start, stop, attempt)
                 if data is not None:
-                    connection.has_worked = True
                     return data
             return self._send(get, attempt)
 
@@ -221,13 +220,15 @@ class S3Backend(Backend):
 
     def judge(self, error: Exception, attempt: Attempt) -> Exception:
         verdict, connection = s3_failures.judge(error, self.location.scrub), self._connection
-        if isinstance(verdict, AccessError) and connection is not None:
-            with contextlib.suppress(Exception):  # the refusal itself says more than a failed look-up
-                if connection.renew(attempt.began):
-                    return Transient("the credentials have changed")
-            # Credentials that used to work are probably between two rotations.
-            if connection.has_worked and connection.can_rotate and s3_failures.is_stale_key(error):
-                return Transient("the credentials are no longer valid, and no new ones have appeared")
+        if not isinstance(verdict, AccessError):
+            return verdict
+        with contextlib.suppress(Exception):  # the refusal itself says more than a failed look-up
+            if connection is not None and connection.renew(attempt.began):
+                return Transient("the credentials have changed")
+        # Credentials that used to work, here or in a worker's parent, are probably between two rotations.
+        can_rotate = connection is None or connection.can_rotate
+        if self.location.has_worked and can_rotate and s3_failures.is_stale_key(error):
+            return Transient("the credentials are no longer valid, and no new ones have appeared")
         return verdict
 
 

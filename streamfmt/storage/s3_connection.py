@@ -8,13 +8,12 @@ import time
 from typing import Any
 
 import fsspec
-import s3fs
-from botocore.config import Config
 from botocore.utils import parse_timestamp
 from fsspec.asyn import sync
 
 from streamfmt.storage import connections
 from streamfmt.storage.s3_direct import DirectReader
+from streamfmt.storage.s3_filesystem import FileSystem
 
 
 class S3Connection:
@@ -27,9 +26,8 @@ class S3Connection:
             "connect_timeout": round(backstop),
             "read_timeout": round(backstop),
             "user_agent": "streamfmt",  # botocore would compose its own anew for each request
+            "response_checksum_validation": "when_required",  # our own checksums cover what is read
         }
-        if "response_checksum_validation" in Config.OPTION_DEFAULTS:
-            config["response_checksum_validation"] = "when_required"  # our own checksums cover what is read
         self._options = {
             **options,
             "config_kwargs": {
@@ -44,7 +42,6 @@ class S3Connection:
         self.can_rotate = not any(
             given.get(name) for name in ("anon", "key", "username", "aws_access_key_id")
         )
-        self.has_worked = False
         self.filesystem = self._connect()
         self.direct = DirectReader(self.filesystem) if direct else None
         self._lock = threading.Lock()
@@ -52,7 +49,7 @@ class S3Connection:
         self._renewed = float("-inf")
 
     def _connect(self) -> Any:
-        filesystem = s3fs.S3FileSystem(**self._options)
+        filesystem = FileSystem(**self._options)
         filesystem.retries = 1
         connections.close_only_here(filesystem)
         filesystem.connect()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 from botocore import exceptions as boto
 
-from streamfmt.errors import AccessError, NotFoundError, OptionError
+from streamfmt.errors import AccessError, OptionError
 from streamfmt.storage import failures
 from streamfmt.storage.retry import Transient
 
 _STALE_KEY = ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired")
 # Spoiled on the way, whatever their status says.
 _PASSING = ("BadDigest", "IncompleteBody", "InternalError", "RequestTimeout", "XAmzContentSHA256Mismatch")
+_THROTTLED = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _NO_KEY = (
     boto.NoCredentialsError,
     boto.PartialCredentialsError,
@@ -26,7 +28,7 @@ _BAD_OPTION = (boto.ParamValidationError, boto.ProfileNotFound, boto.ConfigParse
 def outcome(error: BaseException) -> int:
     """Return the HTTP status behind an error of s3fs if it is about the object itself, else 0."""
     status, code, _ = _answer(error)
-    return 0 if code in (*_PASSING, *_STALE_KEY, "NoSuchBucket") else status
+    return 0 if code in (*_PASSING, *_STALE_KEY, "NoSuchBucket") or _THROTTLED.search(code) else status
 
 
 def is_stale_key(error: BaseException) -> bool:
@@ -42,6 +44,8 @@ def judge(error: Exception, scrub: Callable[[str], str]) -> Exception:
         cause = scrub(f"{words}: {message}" if message else words).rstrip(".")
     else:
         cause = failures.describe(error, scrub)
+    if _THROTTLED.search(code):  # some stores say so with status 400 or 403
+        return Transient(cause)
     if isinstance(error, _NO_KEY):
         return AccessError(
             f"no AWS credentials were found ({cause}). Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
@@ -55,7 +59,9 @@ def judge(error: Exception, scrub: Callable[[str], str]) -> Exception:
     if isinstance(error, _BAD_OPTION) or code == "InvalidBucketName":
         return OptionError(f"{cause}. Check the URL and storage_options.")
     if code == "NoSuchBucket":
-        return NotFoundError("the bucket does not exist. Create it, or check the URL and the endpoint.")
+        return failures.NoBucketError(
+            "the bucket does not exist. Create it, or check the URL and the endpoint."
+        )
     if code in _PASSING or 0 < status < 300:
         return Transient(cause)
     return failures.judge_status(status, cause) if status else failures.judge(error, scrub, remote=True)

@@ -199,7 +199,7 @@ def _kind_of(location: Location) -> str:
     if location.local_root is not None:
         return "local"
     if location.chained or location.protocol not in ("s3", "s3a", "http", "https"):
-        from streamfmt.storage.generic import check_protocols
+        from streamfmt.storage.filesystems import check_protocols
 
         check_protocols(location)
         return "generic"

@@ -19,6 +19,14 @@ from streamfmt.storage.failures import StatusError
 from streamfmt.storage.retry import Attempt
 
 
+class _Request(aiohttp.ClientRequest):
+    """Escapes only what cannot stand in a request, such as a space."""
+
+    def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
+        escaped = quote(str(url), safe=string.punctuation, errors="surrogateescape")
+        super().__init__(method, yarl.URL(escaped, encoded=True), **options)
+
+
 class WebBackend(Backend):
     _filesystem: Any = None
 
@@ -35,6 +43,9 @@ class WebBackend(Backend):
             options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=backstop, sock_read=backstop))
             if "connector" not in options:
                 options["connector"] = aiohttp.TCPConnector(limit=connections.POOL_SIZE)
+            # Normalising the escapes of a URL, also of one that we are sent to, would break its signature.
+            options.setdefault("requote_redirect_url", False)
+            options.setdefault("request_class", _Request)
             return aiohttp.ClientSession(**options)
 
         options = {"get_client": get_client, **self.location.options, "skip_instance_cache": True}
@@ -53,9 +64,7 @@ class WebBackend(Backend):
             headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
             headers.update(ranges.range_header(start, end))
             base, mark, query = self.path(name).partition("?")
-            # Normalising the escapes of a query would break its signature.
-            exact = f"{filesystem.encode_url(base)}{mark}{quote(query, safe=string.punctuation)}"
-            address = yarl.URL(exact, encoded=True)
+            address = yarl.URL(f"{filesystem.encode_url(base)}{mark}{query}", encoded=True)
             session = await filesystem.set_session()
             async with session.get(address, headers=headers, **options) as reply:
                 if reply.status == ranges.UNSATISFIABLE:

@@ -1,11 +1,10 @@
-"""What every store promises, on local disk, S3, plain HTTP and other fsspec back ends."""
+"""What every store promises of its files: local disk, S3, GCS, Azure, HTTP, the Hub and other back ends."""
 
 import multiprocessing
 import pickle
 import random
 import threading
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,36 +12,23 @@ import pytest
 
 from streamfmt.errors import AccessError, CorruptDataError, NotFoundError, OptionError
 from streamfmt.storage.store import Store
+from tests.support.clouds import places
+from tests.support.folders import store_of
 
 DATA = random.Random(0).randbytes(300_000)
-WRITABLE = ["local", "s3", "memory", "chained"]
-
-
-def make_store(kind, request):
-    if kind == "s3":
-        s3 = request.getfixturevalue("s3")
-        return Store(s3.url, s3.options)
-    if kind == "memory":
-        return Store(f"memory://{uuid.uuid4().hex}")
-    folder = request.getfixturevalue("tmp_path") / uuid.uuid4().hex
-    return Store(folder) if kind == "local" else Store(f"dir::file://{folder}")
+WRITABLE = ["local", "s3", "gcs", "azure", "memory", "chained"]
 
 
 @pytest.fixture(params=WRITABLE)
 def store(request):
     """An empty store."""
-    return make_store(request.param, request)
+    return store_of(places(request.param, request)[0])
 
 
-@pytest.fixture(params=[*WRITABLE, "http"])
+@pytest.fixture(params=[*WRITABLE, "http", "hub"])
 def filled(request):
     """A store that holds "chunks/a", "empty" and a file with an awkward name."""
-    if request.param == "http":
-        server = request.getfixturevalue("http_server")
-        writer, reader = Store(server.root / "data"), Store(f"{server.url}/data")
-    else:
-        writer = make_store(request.param, request)
-        reader = pickle.loads(pickle.dumps(writer))
+    writer, reader = map(store_of, places(request.param, request))
     writer.write("chunks/a", DATA)
     writer.write("empty", b"")
     writer.write("a b+%41#é[1].bin", b"awkward")
@@ -200,7 +186,7 @@ def test_a_listing_has_the_files_directly_inside_and_is_never_stale(store):
 
 @pytest.mark.parametrize("kind", ["local", "s3"])
 def test_a_file_is_copied_only_within_a_server(filled, kind, request):
-    other = make_store(kind, request)
+    other = store_of(places(kind, request)[0])
     target = Store(f"{other.url}-copy", other.storage_options)
     if kind == "s3" and filled.url.startswith("s3://"):
         assert target.copy_from(filled, "chunks/a")

@@ -1,6 +1,5 @@
 """The ways to say where a store is."""
 
-import importlib.util
 import subprocess
 import sys
 import zipfile
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from streamfmt.errors import MissingExtraError, OptionError
+from streamfmt.errors import OptionError
 from streamfmt.storage.location import redact
 from streamfmt.storage.store import Store
 
@@ -48,12 +47,21 @@ def test_options_that_are_not_a_dict_are_refused_unshown():
         Store("s3://bucket/data", "secret=value")
 
 
-@pytest.mark.parametrize(("url", "package"), [("gs://bucket/data", "gcsfs"), ("az://box/data", "adlfs")])
-def test_a_missing_back_end_names_its_package(url, package):
-    if importlib.util.find_spec(package):
-        pytest.skip(f"{package} is installed")
-    with pytest.raises(MissingExtraError, match=f"pip install {package}"):
+def test_a_url_whose_package_is_missing_names_the_extra():
+    code = """
+import sys
+sys.modules.update(gcsfs=None, adlfs=None, huggingface_hub=None)
+from streamfmt.errors import MissingExtraError
+from streamfmt.storage.store import Store
+for url in sys.argv[1:]:
+    try:
         Store(url)
+    except MissingExtraError as error:
+        print(str(error).partition("pip install ")[2])
+"""
+    urls = ["gs://bucket/data", "zip://a::gcs://b/c.zip", "abfss://box/data", "hf://datasets/team/data"]
+    said = subprocess.check_output([sys.executable, "-c", code, *urls], text=True)
+    assert said.split() == ['".[gcs]"', '".[gcs]"', '".[azure]"', '".[hf]"']
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ class Fault(enum.StrEnum):
     TRICKLE = "trickle"  # a right answer, in ten pieces that are `proxy.delay` seconds apart
     DOWN = "down"  # the connection closes with no answer
     LOSE_REPLY = "lose_reply"  # the server does the work, and its answer is lost
+    FAIL_AFTER = "fail_after"  # the server does the work, and the answer is 503
+    FORBIDDEN = "403"
 
 
 SPOILERS = (Fault.CUT, Fault.UNAVAILABLE, Fault.STALL, Fault.RESET, Fault.FLIP, Fault.IGNORE_RANGE)
@@ -70,6 +72,7 @@ class Proxy(LoopbackServer):
         self.upstream = urlsplit(upstream)
         self.fault = None
         self.delay = 0.03
+        self.edit = lambda name, value: value  # may change the headers of an answer
         self._lock = threading.Lock()
         self.reset()
         super().__init__(_Relay)
@@ -120,9 +123,13 @@ class _Relay(Handler):
             return self._answer(503, [], body)
         if fault == Fault.NOT_IMPLEMENTED:
             return self._answer(501, [], b"<Error><Code>NotImplemented</Code></Error>")
+        if fault == Fault.FORBIDDEN:
+            return self._answer(403, [], b"<Error><Code>AccessDenied</Code></Error>")
         if fault == Fault.DELAY:
             self.server.closed.wait(self.server.delay)
         status, headers, body = self._forward(upload)
+        if fault == Fault.FAIL_AFTER:
+            return self._answer(503, [], b"")
         if fault == Fault.LOSE_REPLY or (fault in (Fault.CUT, Fault.STALL_BODY) and not body):
             return self._hang_up()
         if fault == Fault.IGNORE_RANGE and status == 206:
@@ -174,7 +181,7 @@ class _Relay(Handler):
         length = len(body)
         for name, value in headers:
             if name.lower() not in _HOP_HEADERS:
-                self.send_header(name, value)
+                self.send_header(name, self.server.edit(name.lower(), value))
             elif name.lower() == "content-length" and self.command == "HEAD":
                 length = value
         self.send_header("Content-Length", str(length))

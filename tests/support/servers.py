@@ -35,48 +35,72 @@ class Place:
     endpoint: str | None = None
 
 
-class S3Server:
+class ServerProcess:
+    """A program that serves HTTP at `endpoint`, on the "{port}" of its command. It is ready on return."""
+
+    def __init__(self, folder, command, variables=None, health="/"):
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        for _ in range(3):  # another process may take the port first
+            port = free_port()
+            self.endpoint = f"http://127.0.0.1:{port}"
+            with open(folder / "log", "wb") as log:
+                self.process = subprocess.Popen(
+                    [word.replace("{port}", str(port)) for word in command],
+                    cwd=folder,
+                    env=os.environ | (variables or {}),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+            if self._becomes_ready(port, health):
+                return
+            self.close()
+        raise RuntimeError(f"{command[0]} did not start:\n{(folder / 'log').read_text()}")
+
+    def _becomes_ready(self, port, health):
+        deadline = time.monotonic() + 120
+        while self.process.poll() is None and time.monotonic() < deadline:
+            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+            with contextlib.suppress(OSError), contextlib.closing(connection):
+                connection.request("GET", health)
+                if connection.getresponse().status < 500:
+                    return True
+            time.sleep(0.05)
+        return False
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+class S3Server(ServerProcess):
     """An S3 server with one bucket. Only MinIO (`checks_keys`) refuses a wrong key."""
 
     def __init__(self, folder, key=KEY, secret=SECRET):
         self.checks_keys = shutil.which("minio") is not None
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        for _ in range(3):  # another process may take the port first
-            self.endpoint = f"http://127.0.0.1:{free_port()}"
-            if self._start(folder, key, secret):
-                break
+        if self.checks_keys:
+            command = ["minio", "server", "--quiet", "--address", "127.0.0.1:{port}"]
+            settings = {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret}
+            settings |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+            super().__init__(
+                folder, [*command, "--certs-dir", "certs", "data"], settings, "/minio/health/cluster"
+            )
         else:
-            raise RuntimeError(f"The S3 server did not start:\n{(folder / 'log').read_text()}")
+            super().__init__(folder, [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "{port}"])
         self.options = {"endpoint_url": self.endpoint, "key": key, "secret": secret}
+        self.wrong_options = {**self.options, "secret": "streamfmt-wrong-secret"}
         try:
             self.client().create_bucket(Bucket=BUCKET)
         except BaseException:
             self.close()
             raise
-
-    def _start(self, folder, key, secret):
-        address = urlsplit(self.endpoint)
-        if self.checks_keys:
-            command = ["minio", "server", "--quiet", "--address", address.netloc]
-            command += ["--certs-dir", str(folder / "certs"), str(folder / "data")]
-        else:
-            command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(address.port)]
-        settings = {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret}
-        settings |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-        with open(folder / "log", "wb") as log:
-            self.process = subprocess.Popen(
-                command, env=os.environ | settings, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
-        deadline = time.monotonic() + 120
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), contextlib.closing(_connect(address)) as connection:
-                connection.request("GET", "/minio/health/cluster" if self.checks_keys else "/")
-                if connection.getresponse().status == 200:
-                    return True
-            time.sleep(0.05)
-        self.close()
-        return False
 
     def client(self):
         """Return a botocore client, to look at the server without the code under test."""
@@ -94,20 +118,6 @@ class S3Server:
         """Return a prefix that nothing has used."""
         return Place(f"s3://{BUCKET}/{uuid.uuid4().hex[:12]}", dict(self.options), self.endpoint)
 
-    def close(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-
-
-def _connect(address):
-    return http.client.HTTPConnection(address.hostname, address.port, timeout=30)
-
 
 class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -115,6 +125,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
 
 class LoopbackServer(http.server.ThreadingHTTPServer):
@@ -141,39 +160,35 @@ class LoopbackServer(http.server.ThreadingHTTPServer):
         self.close()
 
 
-class HttpServer(LoopbackServer):
-    """Publishes the folder `root` at `url`, with ranges and without listings."""
-
-    def __init__(self, root):
-        self.root = Path(root)
-        self.root.mkdir(parents=True, exist_ok=True)
-        super().__init__(_FileHandler)
-        self.url = self.endpoint
-
-
-class _FileHandler(Handler):
+class FileHandler(Handler):
     def do_GET(self):
         path = (self.server.root / unquote(urlsplit(self.path).path).lstrip("/")).resolve()
         if not path.is_file() or not path.is_relative_to(self.server.root.resolve()):
-            return self._answer(404)
-        size = path.stat().st_size
-        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if not asked:
-            return self._answer(200, path.read_bytes())
-        start, last = int(asked[1]), min(int(asked[2] or size), size - 1)
-        if start >= size:
-            return self._answer(416, content_range=f"bytes */{size}")
-        with open(path, "rb") as file:
-            file.seek(start)
-            return self._answer(206, file.read(last + 1 - start), f"bytes {start}-{last}/{size}")
+            return self.answer(404)
+        return self.send_file(path)
 
     do_HEAD = do_GET
 
-    def _answer(self, status, body=b"", content_range=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        if content_range:
-            self.send_header("Content-Range", content_range)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
+    def send_file(self, path):
+        size = path.stat().st_size
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not asked:
+            return self.answer(200, path.read_bytes())
+        start, last = int(asked[1]), min(int(asked[2] or size), size - 1)
+        if start >= size:
+            return self.answer(416, headers={"Content-Range": f"bytes */{size}"})
+        with open(path, "rb") as file:
+            file.seek(start)
+            return self.answer(
+                206, file.read(last + 1 - start), {"Content-Range": f"bytes {start}-{last}/{size}"}
+            )
+
+
+class HttpServer(LoopbackServer):
+    """Publishes the folder `root` at `url`, with ranges and without listings."""
+
+    def __init__(self, root, handler=FileHandler):
+        self.root = Path(root)
+        self.root.mkdir(parents=True, exist_ok=True)
+        super().__init__(handler)
+        self.url = self.endpoint
