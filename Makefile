@@ -13,13 +13,25 @@ INSTALL := $(if $(USE_UV),"$(BIN)/uv" pip install --quiet --python "$(BIN)/pytho
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-lowest lint install
 
 demo: $(VENV)/.streamfmt-base
 	"$(BIN)/python" examples/demo.py
 
 test: install
 	"$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The core tests on the oldest release of each dependency that pyproject.toml allows, in an environment of their own.
+LOWEST := $(abspath $(VENV))-lowest
+LOWEST_TESTS ?= tests/storage tests/format tests/sources tests/datasets/test_streaming.py tests/loader/test_forms.py \
+	tests/writing/test_writer.py tests/cli/test_main.py tests/cli/test_export.py
+test-lowest:
+	$(MAKE) "$(LOWEST)/.streamfmt-torch" VENV="$(LOWEST)"
+	"$(LOWEST)/bin/python" -m pip install --quiet --disable-pip-version-check uv
+	"$(LOWEST)/bin/python" tests/support/lowest.py > "$(LOWEST)/lowest.txt"
+	"$(LOWEST)/bin/uv" pip install --quiet --python "$(LOWEST)/bin/python" -r "$(LOWEST)/lowest.txt" -e . \
+		flask flask-cors gcp-storage-emulator hypothesis "moto[s3]" psutil pytest pytest-timeout webdataset
+	"$(LOWEST)/bin/python" -m pytest $(LOWEST_TESTS) $(ARGS)
 
 lint: install
 	"$(BIN)/ruff" check
