@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 __all__ = ["prepare_loader"]
 
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
 
 def prepare_loader(
     accelerator: Accelerator, loader: StreamingDataLoader, *, checkpoint: bool = True
@@ -40,6 +42,9 @@ def prepare_loader(
         )
     prepared = _PreparedLoader(accelerator, loader)
     _check_ranks(accelerator, loader)
+    # `prepare` would take it from a torch DataLoader, and raises if it is given none.
+    if (deepspeed := _deepspeed_config(accelerator)).get(_MICRO_BATCH) == "auto":
+        deepspeed[_MICRO_BATCH] = loader.batch_size
     if check_flag("checkpoint", checkpoint):
         accelerator.register_for_checkpointing(prepared)
     return prepared
@@ -81,11 +86,17 @@ class _PreparedLoader:
         self._loader.load_state_dict(state_dict)
 
 
+def _deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
+    plugin = accelerator.state.deepspeed_plugin
+    return {} if plugin is None else plugin.deepspeed_config
+
+
 def _check_ranks(accelerator: Accelerator, loader: StreamingDataLoader) -> None:
     """Refuse a loader that would by itself shard otherwise than the model is run."""
     found = loader._steps().cluster.world_size
     config = getattr(accelerator, "parallelism_config", None)
     sharing = 1 if config is None else config.tp_size * config.cp_size
+    sharing = max(sharing, _deepspeed_config(accelerator).get("tensor_parallel", {}).get("autotp_size", 1))
     wanted = accelerator.num_processes // sharing
     if loader._given_place is None and found != wanted:
         way = f"Give the loader rank={accelerator.process_index // sharing} and world_size={wanted}"

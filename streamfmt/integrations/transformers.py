@@ -149,9 +149,14 @@ class StreamingTrainerMixin(_Host):
             )
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        resuming = kwargs.get("resume_from_checkpoint") and isinstance(self.train_dataset, SampleSequence)
-        if resuming and not all(hasattr(Trainer, hook) for hook in _RESUME_HOOKS):
-            raise StateError("This release of transformers cannot resume a streaming loader. Upgrade it.")
+        can_resume = all(hasattr(Trainer, hook) for hook in _RESUME_HOOKS)
+        if isinstance(self.train_dataset, SampleSequence) and not can_resume:
+            fault = (
+                "This release of transformers cannot resume a streaming loader. Upgrade it to 5.25 or later."
+            )
+            if kwargs.get("resume_from_checkpoint"):
+                raise StateError(fault)
+            warnings.warn(fault, StreamfmtWarning, stacklevel=2)
         # A callback may ask for a training loader of its own, which must not be taken for the run's.
         self.__training, self.__begun, self.__starting = None, None, True
         try:

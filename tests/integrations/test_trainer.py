@@ -190,9 +190,10 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_names_the_way_out(train, 
     assert train(6, ignore_data_skip=True).ids == order_of(dataset)[101 : 101 + 52]
 
 
-def test_a_release_without_the_hooks_refuses_to_resume(train, monkeypatch):
-    train(**saving(), max_steps=1)
+def test_a_release_without_the_hooks_says_so_at_the_start_and_refuses_to_resume(train, monkeypatch):
     monkeypatch.delattr(Trainer, "get_resumed_dataloader")
+    with pytest.warns(sf.StreamfmtWarning, match="cannot resume.*5.25"):
+        train(**saving(), max_steps=1)
     with pytest.raises(StateError, match="release of transformers cannot resume"):
         train(1)
 

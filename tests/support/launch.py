@@ -13,6 +13,7 @@ import psutil
 from tests.support.servers import free_port
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class LaunchError(AssertionError):
@@ -34,7 +35,7 @@ def torchrun(script, *arguments, ranks=2, nodes=1, env=None, node_envs=None, tim
     node_envs = node_envs or [{}] * nodes
     shared = {
         **with_root(),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
         "OMP_NUM_THREADS": "1",
         **(env or {}),
     }

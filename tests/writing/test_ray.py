@@ -2,10 +2,7 @@
 
 import importlib.util
 import os
-import secrets
-import shutil
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,47 +10,19 @@ import pytest
 
 from streamfmt.errors import MissingExtraError, OptionError, WorkerError
 from streamfmt.storage.store import Store
-from tests.support.optimizing import ROOT, Calls, journal_files, layout, read, run, square, uneven, wait_for
+from tests.support.optimizing import Calls, journal_files, layout, read, run, square, uneven, wait_for
+from tests.support.ray_cluster import ray_cluster
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
 SMALL = {"chunk_bytes": "64KiB", "block_bytes": "16KiB"}
-NODE = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "node_ip_address": "127.0.0.1"}
 
 
 @pytest.fixture(scope="module")
 def cluster(s3_server):
     """A head and one more node, which reach nothing but each other and the S3 server."""
-    folder = tempfile.mkdtemp(prefix="ray")  # short, since sockets lie in it
-    with pytest.MonkeyPatch.context() as patch:
-        variables = {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray swaps 127.0.0.1 for a routable address
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),  # else Ray saves one in the home folder
-            "RAY_TMPDIR": folder,
-            "PYTHONPATH": str(ROOT),
-        }
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        patch.delenv("RAY_ADDRESS", raising=False)
-        import ray
-        from ray.cluster_utils import Cluster
-
-        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-        # This server asks the clouds' metadata services, even with the dashboard and usage statistics off.
-        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
-        quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-        head = {"include_dashboard": False, "no_monitor": True, "dashboard_agent_listen_port": 0}
-        cluster = Cluster()
-        try:
-            cluster.add_node(**NODE, **head, _system_config=quick)
-            cluster.add_node(**NODE)
-            patch.setenv("RAY_ADDRESS", cluster.address)
-            yield cluster
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
-            shutil.rmtree(folder, ignore_errors=True)
+    with ray_cluster([1, 1]) as cluster:
+        yield cluster
 
 
 @pytest.fixture
