@@ -32,7 +32,6 @@ class GenericBackend(Backend):
         """Return the filesystem, the root's path in it, and the lock of those who create files there."""
 
         def connect() -> tuple[Any, str, threading.Lock]:
-            # fsspec's own cache shares one filesystem among URLs with the same options.
             filesystem, root = open_filesystem(self.location, use_listings_cache=False)
             if hasattr(type(filesystem), "stop_retrying"):
                 filesystem.stop_retrying()
@@ -65,9 +64,8 @@ class GenericBackend(Backend):
                 try:
                     future.set_result(operation(self.filesystem(), path))
                 except Exception as error:  # noqa: BLE001 - judged by the thread that waits
-                    error.__cause__ = (
-                        error.__cause__ or error.__context__
-                    )  # raising it again may replace that
+                    # Raising it again on another thread may replace its context, which holds the reason.
+                    error.__cause__ = error.__cause__ or error.__context__
                     future.set_exception(error)
 
         def request(attempt: Attempt) -> T:
@@ -154,7 +152,9 @@ class GenericBackend(Backend):
         if not isinstance(source, GenericBackend):
             return False
         origin, _ = source.path(name), self.path(name)
-        if source.filesystem() is not self.filesystem() or not _keeps_objects(self.filesystem()):
+        ours, theirs = self.filesystem(), source.filesystem()
+        same_server = type(ours) is type(theirs) and ours.storage_options == theirs.storage_options
+        if not same_server or not _keeps_objects(ours):
             return False
         verb = f"copy {source.location.show(name)} to"
         self._request(verb, name, _UNKNOWN_SIZE, lambda filesystem, path: filesystem.cp_file(origin, path))
