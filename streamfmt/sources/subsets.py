@@ -27,8 +27,3 @@ def holds(subset: str, name: str) -> bool:
         names.as_split(word) == split if names.as_split(word) else word in places
         for word in subset.strip("/").split("/")
     )
-
-
-def has_row(subset: str, table: str, named: str) -> bool:
-    """Say if a row is in a subset. A table that serves all subsets leaves that to the file that it names."""
-    return holds(subset, table) or holds(subset, named)

@@ -294,8 +294,8 @@ def _swallowed(rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout
     if width == 1 and delimiter != "\t":
         return None  # any line would look like a row
     for line, row in rows:
-        if "\n" in (cell := row[column]) and cell.count(delimiter) >= width - 1:
-            lines = io.StringIO(delimiter.join(row[:width]))
+        if "\n" in (cell := row[column]) and cell.count(delimiter) == (width - 1) * cell.count("\n"):
+            lines = delimiter.join(row[:width]).split("\n")
             if all(text.count(delimiter) == width - 1 for text in lines):
                 return line, line + cell.count("\n")
     return None

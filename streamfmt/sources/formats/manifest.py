@@ -69,11 +69,12 @@ class FileColumn:
 
 def place_of(table: SourceFile, name: str) -> str:
     """Return where a name in a table leads, seen from the table's root. It starts with "../" if outside."""
-    if "://" in name:
-        return name.removeprefix(f"{table.root}/")
-    if name.startswith("/") and table.local:
-        inside = name.startswith(f"{table.root}/")
-        name = name[len(table.root) + 1 :] if inside else os.path.relpath(name, table.root)
+    if name.startswith(f"{table.root}/"):
+        name = name[len(table.root) + 1 :]
+    elif "://" in name:
+        return name
+    elif name.startswith("/") and table.local:
+        name = os.path.relpath(name, table.root)
     elif table.folder:
         name = f"{table.folder}/{name}"
     return posixpath.normpath(name)
@@ -82,7 +83,11 @@ def place_of(table: SourceFile, name: str) -> str:
 class ManifestReader(ExtendedReader[_Rows]):
     """The main process reads the table, and the workers read the files that a few rows name."""
 
-    def __init__(self, inner: Reader[Any], columns: Sequence[FileColumn], context: Context) -> None:
+    def __init__(
+        self, inner: Reader[Any], columns: Sequence[FileColumn], subset: str | None, context: Context
+    ) -> None:
+        """With a `subset`, the table serves all subsets, and rows are chosen by the files that they name."""
+        self._subset = subset
         self._labelled = bool(context.labels.classes)
         added = [*(column.target for column in columns), "path", *(["label"] if self._labelled else [])]
         super().__init__(inner, added, context)
@@ -120,7 +125,7 @@ class ManifestReader(ExtendedReader[_Rows]):
         if not named:
             raise InputError(f"it names no file in the column {first.column!r}.")
         path = place_of(table, named[0])
-        if self.options.subset and not subsets.has_row(self.options.subset, table.name, path):
+        if self._subset and not subsets.holds(self._subset, path):
             return None
         sample = dict(row)
         for column in self._columns:

@@ -98,4 +98,5 @@ def _open_manifests(layout: Layout, context: Context) -> Reader[Any]:
         layout.has_classes = True
         labels = find_classes(layout, layout.media, context)
         context = dataclasses.replace(context, labels=labels)
-    return ManifestReader(table, layout.file_columns, context)
+    shared = options.subset and not splits.in_subset(layout, options.subset, layout.files)
+    return ManifestReader(table, layout.file_columns, options.subset if shared else None, context)

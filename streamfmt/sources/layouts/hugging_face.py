@@ -67,9 +67,9 @@ def follow_hub_cache(layout: Layout, context: Context) -> None:
 def follow_card(layout: Layout, context: Context) -> None:
     """A repository's README.md may say which files make each configuration and split."""
     for card in layout.matching(r"README\.md"):
-        patterns, default = (
-            _read_card(context.files.read(card)) if card.size <= _MOST_CARD_BYTES else ([], "")
-        )
+        if card.size > _MOST_CARD_BYTES:
+            continue
+        patterns, default = _read_card(context.files.read(card))
         home = f"{folder_of(card)}/"
         inside = [file.path for file in layout.files if patterns and file.path.startswith(home)]
         configs: dict[str, dict[str, tuple[str, ...]]] = {}
@@ -77,10 +77,8 @@ def follow_card(layout: Layout, context: Context) -> None:
             matches = re.compile(glob_translate(pattern.removeprefix("./"))).match
             for path in inside:
                 if path != card.path and matches(path.removeprefix(home)):
-                    configs.setdefault(config, {})[path] = (
-                        split or split_of(path.removeprefix(home)) or "",
-                        config,
-                    )
+                    own = split or split_of(path.removeprefix(home)) or ""
+                    configs.setdefault(config, {})[path] = (own, config)
         if not configs:
             continue
         layout.is_a("a repository of the Hugging Face Hub")

@@ -20,6 +20,7 @@ _Attached = dict[SourceFile, dict[str, SourceFile]]  # the files that join each 
 
 _FORMATS = {"image": "images", "audio": "audio", "video": "files"}
 _OWN_COLUMNS = ("image", "audio", "data", "path")
+_SIDECAR_COLUMNS = {"txt": "text"} | {name: f"{name}_file" for name in (*_OWN_COLUMNS, "label")}
 _NEVER_SIDECARS = ("csv", "parquet", "arrow", "webdataset", "mds")
 # Class folders may hold equal stems too, so only a folder's name suggests that it has partners.
 _INPUT_FOLDER = re.compile(r"inputs?|noisy|lr|low|blur(ry|red)?|rgb|leftImg8bit", re.IGNORECASE)
@@ -79,16 +80,10 @@ def _join_sidecars(layout: Layout, leaders: list[SourceFile], attached: _Attache
         for leader in stems.get(stem, ()) if field else ():
             own = names.split_extension(leader.name)[1]
             column = field.removeprefix(f"{own}.").lstrip(".")
-            if not names.medium(f".{column.partition('.')[0]}"):  # a.png.txt does not describe a.jpg
-                column = (
-                    "text"
-                    if column == "txt"
-                    else f"{column}_file"
-                    if column in (*_OWN_COLUMNS, "label")
-                    else column
-                )
-                if attached[leader].setdefault(column, file) is file:
-                    layout.is_a("files with sidecars")
+            if names.medium(f".{column.partition('.')[0]}"):
+                continue  # a.png.txt does not describe a.jpg
+            attached[leader].setdefault(_SIDECAR_COLUMNS.get(column, column), file)
+            layout.is_a("files with sidecars")
 
 
 def _parallel_folders(layout: Layout, leaders: list[SourceFile]) -> list[str]:

@@ -52,11 +52,8 @@ def note_joined(layout: Layout, context: Context) -> None:
     if len(splits) < 2 or (others > splits.total() and names.medium(files[0].name)):
         return
     first = "train" if "train" in splits else str(next(iter(splits)))
-    taken = (
-        "taken for classes"
-        if {names.split_in(name) for name in context.labels.classes} >= splits.keys()
-        else "joined"
-    )
+    are_classes = set(map(names.split_in, context.labels.classes)) >= splits.keys()
+    taken = "taken for classes" if are_classes else "joined"
     context.note(
         f"The splits {', '.join(map(str, splits))} are {taken}, in one dataset. To convert one of them, give "
         f"--subset {shlex.quote(first)}."

@@ -43,14 +43,9 @@ class Dialect:
     def rows(self, text: str, first_line: int) -> Iterator[tuple[int, int, list[str] | Bad]]:
         """Yield each row's first and last line, and its cells."""
         csv.field_size_limit(sys.maxsize)  # records were measured when the file was cut
-        if self.escape:  # `csv` would drop it before any other character too, as in C:\data
-            escape, marks = (
-                re.escape(self.escape),
-                re.escape(f"{self.escape}{self.delimiter}{self.quote or ''}"),
-            )
-            text = re.sub(rf"({escape}[{marks}\r\n])|({escape})", r"\1\2\2", text)
+        lines = io.StringIO(text, newline="")
         rows = csv.reader(
-            io.StringIO(text, newline=""),
+            map(self._with_plain_escapes_doubled, lines) if self.escape else lines,
             delimiter=self.delimiter,
             quotechar=self.quote,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
@@ -74,6 +69,13 @@ class Dialect:
             following = first_line + rows.line_num
             yield line, following - 1, row
             line = following
+
+    def _with_plain_escapes_doubled(self, line: str) -> str:
+        """`csv` would drop an escape before any character, as in C:\\data."""
+        if not self.escape or self.escape not in line:
+            return line
+        escape, marks = re.escape(self.escape), re.escape(f"{self.escape}{self.delimiter}{self.quote or ''}")
+        return re.sub(rf"({escape}[{marks}\r\n])|({escape})", r"\1\2\2", line)
 
     def after_last_row(self, data: bytes) -> int:
         """The boundary of rows. As for `csv`, a quote counts only at the start of a cell."""
