@@ -8,9 +8,6 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-from fsspec.utils import glob_translate
-
 from streamfmt.sources import names
 from streamfmt.sources.layouts.layout import Layout, folder_of, read_json
 from streamfmt.sources.layouts.manifests import METADATA
@@ -74,7 +71,7 @@ def follow_card(layout: Layout, context: Context) -> None:
         inside = [file.path for file in layout.files if patterns and file.path.startswith(home)]
         configs: dict[str, dict[str, tuple[str, ...]]] = {}
         for config, split, pattern in patterns:
-            matches = re.compile(glob_translate(pattern.removeprefix("./"))).match
+            matches = _compile_glob(pattern).match
             for path in inside:
                 if path != card.path and matches(path.removeprefix(home)):
                     own = split or split_of(path.removeprefix(home)) or ""
@@ -105,12 +102,20 @@ def follow_card(layout: Layout, context: Context) -> None:
         layout.keep(kept, "Files that README.md does not list for this configuration")
 
 
+def _compile_glob(pattern: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate
+
+    return re.compile(glob_translate(pattern.removeprefix("./")))
+
+
 def _is_unlisted(path: str, configs: dict[str, dict[str, tuple[str, ...]]]) -> bool:
     return not any(path in listed for listed in configs.values())
 
 
 def _read_card(card: bytes) -> tuple[list[tuple[str, str, str]], str]:
     """Return the configuration, split and glob of each set of files, and the default configuration."""
+    import yaml  # slow to import, like fsspec, and few sources have a card
+
     front = _FRONT_MATTER.match(card)
     try:
         configs = yaml.load(front[1], yaml.BaseLoader)["configs"] if front else []

@@ -6,8 +6,6 @@ import codecs
 import re
 from collections.abc import Callable
 
-import chardet
-
 from streamfmt.errors import InputError, OptionError
 from streamfmt.sources.reader import AmbiguousInputError
 
@@ -77,6 +75,8 @@ class Transcoder:
         return (self._before + block[: line.start()])[-_BYTES_BEFORE:] + line[0] if line else b""
 
     def _choose(self, sample: bytes) -> str:
+        import chardet  # slow to import, and ASCII needs none of it
+
         guess = chardet.detect(
             sample, include_encodings=_CANDIDATES, no_match_encoding=None, compat_names=False
         )
