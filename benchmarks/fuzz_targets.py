@@ -25,14 +25,12 @@ import torch
 
 import streamfmt as sf
 from benchmarks.fuzz_mutation import mutate_bytes, mutate_tree
-from streamfmt.cache.cache import Cache
+from streamfmt.cache import Cache
 from streamfmt.errors import SampleError, UnsupportedValueError
 from streamfmt.format import frames, index, messages, values
 from streamfmt.format.blocks import pack_header
 from streamfmt.format.types import parse_type
-from streamfmt.reading.reader import Reader
-from streamfmt.reading.samples import Samples, Schema
-from streamfmt.reading.verify import verify
+from streamfmt.reading import Samples, StoredTable, verify
 from streamfmt.storage.store import Store
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -129,12 +127,10 @@ class _DatasetTarget:
 
 def _read_rows(url: str) -> None:
     """Decode rows as samples, and as the columns of a batch."""
-    reader = Reader(Store(url, None, 0), None, Cache(None, 0))
-    schema, indices = Schema.of(reader.root, None, url), np.arange(min(reader.root.samples, 48))[::-1]
+    table = StoredTable(Store(url, None, 0), None, Cache(None, 0))
+    schema, indices = table.schema, np.arange(min(table.root.samples, 48))[::-1]
     if len(indices):
-        window = Samples(
-            schema, reader.locate(indices, schema.keys, None)().decode(0, len(indices)), open_images=False
-        )
+        window = Samples(schema, table.fetch(indices).gather(0, len(indices)), open_images=False)
         for row in range(len(indices)):
             window.sample(row)
         for key, kind in schema.columns.items():
@@ -201,7 +197,7 @@ class BlockTarget(_DatasetTarget):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._contents = [Reader(Store(source)).contents for source in self._sources]
+        self._contents = [StoredTable(Store(source)).contents for source in self._sources]
         self.seeds = []
         for number, (source, contents) in enumerate(zip(self._sources, self._contents)):
             block, size = next(source.glob("chunks/*")).read_bytes(), int(contents.blocks["header_size"][0])

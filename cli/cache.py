@@ -12,7 +12,7 @@ from streamfmt.options import format_size
 from .display import count
 
 if TYPE_CHECKING:
-    from streamfmt.cache.cache import Cache, Usage
+    from streamfmt.cache import Cache, Usage
 
 _cache_dir_option = click.option(
     "--cache-dir",
@@ -54,7 +54,7 @@ def clear(cache_dir: str | None) -> None:
 
 def _open(cache_dir: str | None) -> Cache:
     # Imported here so that --help does not wait for NumPy.
-    from streamfmt.cache.cache import Cache
+    from streamfmt.cache import Cache
 
     return Cache(cache_dir)
 

@@ -37,7 +37,7 @@ def command(
     retry_seconds: float,
 ) -> None:
     """Show a dataset's columns, counts, sizes, metadata and versions. It reads only the indexes."""
-    from streamfmt.reading.summary import summarise_dataset
+    from streamfmt.reading import summarise_dataset
     from streamfmt.storage.store import Store
 
     summary = summarise_dataset(Store(dataset, storage_options, retry_seconds), version)

@@ -14,7 +14,7 @@ from .display import count, table
 from .shared import columns_option, retry_option, storage_option, version_option
 
 if TYPE_CHECKING:
-    from streamfmt.datasets.planning import Job
+    from streamfmt.datasets.planning import PlannedEpoch
 
 _POSITIVE = click.IntRange(min=1)
 
@@ -131,20 +131,20 @@ def _check_together(given: dict[str, Any]) -> None:
         raise click.UsageError(f"--rank {given['rank']} is outside a cluster of {count(ranks, 'rank')}.")
 
 
-def _job(given: dict[str, Any]) -> Job:
+def _job(given: dict[str, Any]) -> PlannedEpoch:
     from streamfmt.datasets.blend import Blend
+    from streamfmt.datasets.job import Shuffling
     from streamfmt.datasets.packing import pack
-    from streamfmt.datasets.planning import Job
+    from streamfmt.datasets.planning import PlannedEpoch
     from streamfmt.datasets.view import View
-    from streamfmt.order.order import Order
     from streamfmt.order.recipe import Recipe
-    from streamfmt.reading.reader import Reader
+    from streamfmt.reading import StoredTable
     from streamfmt.storage.executors import in_parallel
     from streamfmt.storage.opening import open_stores
 
     stores = open_stores(given["sources"], given["storage_options"], given["retry_seconds"])
-    readers = in_parallel(lambda store: Reader(store, given["version"]), stores)
-    views = [View.of(reader, given["columns"]) for reader in readers]
+    tables = in_parallel(lambda store: StoredTable(store, given["version"], None, given["columns"]), stores)
+    views = list(map(View.of, tables))
     if given["seq_len"]:
         column = given["pack_column"] or "tokens"
         views = [pack(view, given["seq_len"], column, not given["keep_end"]) for view in views]
@@ -153,10 +153,10 @@ def _job(given: dict[str, Any]) -> Job:
         weights, epoch_size, run_length = mixing
         names = [store.url for store in stores]
         recipe = Recipe(list(map(len, views)), weights, epoch_size, run_length, names)
-    shuffling = {name: given[name] for name in ("shuffle", "seed", "shuffle_blocks")}
-    return Job(
-        Blend(views, recipe),
-        Order([view.selection.layout for view in views], recipe, **shuffling),
+    blend = Blend(views, recipe)
+    return PlannedEpoch(
+        blend,
+        Shuffling(given["shuffle"], given["seed"], given["shuffle_blocks"]).order(blend),
         given["nodes"],
         given["ranks_per_node"],
         given["batch_size"],

@@ -31,7 +31,7 @@ def command(
 
     It reads from the store, never from the cache. The exit status is 1 if anything is wrong.
     """
-    from streamfmt.reading.verify import verify
+    from streamfmt.reading import verify
     from streamfmt.storage.store import Store
 
     store = Store(dataset, storage_options, retry_seconds)

@@ -17,6 +17,7 @@ from streamfmt.format.contents import Contents, chunk_path, dictionary_path
 from streamfmt.format.frames import Data, content_name
 from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, parse_root, parse_table, version_path
 from streamfmt.options import check_int
+from streamfmt.storage.executors import Executor
 from streamfmt.storage.store import Store
 
 T = TypeVar("T")
@@ -32,6 +33,13 @@ def damaged(store: Store, name: str, fault: object) -> CorruptDataError:
     return CorruptDataError(
         f'{store.show(name)} is damaged: {fault}. Run "streamfmt verify {store.url}", and restore the file.'
     )
+
+
+def damaged_block(store: Store, contents: Contents, number: int, fault: object) -> CorruptDataError:
+    """Return the error that names a damaged block and its file."""
+    chunk, _ = contents.place_of(number)
+    name = chunk_path(contents.chunk_name(chunk))
+    return damaged(store, name, f"block {number - contents.chunk_starts[chunk]}: {fault}")
 
 
 def open_root(store: Store, version: int | None = None) -> Root:
@@ -52,6 +60,20 @@ def open_root(store: Store, version: int | None = None) -> Root:
     return newest
 
 
+def open_version(store: Store, version: int | None = None) -> tuple[Root, Contents]:
+    """Return the root and the contents of one version, by default the newest."""
+    if version is None and not store.local_root:
+        with contextlib.suppress(NotFoundError):  # `open_root` has other ways, and says what is wrong
+            root = read_root(store, NEWEST_PATH)
+            # That is nearly always the newest, so its table is read during the search for a later one.
+            contents = Executor(1, "streamfmt-open").submit(functools.partial(read_contents, store, root))
+            if (newest := _latest_since(store, root)) is root:
+                return root, contents.result()
+            return newest, read_contents(store, newest)
+    root = open_root(store, version)
+    return root, read_contents(store, root)
+
+
 def find_newest(store: Store) -> Root | None:
     """Return the newest root, or None if there is no dataset."""
     if store.local_root and store.local_root.is_file():
@@ -65,10 +87,7 @@ def find_newest(store: Store) -> Root | None:
         # The first writer may have died between its commit and the copy.
         if versions := list_versions(store):
             root = _find_version(store, versions[-1])
-    # The copy lags after a race or a crash.
-    while root is not None and (later := _find_version(store, root.version + 1)):
-        root = later
-    return root
+    return root and _latest_since(store, root)
 
 
 def list_versions(store: Store) -> list[int]:
@@ -144,6 +163,13 @@ def missing(store: Store, name: str) -> NotFoundError:
         f"{store.show(name)} is missing. If the dataset was replaced or pruned, open it again; "
         f'else run "streamfmt verify {store.url}", and restore the file.'
     )
+
+
+def _latest_since(store: Store, root: Root) -> Root:
+    """Return the newest root, since the copy of it in index.json lags after a race or a crash."""
+    while later := _find_version(store, root.version + 1):
+        root = later
+    return root
 
 
 def _probe(store: Store, versions: Iterable[int]) -> Iterator[int]:

@@ -17,9 +17,9 @@ from spec.vectors.tools.notation import notate, register_fraction
 from streamfmt import errors
 from streamfmt.format import types, values
 from streamfmt.format.blocks import parse_header
-from streamfmt.reading.reader import Reader
-from streamfmt.reading.verify import verify
+from streamfmt.reading import StoredTable, verify
 from streamfmt.storage.store import Store
+from tests.support.folders import read
 from tests.support.servers import HttpServer
 
 ERRORS = {
@@ -51,7 +51,7 @@ def with_images_opened(notation):
 
 def summary(folder):
     """What the index says of the samples, apart from how they are compressed."""
-    contents = Reader(Store(folder)).contents
+    contents = StoredTable(Store(folder)).contents
     columns = [(key, own.types, own.shape, own.raw_bytes) for key, own in contents.columns.items()]
     return contents.forms, columns, {key: counts.tolist() for key, counts in contents.elements.items()}
 
@@ -77,9 +77,7 @@ def test_every_version_of_a_valid_vector_reads_as_expected(name):
         samples = with_images_opened(expected["samples"])
         assert text(notate(list(dataset))) == text(samples)
         assert text(notate([dataset[index] for index in range(len(dataset))[::-7]])) == text(samples[::-7])
-        assert text(notate(list(Reader(Store(folder), expected["version"]).scan()))) == text(
-            expected["samples"]
-        )
+        assert text(notate(read(folder, expected["version"]))) == text(expected["samples"])
 
 
 @pytest.mark.parametrize("name", VALID)
@@ -124,7 +122,7 @@ def test_writing_the_same_samples_again_gives_the_same_fingerprint(name, tmp_pat
 def test_the_valid_vectors_cover_every_kind_coding_and_cut():
     kinds, layouts = set(), set()
     for name in VALID:
-        contents = Reader(Store(VECTORS / "valid" / name)).contents
+        contents = StoredTable(Store(VECTORS / "valid" / name)).contents
         for number, (rows, size, header_size, _, _) in enumerate(contents.blocks.tolist()):
             chunk, start = contents.place_of(number)
             data = (VECTORS / "valid" / name / "chunks" / contents.chunk_name(chunk)).read_bytes()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import streamfmt as sf
-from streamfmt.cache.cache import Cache
+from streamfmt.cache import Cache
 from tests.support.caches import disk_used, watch_disk
 from tests.support.loading import flat, lists, numbers, on_ranks, store
 

@@ -1,1 +1,6 @@
-"""The cache of downloads that a machine's processes share."""
+"""The cache of downloads that a machine's processes share, under a hard limit on disk."""
+
+from streamfmt.cache.cache import Cache, Usage
+from streamfmt.cache.entries import Entry, Use
+
+__all__ = ["Cache", "Entry", "Usage", "Use"]

@@ -1,90 +1,91 @@
-"""One cached file: how it is filled, pinned and waited for, none of which needs the folder's lock.
+"""One cached file: how it is pinned, and how it records its next use. Neither needs the folder's lock.
 
 A file is reserved one byte short of its size, so it is whole exactly when its last byte has landed.
-A shared flock pins it, and the map keeps that flock alive. An exclusive flock is a claim: its holder is
-downloading that file, and the others that it reserved with it.
+A shared flock pins it, and the map keeps that flock alive. An exclusive flock is the claim of the process
+that downloads it. Its change time is its last use, and its modification time holds its next.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import mmap
 import os
 import weakref
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from streamfmt.cache.locks import Handle
-from streamfmt.errors import CorruptDataError
-from streamfmt.storage.files import write_parts
-from streamfmt.storage.maps import Bytes, map_file
+from streamfmt.storage.maps import map_pages
+
+#: An entry's bytes. A map pins its file until it is collected.
+Content = mmap.mmap | bytes
 
 # Linux allows a process 65,530 maps by default, and the allocator needs some of them.
 _MOST_PINS = 30_000
 
+# A modification time, in nanoseconds, is 16 bits of job and 44 of position. That is a date before 2007, so
+# the time of an ordinary write names no job.
+_JOBS, _POSITIONS = 1 << 16, 1 << 44
 
-@dataclass(slots=True)
-class Pin:
-    """A file that this process has mapped. If it is deleted, `stand_in` pins its place in the accounts."""
 
-    path: str
+class Entry(NamedTuple):
+    """Some bytes, named by their content with up to 200 of the characters 0-9, a-f and '-'."""
+
+    key: str
+    size: int
+
+
+class Use(NamedTuple):
+    """When a job needs an entry. Times are positions in the job's order, counted on through the epochs."""
+
+    #: Shared by the ranks and workers that follow one order.
+    job: int
+    #: All of its readers have come this far.
+    now: float
+    #: The time of the entry's next use.
+    at: float
+
+
+class Pin(NamedTuple):
+    """A file that this process has mapped."""
+
+    folder: str
     inode: int
     size: int
-    data: weakref.ref[Bytes]
-    stand_in: Bytes | None = None
 
 
-_pins: dict[int, Pin] = {}
+_pins: weakref.WeakKeyDictionary[mmap.mmap, Pin] = weakref.WeakKeyDictionary()
 
 
-def pin(path: str, size: int) -> Bytes | None:
-    """Return a pinned map of the file, if it is there and whole."""
-    try:
-        with Handle(path) as file:
-            return _map(file, path, size) if file.lock(fcntl.LOCK_SH) else None
-    except (OSError, CorruptDataError):
+def pin(file: Handle, folder: str, size: int, use: Use | None) -> Content | None:
+    """Return a file's content and note the use, if the file is whole. That ends a claim on it."""
+    if os.fstat(file.fd).st_size != size or not file.lock(fcntl.LOCK_SH):
         return None
-
-
-def fill(file: Handle, path: str, data: Bytes) -> Bytes | None:
-    """Write a reserved file and return its pinned map, unless the reservation was lost meanwhile."""
-    if os.fstat(file.fd).st_size != data.size - 1:
-        return None
-    write_parts(file.fd, [data.data], 0)
-    # This also ends the claim, if the file carries one.
-    return _map(file, path, data.size) if file.lock(fcntl.LOCK_SH) else None
-
-
-def is_claimed(path: str, patience: float = 0) -> bool:
-    """Return whether a downloader still holds the file after `patience` seconds."""
-    try:
-        with Handle(path) as file:
-            return not file.lock(fcntl.LOCK_SH, patience, longest_pause=0.01)
-    except OSError:
-        return False
-
-
-def deleted_pins(folder: str) -> list[Pin]:
-    """Return this process's pins on files that have been deleted from `folder`."""
-    ours = [pin for pin in _pins.copy().values() if os.path.dirname(pin.path) == folder]
-    return [pin for pin in ours if inode_of(pin.path) != pin.inode]
-
-
-def inode_of(path: str) -> int | None:
-    try:
-        return os.lstat(path).st_ino
-    except FileNotFoundError:
-        return None
-
-
-def _map(file: Handle, path: str, size: int) -> Bytes | None:
     status = os.fstat(file.fd)
     if status.st_size != size or status.st_nlink == 0 or status.st_uid != os.geteuid():
         return None
-    data = map_file(file.fd, 0, size)
-    if len(_pins) >= _MOST_PINS:
-        data = data.copy()
-        data.flags.writeable = False
-        return data
-    # The callback binds `pop`, as the module's names may be gone when the interpreter exits.
-    number, forget = id(data), _pins.pop
-    _pins[number] = Pin(path, status.st_ino, size, weakref.ref(data, lambda _: forget(number, None)))
-    return data
+    # A stray read leaves a job's forecast as it is.
+    stamp = (
+        status.st_mtime_ns if use is None else use.job % _JOBS * _POSITIONS + int(min(use.at, _POSITIONS - 1))
+    )
+    with contextlib.suppress(OSError):
+        os.utime(file.fd, ns=(status.st_atime_ns, stamp))
+    if len(_pins) < _MOST_PINS:
+        with contextlib.suppress(OSError):  # some filesystems cannot map
+            content = map_pages(file.fd, 0, size)
+            _pins[content] = Pin(folder, status.st_ino, size)
+            return content
+    return os.pread(file.fd, size, 0)
+
+
+def next_use(status: os.stat_result, job: int) -> int | None:
+    """Return when that job needs a file next, if it was the last to say."""
+    owner, position = divmod(status.st_mtime_ns, _POSITIONS)
+    return position if owner == job % _JOBS else None
+
+
+def own_pins(folder: str) -> dict[int, int]:
+    """Return the size of each file of a folder that this process pins, by inode. Some may be deleted."""
+    maps = (reference() for reference in _pins.keyrefs())  # a copy, which no thread can disturb
+    pins = [_pins[content] for content in maps if content is not None]
+    return {pin.inode: pin.size for pin in pins if pin.folder == folder}

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import fcntl
+import math
 import os
 import threading
-import time
+from concurrent.futures import Future
 from typing import Self
+
+from streamfmt.storage.executors import wait_for_any
+from streamfmt.storage.retry import TICK
 
 # An flock lasts until every copy of its descriptor is closed, so a child closes the copies it inherits.
 # A fork waits for `_opening`, so that the child's `_handles` names exactly those.
@@ -23,19 +28,42 @@ class Handle:
             self.fd: int = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
             _handles.add(self)
 
-    def lock(self, mode: int, patience: float = 0, longest_pause: float = 0.002) -> bool:
-        """Take an flock, unless that needs more than `patience` seconds: its holder may be stopped."""
-        deadline = time.monotonic() + patience
-        pause = 0.0001
-        while True:
-            try:
-                fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
+    def lock(self, mode: int, patience: float = 0) -> bool:
+        """Take an flock, unless that needs more than `patience` seconds: its holder may be stopped.
+
+        After a failure, close the handle. The lock may still be granted to it.
+        """
+        try:
+            fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if patience <= 0:
+                return False
+        # flock has no timeout, so another thread waits in it, on a descriptor of its own.
+        granted: Future[None] = Future()
+        waiter = threading.Thread(target=self._duplicate()._wait, args=(mode, granted), daemon=True)
+        waiter.start()
+        for _ in range(math.ceil(patience / TICK)):
+            if wait_for_any([granted]):
+                granted.result()
                 return True
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    return False
-            time.sleep(pause)
-            pause = min(2 * pause, longest_pause)
+        return False
+
+    def _duplicate(self) -> Handle:
+        twin = copy.copy(self)
+        with _opening:
+            twin.fd = os.dup(self.fd)
+            _handles.add(twin)
+        return twin
+
+    def _wait(self, mode: int, granted: Future[None]) -> None:
+        try:
+            with self:
+                fcntl.flock(self.fd, mode)
+        except OSError as error:
+            granted.set_exception(error)
+        else:
+            granted.set_result(None)
 
     def close(self) -> None:
         with _opening:

@@ -1,234 +1,241 @@
-"""Reserves and frees the cache's disk space. All of it runs under the folder's lock."""
+"""Reserves and frees the cache's disk space, under the folder's lock.
+
+The lock file holds a count of bytes that is never too low: it is raised before a file grows, and lowered
+only by counting the files anew. So a process may be killed at any moment, and nothing needs repair.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
+import errno
 import fcntl
 import os
 import re
 import stat
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import sys
+import threading
+import time
+from collections.abc import Iterator
 
-from streamfmt.cache.entries import deleted_pins, inode_of, is_claimed
-from streamfmt.cache.ledger import Clock, Entry, Ledger, Wanted
+from streamfmt.cache import entries
+from streamfmt.cache.entries import Entry, Use
 from streamfmt.cache.locks import Handle
-from streamfmt.storage.maps import map_file
 
-LOCK, LEDGER = "lock", "ledger"
+LOCK = "lock"
 KEY = re.compile(r"[0-9a-f-]{1,200}")
 
-# Counts a file that has lost its name but is still mapped: gone-INODE-SIZE.
-_STAND_IN = re.compile(r"gone-\d+-(\d+)")
-
-# The folder, its ledger and their room to grow, with the smallest disk blocks.
+#: The folder, its lock and their room to grow, with the smallest disk blocks.
 EMPTY_SIZE = 24 * 1024
 
-# How many entries that were pinned a moment ago are tried again before a newcomer is turned away.
-_SECOND_TRIES = 32
+#: Seconds after which the holder of a lock or a claim is taken to be stopped.
+PATIENCE = 30.0
+
+# Files that were renamed while pinned, and the accounts of version 0.1, which makes them anew if it must.
+_LEFTOVER = re.compile(r"ledger|gone-\d+-\d+")
+
+# Each eviction frees this part of the limit too, so that the files are seldom counted.
+_BATCH = 1 / 32
+# This part of the files, the most recently used, goes last: a slower worker or rank may still want them.
+_RECENT = 1 / 4
+
+Files = dict[str, os.stat_result]
+
+# One thread of a process asks for the lock at a time. A fork waits for its turn too.
+_turn = threading.RLock()
+os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
 
 
-class StaleLedger(Exception):
-    """The ledger and the files disagree."""
+class Refusal(enum.Enum):
+    """Why an entry got no space."""
 
-    def __str__(self) -> str:
-        return "something keeps changing its files"
-
-
-@dataclass
-class Plan:
-    """What to do about each missing entry, by key. One that is in no group has just become whole."""
-
-    reserved: list[str] = field(default_factory=list)
-    refused: list[str] = field(default_factory=list)
-    #: The claims of the other downloaders to wait for.
-    awaited: set[str] = field(default_factory=set)
-    #: The first reserved file. Its lock claims them all, so a fetch of any size holds one descriptor.
-    claim: Handle | None = None
-
-    def reset(self) -> None:
-        """End the claim, and plan nothing."""
-        if self.claim is not None:
-            self.claim.close()
-        self.reserved, self.refused, self.awaited, self.claim = [], [], set(), None
-
-
-def delete_ledger(folder: Handle) -> None:
-    """Delete the ledger, and empty it too, as idle processes still have it open."""
-    with contextlib.suppress(FileNotFoundError), Handle(LEDGER, os.O_WRONLY | os.O_TRUNC, folder):
-        os.unlink(LEDGER, dir_fd=folder.fd)
+    #: Another has just reserved the same entry.
+    TAKEN = enum.auto()
+    #: Other processes pin files, and may soon let go of them.
+    BUSY = enum.auto()
+    FULL = enum.auto()
 
 
 class Space:
-    """The files of one cache folder, changed in step with their ledger."""
+    """The disk space of one cache folder. Its methods raise OSError."""
 
-    def __init__(self, path: str, folder: Handle, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self._path = path
-        self._folder = folder
-        # Network filesystems report their transfer size here.
-        self._block = min(max(os.fstatvfs(folder.fd).f_frsize, 4096), 65536)
-        self._claims: dict[str, bool] = {}
-        self._just_reserved: set[str] = set()
-        self._second_tries = 0
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._stalled = False
 
-    def begin(self) -> None:
-        self.ledger.begin()
-        self._claims.clear()
-        self._just_reserved.clear()
-        self._second_tries = _SECOND_TRIES
+    def open_folder(self) -> Handle:
+        """Return the folder, which is made if need be, and which only its owner can open."""
+        flags = os.O_RDONLY | os.O_DIRECTORY
+        try:
+            folder = Handle(self.path, flags)
+        except FileNotFoundError:
+            os.makedirs(self.path, 0o700, exist_ok=True)
+            folder = Handle(self.path, flags)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(folder)
+            status = os.fstat(folder.fd)
+            if status.st_uid != os.geteuid():
+                raise PermissionError(errno.EACCES, "it belongs to another user")
+            if status.st_mode & 0o077:
+                os.fchmod(folder.fd, status.st_mode & 0o700)
+            cleanup.pop_all()
+        return folder
 
-    def used(self) -> int:
-        """Return the bytes on disk or reserved, with the folder's and the ledger's own."""
-        status = os.fstat(self._folder.fd)
-        own = max(status.st_size, 512 * status.st_blocks) + self._cost(self.ledger.own_size())
-        return self.ledger.total + own
+    def files(self) -> Files:
+        """Return all that lies in the folder but its lock."""
+        found = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listed:
+            for file in listed:
+                with contextlib.suppress(FileNotFoundError):
+                    found[file.name] = file.stat(follow_symlinks=False)
+        found.pop(LOCK, None)
+        return found
 
-    def plan(
-        self, plan: Plan, hits: Sequence[Wanted], missing: Sequence[Wanted], clock: Clock | None, limit: int
-    ) -> None:
-        """Note the hits, and reserve and claim each missing entry that nobody is downloading, if it fits."""
-        plan.reset()  # an earlier attempt may have been cut short
-        if hits and self.ledger.touch(hits, clock) < len(hits):
-            unknown = (wanted.key for wanted in hits if self.ledger.find(wanted.key) is None)
-            if any(inode_of(os.path.join(self._path, key)) for key in unknown):
-                raise StaleLedger
-        # One new name can add two blocks to the folder, and one row a few pages to the ledger.
-        ceiling = limit - 3 * self._block - min(limit // 128, 2**20)
-        # This evicts only after a job with a larger limit. Then even what this job is reading must go.
-        if not self._make_room(ceiling + self._block, None, clock):
-            self._make_room(ceiling + self._block, None, None)
-        if self.ledger.total == 0 and os.fstat(self._folder.fd).st_size > 4 * self._block:
-            # On ext4 a folder never shrinks, and one that held many files could fill a small limit alone.
-            delete_ledger(self._folder)
-            os.unlink(LOCK, dir_fd=self._folder.fd)
-            os.rmdir(self._path)
-            raise StaleLedger
-        for wanted in missing:
-            if self.vacate(wanted, plan.awaited):
-                fits = self._reserve(wanted, clock, ceiling, plan)
-                (plan.reserved if fits else plan.refused).append(wanted.key)
+    def reserve(self, entry: Entry, limit: int, use: Use | None, *, early: bool) -> Handle | Refusal:
+        """Return a new, claimed file for an entry. An `early` one displaces none that is needed sooner."""
+        with self._locked() as (folder, lock):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(entry.key, dir_fd=folder.fd)
+                if status.st_size in (entry.size - 1, entry.size):
+                    return Refusal.TAKEN
+                _free_name(folder, entry.key, status)
+            # Network filesystems report their transfer size here.
+            block = min(max(os.fstatvfs(folder.fd).f_frsize, 4096), 65536)
+            # One new name can add two blocks to the folder, and the lock takes one.
+            allowed = limit - disk_bytes(os.fstat(folder.fd)) - 3 * block - _cost(entry.size, block)
+            used, refusal = _read_count(lock), None
+            if used is None or used > allowed:
+                used, refusal = self._make_room(folder, allowed, int(limit * _BATCH), block, use, early)
+            os.pwrite(lock.fd, (used + (0 if refusal else _cost(entry.size, block))).to_bytes(8, "little"), 0)
+            return refusal or _create(folder, entry)
 
-    def vacate(self, wanted: Wanted, awaited: set[str]) -> bool:
-        """Drop what a failed download left. Return False if the entry is whole, or is being downloaded."""
-        entry = self.ledger.find(wanted.key)
-        if entry is None:
-            return True
-        if entry.claim is not None and self._is_downloading(entry):
-            awaited.add(entry.claim)
-            return False
-        if os.stat(entry.key, dir_fd=self._folder.fd).st_size == wanted.size:
-            return False
-        self.discard(entry.key)
-        return True
+    def clear(self) -> list[os.stat_result]:
+        """Delete, and return, all that is neither pinned nor being downloaded."""
+        with self._locked() as (folder, _):
+            return [status for name, status in self.files().items() if _evict(folder, name, status)]
 
     def discard(self, key: str) -> None:
-        """Free a name. If its file is pinned, that is still counted, and is the first to be evicted."""
-        entry = self.ledger.find(key)
-        if entry is None or self._is_downloading(entry) or self._evict(entry):
-            return
-        status = os.stat(key, dir_fd=self._folder.fd)
-        name = self._count_stand_in(status.st_ino, entry.cost)
-        os.rename(key, name, src_dir_fd=self._folder.fd, dst_dir_fd=self._folder.fd)
-        self.ledger.remove(entry)
+        """Drop an entry."""
+        with self._locked() as (folder, _), contextlib.suppress(FileNotFoundError):
+            _free_name(folder, key, os.lstat(key, dir_fd=folder.fd))
 
-    def clear(self) -> list[Entry]:
-        """Evict, and return, all that is neither pinned nor being downloaded."""
-        return [entry for entry in self.ledger.entries() if self._evict(entry)]
-
-    def count_files(self) -> None:
-        """Fill an empty ledger from the folder. Files that are not ours are counted, and never evicted."""
-        for name in os.listdir(self._folder.fd):
-            if name in (LOCK, LEDGER):
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(name, dir_fd=self._folder.fd)
-                # A reserved file is a byte short, and must be counted as what it will be.
-                cost = max(self._cost(status.st_size + 1), 512 * status.st_blocks)
-                if stand_in := _STAND_IN.fullmatch(name):
-                    self.ledger.add_leftover(Entry(name, max(cost, int(stand_in[1])), None), 0)
-                elif KEY.fullmatch(name) and stat.S_ISREG(status.st_mode):
-                    self.ledger.add_leftover(Entry(name, cost, name), status.st_mtime_ns)
+    def _make_room(
+        self, folder: Handle, allowed: int, extra: int, block: int, use: Use | None, early: bool
+    ) -> tuple[int, Refusal | None]:
+        """Count the files, and evict until `allowed` bytes or fewer are used. Return how many are."""
+        files, pinned = self.files(), entries.own_pins(self.path)
+        # A reserved file is a byte short, and must be counted as what it will be.
+        costs = {s.st_ino: max(_cost(s.st_size + 1, block), disk_bytes(s)) for s in files.values()}
+        # A file that someone deleted keeps its space while it is mapped.
+        costs = {inode: _cost(size, block) for inode, size in pinned.items()} | costs
+        used, refusal = sum(costs.values()), Refusal.FULL
+        if used <= allowed:
+            return used, None
+        first, last = _victims(files, use, early)
+        for names, goal in ((first, allowed - extra), (last, allowed)):
+            for name in names:
+                status = files[name]
+                if used <= goal:
+                    break
+                if status.st_ino in pinned:
+                    continue
+                if _evict(folder, name, status):
+                    used -= costs.get(status.st_ino, 0)
                 else:
-                    self.ledger.total += cost
+                    refusal = Refusal.BUSY
+        return used, None if used <= allowed else refusal
 
-    def count_deleted_pins(self) -> None:
-        """Count the files that someone deleted while this process maps them, for as long as it does."""
-        for pin in deleted_pins(self._path):
-            name = self._count_stand_in(pin.inode, self._cost(pin.size))
-            with Handle(name, os.O_RDWR | os.O_CREAT, self._folder) as file:
-                if os.fstat(file.fd).st_size == 0:
-                    os.ftruncate(file.fd, 1)
-                file.lock(fcntl.LOCK_SH)
-                pin.stand_in = map_file(file.fd, 0, 1)
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[tuple[Handle, Handle]]:
+        with (
+            _turn,
+            self.open_folder() as folder,
+            Handle(LOCK, os.O_RDWR | os.O_CREAT, folder) as lock,
+            _prompt_switching(),
+        ):
+            self._stalled = not lock.lock(fcntl.LOCK_EX, 0 if self._stalled else PATIENCE)
+            if self._stalled:
+                raise TimeoutError("a stopped process holds its lock")
+            yield folder, lock
 
-    def _count_stand_in(self, inode: int, cost: int) -> str:
-        name = f"gone-{inode}-{cost}"
-        if self.ledger.find(name) is None:
-            self.ledger.add_leftover(Entry(name, cost, None), 0)
-        return name
 
-    def _cost(self, size: int) -> int:
-        # A large file may need blocks that list its blocks.
-        blocks = -(-size // self._block)
-        return (blocks + (1 + blocks // 256 if blocks > 32 else 0)) * self._block
+def disk_bytes(status: os.stat_result) -> int:
+    """Return what a file takes on disk, or will when it is written."""
+    return max(status.st_size, 512 * status.st_blocks)
 
-    def _reserve(self, wanted: Wanted, clock: Clock | None, ceiling: int, plan: Plan) -> bool:
-        cost = self._cost(wanted.size)
-        if not self._make_room(ceiling - cost, wanted, clock):
-            return False
-        file = Handle(wanted.key, os.O_RDWR | os.O_CREAT | os.O_EXCL, self._folder)
-        with contextlib.ExitStack() as cleanup:
-            if plan.claim is None:
-                plan.claim = file
-                # Another process may be looking at the new file for an instant.
-                file.lock(fcntl.LOCK_EX, patience=1)
-            else:
-                cleanup.enter_context(file)
-            os.ftruncate(file.fd, wanted.size - 1)
-        claim = plan.reserved[0] if plan.reserved else wanted.key
-        # Older entries that name this file as their claim belong to a download that is over.
-        self._claims[claim] = False
-        self._just_reserved.add(wanted.key)
-        self.ledger.add(Entry(wanted.key, cost, claim), wanted, clock)
-        return True
 
-    def _make_room(self, target: int, newcomer: Wanted | None, clock: Clock | None) -> bool:
-        """Evict until at most `target` bytes are used, and return whether that was reached."""
-        allowed = target - (self.used() - self.ledger.total)
-        if self.ledger.total <= allowed:
-            return True
-        if allowed < 0 and newcomer is not None:
-            return False
-        for parked in (False, True):
-            for entry in self.ledger.victims(newcomer, clock, parked):
-                if parked and self._second_tries <= 0:
-                    return False
-                if not self._evict(entry):
-                    self.ledger.park(entry)
-                    self._second_tries -= parked
-                elif self.ledger.total <= allowed:
-                    return True
+def _cost(size: int, block: int) -> int:
+    # A large file may need blocks that list its blocks.
+    blocks = -(-size // block)
+    return (blocks + (1 + blocks // 256 if blocks > 32 else 0)) * block
+
+
+def _read_count(lock: Handle) -> int | None:
+    count = os.pread(lock.fd, 9, 0)
+    # Nothing is synced, so a power cut may have kept any part of the last changes.
+    booted = time.time() - time.monotonic()
+    return (
+        int.from_bytes(count, "little") if len(count) == 8 and os.fstat(lock.fd).st_mtime > booted else None
+    )
+
+
+def _victims(files: Files, use: Use | None, early: bool) -> tuple[list[str], list[str]]:
+    """Return the files that may give way, best first, and those that do so only if they must.
+
+    First goes what others left and what this job did not come back for, least recently used first. Then
+    goes what this job needs last.
+    """
+    names = sorted(files, key=lambda name: files[name].st_ctime_ns)
+    recent = len(names) - int(len(names) * _RECENT)
+    others, own = [], {}
+    for name in names[:recent]:
+        at = None if use is None else entries.next_use(files[name], use.job)
+        if use is None or at is None or at < use.now:
+            others.append(name)
+        elif not early or at > use.at:
+            own[name] = at
+    return [*others, *sorted(own, key=own.__getitem__, reverse=True)], [] if early else names[recent:]
+
+
+def _create(folder: Handle, entry: Entry) -> Handle:
+    with contextlib.ExitStack() as cleanup:
+        file = cleanup.enter_context(Handle(entry.key, os.O_RDWR | os.O_CREAT | os.O_EXCL, folder))
+        cleanup.callback(os.unlink, entry.key, dir_fd=folder.fd)
+        # Another process may be looking at the new file for an instant.
+        if not file.lock(fcntl.LOCK_EX, PATIENCE):
+            raise TimeoutError("a stopped process holds one of its files")
+        os.ftruncate(file.fd, entry.size - 1)
+        cleanup.pop_all()
+    return file
+
+
+def _free_name(folder: Handle, name: str, status: os.stat_result) -> None:
+    """Delete a file. If it is pinned, rename it, so that it is counted until it can be evicted."""
+    if not _evict(folder, name, status):
+        os.rename(name, f"gone-{status.st_ino}-0", src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
+
+
+def _evict(folder: Handle, name: str, status: os.stat_result) -> bool:
+    """Delete a file of ours unless it is locked, and tell whether it is gone. Others are only counted."""
+    if not stat.S_ISREG(status.st_mode) or not (KEY.fullmatch(name) or _LEFTOVER.fullmatch(name)):
         return False
-
-    def _evict(self, entry: Entry) -> bool:
-        if not KEY.fullmatch(entry.key) and not _STAND_IN.fullmatch(entry.key):
-            raise StaleLedger
-        # A claim on the file itself shows when its lock is tried.
-        if entry.claim != entry.key and self._is_downloading(entry):
+    with contextlib.suppress(FileNotFoundError), Handle(name, os.O_RDWR, folder) as file:
+        # A downloader that failed may have given the name up, and another may have taken it.
+        if not file.lock(fcntl.LOCK_EX) or os.fstat(file.fd).st_nlink == 0:
             return False
-        with Handle(entry.key, os.O_RDWR, self._folder) as file:
-            if not file.lock(fcntl.LOCK_EX):
-                return False
-            os.unlink(entry.key, dir_fd=self._folder.fd)
-        self.ledger.remove(entry)
-        return True
+        os.unlink(name, dir_fd=folder.fd)
+    return True
 
-    def _is_downloading(self, entry: Entry) -> bool:
-        if entry.claim is None:
-            return False
-        if entry.key in self._just_reserved:
-            return True
-        if entry.claim not in self._claims:
-            self._claims[entry.claim] = is_claimed(os.path.join(self._path, entry.claim))
-        return self._claims[entry.claim]
+
+@contextlib.contextmanager
+def _prompt_switching() -> Iterator[None]:
+    """Let this thread regain the GIL quickly, as every process of the machine may be waiting for it.
+
+    Beside a thread that runs Python code, each system call would otherwise cost 5 ms.
+    """
+    usual, half_tick = sys.getswitchinterval(), 5e-7  # Python rounds down to whole microseconds
+    sys.setswitchinterval(min(usual, 2e-5) + half_tick)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual + half_tick)

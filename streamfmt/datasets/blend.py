@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamfmt.cache.cache import Cache
-from streamfmt.datasets.rows import Decode, Window
+from streamfmt.cache import Cache
+from streamfmt.datasets.overriding import call_with_row
 from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import ColumnError, StreamfmtWarning, blame
 from streamfmt.format.rows import Key
@@ -21,9 +21,8 @@ from streamfmt.format.types import ValueType
 from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import Ints
 from streamfmt.order.recipe import Recipe
-from streamfmt.reading.reader import Reader
-from streamfmt.reading.samples import Schema
-from streamfmt.reading.source import Outlook, Pending
+from streamfmt.reading import Fetched, Forecast, OpenBlocks, Samples, Schema, Table
+from streamfmt.storage.executors import in_parallel
 
 _SOURCE_NUMBER = ValueType("int")
 
@@ -56,7 +55,7 @@ class Blend:
     @cached_property
     def transformed(self) -> bool:
         """Whether samples come out of the user's code, so that the index cannot know their form."""
-        return bool(self.maps) or any(view.functions or view.rows.schema.form == "any" for view in self.drawn)
+        return bool(self.maps) or any(view.functions or view.schema.form == "any" for view in self.drawn)
 
     @cached_property
     def schema(self) -> Schema:
@@ -64,18 +63,18 @@ class Blend:
         return self.schema_of(self.drawn)
 
     @cached_property
-    def readers(self) -> list[Reader]:
-        """The stored datasets, each once."""
-        return list(dict.fromkeys(view.rows.reader for view in self.views))
+    def tables(self) -> list[Table]:
+        """The sources' tables, each once."""
+        return list(dict.fromkeys(view.table for view in self.views))
 
-    @property
-    def caches(self) -> list[Cache]:
-        """The caches of the remote sources."""
-        return [reader.cache for reader in self.readers if reader.cache is not None]
+    @cached_property
+    def caches(self) -> dict[Cache, Table]:
+        """The cache of each remote dataset that was opened, and one of the tables that read through it."""
+        return {table.cache: table for table in self.tables if table.cache is not None}
 
     def schema_of(self, views: Sequence[View]) -> Schema:
         """Return the form of a batch of these sources. A column is a tensor only if it is in all alike."""
-        schemas = [view.rows.schema for view in views]
+        schemas = [view.schema for view in views]
         form = schemas[0].form if len({schema.form for schema in schemas}) == 1 else "mixed"
         columns: dict[Key, ValueType | None] = {}
         for key in dict.fromkeys(key for schema in schemas for key in schema.columns):
@@ -84,7 +83,7 @@ class Blend:
             columns[key] = kinds[0] if alike else None
         if self.source_key is not None:
             columns[self.source_key] = None if self.names else _SOURCE_NUMBER
-        return Schema(form, columns, all(schema.plain for schema in schemas))
+        return Schema(form, columns)
 
     def label(self, source: int) -> str | int:
         """Return a source's name, or else its number."""
@@ -95,77 +94,138 @@ class Blend:
         name = self.views[source].name_of(index)
         return name if self.recipe is None else f"{name}, source {self.label(source)!r} of the mixture"
 
-    def locate(self, sources: Ints, indices: Ints, outlook: Outlook | None) -> Callable[[int, int], Blended]:
-        """Find these samples, downloading what they need, and return what decodes a run of them."""
-        pending: list[tuple[int, Ints, Pending[Decode]]] = []
-        if len(self.views) == 1:
-            pending.append((0, np.arange(len(indices)), self.views[0].locate(indices, outlook)))
-        else:
-            order = np.argsort(sources.astype(np.min_scalar_type(len(self.views))), kind="stable")
-            for source, rows in enumerate(np.split(order, np.cumsum(np.bincount(sources))[:-1])):
-                if len(rows):
-                    pending.append(
-                        (source, rows, self.views[source].locate(indices[rows], outlook and outlook[rows]))
-                    )
-        found = [(source, rows, finish()) for source, rows, finish in pending]
+    def row_bytes(self, sources: Ints, blocks: Ints, *, copied: bool) -> Ints:
+        """Return about how much memory each of some rows takes when it is fetched, given their blocks."""
+        sizes = np.empty(len(blocks), np.int64)
+        for source, rows in self._by_source(sources):
+            table = self.views[source].table
+            sizes[rows] = table.row_bytes(blocks[rows], copied=copied and table.cache is not None)
+        return sizes
 
-        def decode(start: int, stop: int) -> Blended:
-            parts = {}
-            for source, rows, decode_own in found:
-                first, last = rows.searchsorted((start, stop)).tolist()
-                if last > first:
-                    parts[source] = (rows[first:last] - start, decode_own(first, last))
-            return Blended(self, sources[start:stop], indices[start:stop], parts)
+    def fetch(
+        self,
+        sources: Ints,
+        indices: Ints,
+        forecast: Forecast | None = None,
+        open_blocks: Sequence[OpenBlocks] = (),
+    ) -> FetchedBlend:
+        """Fetch these samples, remote sources side by side. A forecast comes with each source's blocks."""
 
-        return decode
+        def fetch_own(group: tuple[int, Ints]) -> Fetched:
+            source, rows = group
+            view, own = (
+                self.views[source],
+                forecast and replace(forecast[rows], open_blocks=open_blocks[source]),
+            )
+            return view.table.fetch(view.selection.take(indices[rows]), own)
 
-    def fetch(self, sources: Ints, indices: Ints) -> Blended:
+        groups = self._by_source(sources)
+        fetched = list((in_parallel if self.caches and len(groups) > 1 else map)(fetch_own, groups))
+        return FetchedBlend(
+            self, sources, indices, {source: (rows, own) for (source, rows), own in zip(groups, fetched)}
+        )
+
+    def read(self, sources: Ints, indices: Ints) -> Window:
         """Read some samples by random access."""
-        return self.locate(sources, indices, None)(0, len(indices))
+        return self.fetch(sources, indices).gather(0, len(indices))
 
     def counts(self) -> Counter[str]:
         """Return this process's downloads so far."""
         total: Counter[str] = Counter()
-        for reader in self.readers:
-            total.update(reader.source.counts())
+        for table in self.caches.values():
+            total.update(table.counts())
         return total
 
     def troubles(self) -> dict[str, str]:
         """Return why a cache could not keep something, by its folder."""
         return {cache.folder: cache.trouble for cache in self.caches if cache.trouble and cache.limit}
 
+    def _by_source(self, sources: Ints) -> list[tuple[int, Ints]]:
+        """Return each source that has rows, with those rows."""
+        if len(self.views) == 1:
+            return [(0, np.arange(len(sources)))]
+        order = np.argsort(sources.astype(np.min_scalar_type(len(self.views))), kind="stable")
+        groups = np.split(order, np.cumsum(np.bincount(sources))[:-1])
+        return [(source, rows) for source, rows in enumerate(groups) if len(rows)]
 
-class Blended:
+
+class FetchedBlend:
+    """Some rows of a blend, fetched but not yet gathered."""
+
+    def __init__(
+        self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Fetched]]
+    ) -> None:
+        self._blend, self._sources, self._indices, self._parts = blend, sources, indices, parts
+        #: [rows]: the bytes that gathering each row takes.
+        self.sizes = np.empty(len(indices), np.int64)
+        for rows, fetched in parts.values():
+            self.sizes[rows] = fetched.sizes
+
+    def gather(self, start: int, stop: int) -> Window:
+        """Return some of the rows. It runs none of the user's code, and any thread may call it."""
+        parts = {}
+        for source, (rows, fetched) in self._parts.items():
+            first, last = rows.searchsorted((start, stop)).tolist()
+            if last > first:
+                view = self._blend.views[source]
+                samples = Samples(
+                    view.table.schema, fetched.gather(first, last), open_images=view.open_images
+                )
+                parts[source] = (rows[first:last] - start, samples)
+        return Window(self._blend, self._sources[start:stop], self._indices[start:stop], parts)
+
+
+class Window:
     """Some rows of a blend, checked and decompressed."""
 
     def __init__(
-        self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Window]]
+        self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Samples]]
     ) -> None:
         self.sources = sources
         self.indices = indices
         self._blend = blend
-        self._parts = parts  # each source's rows, and its window
+        self._parts = parts  # each source's rows, and their columns
 
     def __len__(self) -> int:
         return len(self.indices)
 
     @cached_property
     def _homes(self) -> list[tuple[int, int]]:
-        """Each row's source, and its row in that source's window."""
+        """Each row's source, and its row among that source's."""
         own = np.empty(len(self), np.int64)
         for rows, _ in self._parts.values():
             own[rows] = np.arange(len(rows))
         return list(zip(self.sources.tolist(), own.tolist()))
 
+    def sizes(self) -> Ints:
+        """Return the bytes of each row's values."""
+        sizes = np.zeros(len(self), np.int64)
+        for rows, samples in self._parts.values():
+            sizes[rows] = samples.sizes()
+        return sizes
+
+    def part(self, start: int, stop: int) -> Window:
+        """Return some of the rows."""
+        parts = {}
+        for source, (rows, samples) in self._parts.items():
+            first, last = rows.searchsorted((start, stop)).tolist()
+            if last > first:
+                parts[source] = (rows[first:last] - start, samples.part(first, last))
+        return Window(self._blend, self.sources[start:stop], self.indices[start:stop], parts)
+
     def sample(self, row: int) -> Any:
         """Return one sample, after its transforms. An error names it."""
         return self.transform(row, self.decoded(row))
 
-    def decoded(self, row: int) -> Any:
-        """Return one sample before its transforms."""
+    def decoded(self, row: int, *, plain: bool = False) -> Any:
+        """Return one sample before its transforms. `plain` is as for `values.decode`."""
         source, own = self._homes[row]
+        view, samples = self._blend.views[source], self._parts[source][1]
         try:
-            return self._parts[source][1].sample(own)
+            if view.getitem is None:
+                return samples.sample(own, plain=plain)
+            index = int(view.selection.take(self.indices[row : row + 1])[0])
+            return call_with_row(view.getitem, view.table, index, samples, own)
         except Exception as error:
             raise self._blame(error, row) from error
 
@@ -183,14 +243,14 @@ class Blended:
             raise self._blame(error, row) from error
         return sample
 
-    def column(self, key: Key, kind: ValueType | None) -> NDArray[Any] | list[Any]:
+    def column(self, key: Key, kind: ValueType | None, *, plain: bool = False) -> NDArray[Any] | list[Any]:
         """Return a column: an array if the schema gives its `kind`, and else a list."""
         if key is not None and key == self._blend.source_key:
             return self.sources.copy() if kind else list(map(self._blend.label, self.sources.tolist()))
         parts: list[tuple[Ints, Any]] = [
-            (rows, window.array(key, kind) if kind else window.objects(key))
-            for source, (rows, window) in self._parts.items()
-            if key in self._blend.views[source].rows.schema.columns
+            (rows, samples.array(key, kind) if kind else samples.objects(key, plain=plain))
+            for source, (rows, samples) in self._parts.items()
+            if key in self._blend.views[source].schema.columns
         ]
         if len(parts) == 1 and len(parts[0][0]) == len(self):
             whole: NDArray[Any] | list[Any] = parts[0][1]

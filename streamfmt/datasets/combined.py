@@ -197,7 +197,7 @@ def _check_source_key(blend: Blend, key: object) -> None:
     if not isinstance(key, str):
         raise OptionError(f'source_key={key!r} is not allowed. Give a new column\'s name, such as "source".')
     for source, view in enumerate(blend.views):
-        schema, label = view.rows.schema, blend.label(source)
+        schema, label = view.schema, blend.label(source)
         if not view.functions and schema.form not in ("dict", "any"):
             raise ColumnError(
                 f"source_key needs samples that are dicts. Make them so with map on source {label!r}."

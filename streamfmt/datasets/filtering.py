@@ -9,22 +9,21 @@ from typing import Any
 import numpy as np
 
 from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.rows import StoredRows
-from streamfmt.datasets.sequence import scan
+from streamfmt.datasets.scanning import scan
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError
 from streamfmt.order.permutation import Ints
-from streamfmt.reading.samples import check_columns
+from streamfmt.reading import StoredTable, check_columns
 
 
 def matching(view: View, predicate: Callable[[Any], object], columns: Iterable[str] | None) -> Ints:
     """Return the indices of the accepted samples."""
     steps: tuple[Callable[[Any], Any], ...] = ()
-    if columns is not None and isinstance(view.rows, StoredRows) and not view.maps:
-        view = replace(view, rows=StoredRows(view.rows.reader, columns), transform=None)
+    if columns is not None and isinstance(view.table, StoredTable) and not view.maps and not view.getitem:
+        view = replace(view, table=view.table.with_columns(columns), transform=None)
     elif columns is not None:
         # Only the samples can tell what a function makes of the columns.
-        known = None if view.functions or view.rows.schema.form == "any" else view.rows.schema.keys
+        known = None if view.functions or view.schema.form == "any" else view.schema.keys
         keys = check_columns(columns, known, "The view")
         steps = (lambda sample: _only(sample, keys),)
     verdicts = replace(view, maps=(*view.maps, *steps, predicate, bool))

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from streamfmt.datasets.packed_rows import MASK, POSITIONS, Dtype, PackedRows, Packing
-from streamfmt.datasets.rows import StoredRows
+from streamfmt.datasets.packed import MASK, POSITIONS, Dtype, PackedTable, Packing
 from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError, OptionError
 from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING, NONE, ValueType
 from streamfmt.options import check_flag, check_int
-from streamfmt.reading.reader import Reader
-from streamfmt.reading.samples import check_columns
+from streamfmt.order.lanes import Layout
+from streamfmt.reading import StoredTable, check_columns
 
 _LONGEST_SEQUENCE = 1 << 26
 _INT64 = np.dtype(np.int64)
@@ -27,7 +26,7 @@ def pack(
     view: View, seq_len: int, column: Any, drop_last: bool = True, dtype: Any = None, pad_value: int = 0
 ) -> View:
     """Return the view's documents as sequences of `seq_len`."""
-    if view.functions or not isinstance(view.rows, StoredRows):
+    if view.functions or view.getitem or not isinstance(view.table, StoredTable):
         raise OptionError(
             "pack reads tokens as they are stored, so it cannot follow transform=, map, another pack or a "
             "subclass's __getitem__. Pack the stored dataset first: ds.pack(seq_len).map(fn)."
@@ -40,9 +39,9 @@ def pack(
         )
     seq_len = check_int("seq_len", seq_len, 1, _LONGEST_SEQUENCE)
     drop_last, pad_value = check_flag("drop_last", drop_last), check_int("pad_value", pad_value, None)
-    reader, dtype = view.rows.reader, _check_dtype(dtype, pad_value)
-    keys = _stored_keys(view.rows, column)
-    stored = {name: _element_dtypes(reader, key) for name, key in keys.items()}
+    table, dtype = view.table, _check_dtype(dtype, pad_value)
+    keys = _stored_keys(table, column)
+    stored = {name: _element_dtypes(table, key) for name, key in keys.items()}
     tokens = next(iter(keys))
     # One kind is enough: numpy.array([]), which an empty text gives, holds floats.
     if dtype.kind != "f" and not any(own.kind in "iu" for own in stored[tokens]):
@@ -56,13 +55,15 @@ def pack(
     if not drop_last:
         dtypes[MASK] = dtypes[POSITIONS]
     packing = Packing(keys, dtypes, seq_len, drop_last, pad_value)
-    rows = PackedRows(reader, firsts, view.selection.layout.sizes, packing)
-    return replace(view.narrowed(Selection(rows.layout), "pack", tokens, seq_len, drop_last), rows=rows)
+    packed = PackedTable(table, firsts, view.selection.layout.sizes, packing)
+    return replace(
+        view.narrowed(Selection(Layout(packed.block_rows)), "pack", tokens, seq_len, drop_last), table=packed
+    )
 
 
-def _stored_keys(rows: StoredRows, column: Any) -> dict[str, Key]:
+def _stored_keys(table: StoredTable, column: Any) -> dict[str, Key]:
     """Return the stored key of each column that is to be packed, by its name in a sequence."""
-    url, form = rows.reader.store.url, rows.schema.form
+    url, form = table.url, table.schema.form
     names = list(column) if isinstance(column, Iterable) and not isinstance(column, str | bytes) else [column]
     if not names or not all(isinstance(name, str) for name in names):
         raise ColumnError(f'column={column!r} is not allowed. Give a name such as "tokens", or a list.')
@@ -75,16 +76,16 @@ def _stored_keys(rows: StoredRows, column: Any) -> dict[str, Key]:
             f"Cannot pack {names} of {url}: its samples are not dicts. Store each document as a dict of "
             "columns, or as its tokens alone."
         )
-    known = [key for key in rows.schema.columns if isinstance(key, str)] if rows.count else None
+    known = [key for key in table.schema.columns if isinstance(key, str)] if table.root.samples else None
     keys = check_columns(names, known, url)
     if isinstance(column, str):
-        keys += [key for key in known or () if _runs_beside(rows.reader, key, column)]
+        keys += [key for key in known or () if _runs_beside(table, key, column)]
     return {str(key): key for key in keys}
 
 
-def _runs_beside(reader: Reader, key: str, tokens: str) -> bool:
+def _runs_beside(table: StoredTable, key: str, tokens: str) -> bool:
     """Tell whether the index shows another column to have one value for each token."""
-    columns, elements = reader.root.columns, reader.contents.elements
+    columns, elements = table.root.columns, table.contents.elements
     return (
         key not in (tokens, POSITIONS, MASK)
         and all(kind in (NONE, MISSING) or _is_packable(kind) for kind in columns[key].types)
@@ -95,18 +96,18 @@ def _runs_beside(reader: Reader, key: str, tokens: str) -> bool:
     )
 
 
-def _element_dtypes(reader: Reader, key: Key) -> list[Dtype]:
+def _element_dtypes(table: StoredTable, key: Key) -> list[Dtype]:
     """Return the dtypes of a column's elements, if it can be packed."""
-    if not reader.root.samples:
+    if not table.root.samples:
         return [_INT64]
-    kinds = [kind for kind in reader.root.columns[key].types if kind not in (NONE, MISSING)]
+    kinds = [kind for kind in table.root.columns[key].types if kind not in (NONE, MISSING)]
     unfit = [kind for kind in kinds if not _is_packable(kind)]
     if unfit or not kinds:
         what = unfit[0].label if unfit else "only None"
         what += "s with other items than ints, or with larger ones" if what == "list" else ""
         what += f" of {len(unfit[0].shape)} dimensions" if unfit and len(unfit[0].shape) > 1 else ""
         raise ColumnError(
-            f"Cannot pack {'the samples' if key is None else f'the column {key!r}'} of {reader.store.url}: "
+            f"Cannot pack {'the samples' if key is None else f'the column {key!r}'} of {table.url}: "
             f"it holds {what}. Store 1-D NumPy arrays of real numbers, or lists of 32-bit ints; for text, "
             'use "streamfmt convert --tokenize".'
         )

@@ -9,15 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.packed_rows import PackedRows
 from streamfmt.datasets.view import View
 from streamfmt.errors import OutOfRangeError
-from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.order.lanes import FEW_BLOCKS_A_LANE
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints
 from streamfmt.order.steps import Cluster, Steps
-from streamfmt.reading.remote import WHOLE_SHARE
 
 # Up to these bounds every step of every node is played through; past them, an even sample.
 _MOST_NODES = 8
@@ -27,7 +24,7 @@ _MOST_STRETCHES = 32
 _MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
 
 
-class Job(NamedTuple):
+class PlannedEpoch(NamedTuple):
     """An epoch of some sources on a cluster."""
 
     blend: Blend
@@ -61,7 +58,7 @@ class _Seen(NamedTuple):
     home: NDArray[np.bool_]
 
 
-def summarise(job: Job) -> dict[str, Any]:
+def summarise(job: PlannedEpoch) -> dict[str, Any]:
     """Return the epoch's steps, the passes over each source, and each node's download and cache."""
     steps, length = job.steps(), job.order.length
     width = job.batch_size * steps.cluster.world_size
@@ -89,7 +86,7 @@ def summarise(job: Job) -> dict[str, Any]:
     }
 
 
-def samples_of_step(job: Job, step: int, ranks: Sequence[int]) -> list[dict[str, Any]]:
+def samples_of_step(job: PlannedEpoch, step: int, ranks: Sequence[int]) -> list[dict[str, Any]]:
     """Return the batch of each of these ranks: its sources, its indices in them, and its trailing repeats."""
     count = job.steps().count()
     if not -count <= step < count:
@@ -105,20 +102,20 @@ def samples_of_step(job: Job, step: int, ranks: Sequence[int]) -> list[dict[str,
 
 
 def _describe(view: View, draws: int, total: int) -> dict[str, Any]:
-    reader, length = view.rows.reader, len(view)
+    table, length = view.table, len(view)
     return {
-        "url": reader.store.url,
-        "version": reader.root.version,
-        "local": reader.cache is None,
+        "url": table.url,
+        "version": table.version,
+        "local": table.cache is None,
         "samples": length,
-        "stored_bytes": reader.contents.stored_bytes,
+        "stored_bytes": table.stored_bytes,
         "samples_in_epoch": draws,
         "passes_in_epoch": draws / max(1, length),
         "passes_by_its_end": total / max(1, length),
     }
 
 
-def _needs(job: Job, draws: list[int]) -> NDArray[np.float64]:
+def _needs(job: PlannedEpoch, draws: list[int]) -> NDArray[np.float64]:
     """Return [nodes played, 2]: what each downloads into an empty cache, and what it must hold at a time."""
     nodes = np.linspace(0, job.nodes - 1, min(job.nodes, _MOST_NODES)).round().astype(int).tolist()
     needs = np.zeros((len(nodes), 2))
@@ -157,21 +154,12 @@ class _Costs:
     """What the blocks and the samples of one source cost to download."""
 
     def __init__(self, view: View) -> None:
-        rows, self._samples = view.rows, max(1, len(view))
-        self._blocks = np.count_nonzero(view.selection.layout.sizes)
-        blocks, columns = rows.reader.contents.blocks, rows.reader.contents.columns
-        keys = rows.packing.keys.values() if isinstance(rows, PackedRows) else rows.schema.keys
-        read = [columns[key] for key in keys if key in columns]
-        stored = max(1, sum(column.stored_bytes for column in columns.values()))
-        wanted = sum(column.stored_bytes for column in read) / stored
-        # The values of a narrow column share their frames, so one of them costs all. Packing cuts across.
-        narrow = sum(c.stored_bytes for c in read if c.raw_bytes < NARROW_BYTES * c.count) / stored
-        narrow *= not isinstance(rows, PackedRows)
-        headers = blocks["header_size"].astype(float)
-        bodies = blocks["size"] - headers
-        self._entry = headers + bodies * narrow  # [blocks]: for any sample of the block
-        self._rest = bodies * ((wanted if wanted < WHOLE_SHARE else 1) - narrow)  # to have it whole
-        self._sample = bodies * (wanted - narrow) / np.maximum(1, view.selection.layout.sizes)
+        sizes = view.selection.layout.sizes
+        self._samples, self._blocks = max(1, len(view)), np.count_nonzero(sizes)
+        first, by_range, whole = view.table.download_bytes(np.arange(len(sizes)))
+        self._entry = first  # [blocks]: for any sample of the block
+        self._rest = whole - first  # to have it whole
+        self._sample = by_range / np.maximum(1, sizes)
 
     def needs(self, seen: _Seen, played: float, draws: int, lanes: int) -> tuple[float, float]:
         """Return a node's download and its open bytes, from the share `played` of the epoch's steps."""

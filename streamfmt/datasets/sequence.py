@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
-import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch.utils.data
 
 from streamfmt import shipping
-from streamfmt.datasets.ahead import ReadAhead, threads_for
-from streamfmt.datasets.blend import Blend, Blended, warn_of
-from streamfmt.datasets.pace import Pace, is_scattered
+from streamfmt.datasets.blend import Blend, warn_of
+from streamfmt.datasets.scanning import scan
 from streamfmt.errors import OptionError, OutOfRangeError
 from streamfmt.format import codecs
 from streamfmt.order.permutation import Ints
-from streamfmt.reading.source import Outlook
 
 _CODECS = "_shipped_codecs"
 
@@ -58,44 +54,11 @@ def fetch(blend: Blend, sources: Ints, indices: Ints) -> list[Any]:
     """Return some samples by random access."""
     if not len(indices):
         return []
-    window = blend.fetch(sources, indices)
+    window = blend.read(sources, indices)
     # One of a stock loader's workers speaks for all.
     if not getattr(torch.utils.data.get_worker_info(), "id", 0):
         warn_of(blend.troubles())
     return list(map(window.sample, range(len(indices))))
-
-
-def scan(blend: Blend) -> Iterator[Any]:
-    """Yield every sample in order, reading ahead."""
-    done = 0
-    while done < len(blend):
-        with contextlib.closing(_windows(blend, done)) as windows:
-            for window in windows:
-                warn_of(blend.troubles())
-                yield from map(window.sample, range(len(window)))
-                done += len(window)
-
-
-def _windows(blend: Blend, start: int) -> Generator[Blended, None, None]:
-    """Yield the rows from `start` on. They end early in a forked child, which lacks the reading threads."""
-    pace, size, process = Pace.of(blend), 1, os.getpid()
-    # A block that is evicted before the order comes back to it is not worth downloading whole.
-    home = np.array([pace.room == "ample" or not is_scattered(view) for view in blend.views])
-    ahead = ReadAhead[Blended](blend, min(1, threads_for(blend)))
-    try:
-        while process == os.getpid() and (start < len(blend) or ahead.spans):
-            # Spans start short, so that a look at the first samples downloads little.
-            while start < len(blend) and ahead.spans < pace.depth:
-                count = min(size, len(blend) - start)
-                cuts = range(0, count, pace.window)
-                windows = [(cut, min(cut + pace.window, count), lambda rows: rows) for cut in cuts]
-                sources, indices = address(blend, np.arange(start, start + count))
-                ahead.add(sources, indices, Outlook(home[sources]), windows)
-                start, size = start + count, min(8 * size, pace.span)
-            yield ahead.take()[0]
-    finally:
-        if process == os.getpid():  # in a child, a thread that is gone may hold its locks
-            ahead.close()
 
 
 def check_index(index: Any, length: int) -> Ints:

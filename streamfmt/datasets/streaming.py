@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
 
-from streamfmt.cache.cache import Cache
+from streamfmt.cache import Cache
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.filtering import matching
+from streamfmt.datasets.overriding import row_at_hand
 from streamfmt.datasets.packing import pack
-from streamfmt.datasets.rows import OverriddenRows
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.splitting import split
 from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import OptionError
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.options import check_callable
-from streamfmt.reading.reader import Reader
+from streamfmt.reading import StoredTable
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 
@@ -72,11 +72,11 @@ class StreamingDataset(SampleSequence):
         if not self._is_overridden:
             early = vars(self).pop("transform", None)
             transform = early if transform is None else transform
-        reader = Reader(Store(url, storage_options, retry_seconds), version, Cache(cache_dir, max_cache_size))
-        self._adopt(replace(View.of(reader, columns), transform=transform))
+        store, cache = Store(url, storage_options, retry_seconds), Cache(cache_dir, max_cache_size)
+        self._adopt(replace(View.of(StoredTable(store, version, cache, columns)), transform=transform))
 
     def __repr__(self) -> str:
-        url = self._view.rows.reader.store.url
+        url = self._view.table.url
         return f"<{type(self).__name__} of {len(self._blend):,} samples from {url}, version {self.version}>"
 
     @overload
@@ -86,7 +86,12 @@ class StreamingDataset(SampleSequence):
     def __getitem__(self, index: int | slice) -> Any:
         """Return a sample, or for a slice a view."""
         if not isinstance(index, slice):
-            return fetch(self._direct, *address(self._direct, check_index(index, len(self._view))))[0]
+            sources, indices = address(self._direct, check_index(index, len(self._view)))
+            if self._is_overridden and (at_hand := row_at_hand(self._view.table, indices.item())):
+                samples, row = at_hand
+                sample, transform = samples.sample(row), self._direct.views[0].transform
+                return sample if transform is None else transform(sample)
+            return fetch(self._direct, sources, indices)[0]
         try:
             chosen = range(len(self._view))[index]
         except (TypeError, ValueError) as error:
@@ -96,7 +101,7 @@ class StreamingDataset(SampleSequence):
     @property
     def version(self) -> int:
         """The version of the stored dataset that this reads."""
-        return self._view.rows.reader.root.version
+        return self._view.table.version
 
     @property
     def fingerprint(self) -> str:
@@ -106,12 +111,12 @@ class StreamingDataset(SampleSequence):
     @property
     def metadata(self) -> dict[str, Any]:
         """What the writer was given as `metadata`, such as the class names of a converted folder."""
-        return copy.deepcopy(dict(self._view.rows.reader.root.metadata))
+        return copy.deepcopy(dict(self._view.table.metadata))
 
     @property
     def columns(self) -> list[str | int]:
         """The columns that are read, before any transform."""
-        return [key for key in self._direct.views[0].rows.schema.columns if key is not None]
+        return [key for key in self._direct.views[0].schema.columns if key is not None]
 
     @property
     def transform(self) -> Transform | None:
@@ -188,7 +193,7 @@ class StreamingDataset(SampleSequence):
         self._direct = Blend([view])
         if self._is_overridden:
             # Every way of reading must then go through the subclass.
-            view = View(OverriddenRows(view.rows, self.__getitem__), view.selection, view.fingerprint)
+            view = View(view.table, view.selection, view.fingerprint, getitem=self.__getitem__)
         self._view, self._blend = view, Blend([view])
 
 

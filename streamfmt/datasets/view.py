@@ -1,4 +1,4 @@
-"""One source of samples: some rows, a selection of them, and the functions that each sample goes through."""
+"""One source of samples: a table, a selection of its rows, and the functions that they go through."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from streamfmt.datasets.rows import Decode, Rows, StoredRows
 from streamfmt.datasets.selections import Selection
 from streamfmt.order.lanes import Layout
 from streamfmt.order.permutation import Ints
-from streamfmt.reading.reader import Reader
-from streamfmt.reading.source import Outlook, Pending
+from streamfmt.reading import Schema, Table
 
 Transform = Callable[[Any], Any]
 
@@ -24,20 +22,28 @@ Transform = Callable[[Any], Any]
 class View:
     """What a StreamingDataset is, without torch. It never changes."""
 
-    rows: Rows
+    table: Table
     selection: Selection
     fingerprint: str
     transform: Transform | None = None
     maps: tuple[Transform, ...] = ()
+    #: A subclass's own `__getitem__`, which makes the sample of each of the table's rows.
+    getitem: Callable[[int], Any] | None = None
+    #: If False, an image file stays an `Image`.
+    open_images: bool = True
 
     @classmethod
-    def of(cls, reader: Reader, columns: Any = None) -> View:
-        """Return all the samples of a stored dataset."""
-        selection = Selection(Layout(reader.contents.blocks["rows"].view("<i4")))
-        return cls(StoredRows(reader, columns), selection, f"{reader.root.fingerprint:032x}")
+    def of(cls, table: Table) -> View:
+        """Return all the rows of a table."""
+        return cls(table, Selection(Layout(table.block_rows)), table.fingerprint)
 
     def __len__(self) -> int:
         return self.selection.layout.length
+
+    @property
+    def schema(self) -> Schema:
+        """The form of the samples, before the functions."""
+        return self.table.schema if self.getitem is None else Schema("any", {})
 
     @property
     def functions(self) -> tuple[Transform, ...]:
@@ -62,12 +68,8 @@ class View:
         listed = xxhash.xxh3_128_hexdigest(indices.astype("<i8").tobytes())
         return self.narrowed(self.selection.pick(indices), "select", listed)
 
-    def locate(self, indices: Ints, outlook: Outlook | None) -> Pending[Decode]:
-        """Begin to find these samples."""
-        return self.rows.locate(self.selection.take(indices), outlook)
-
     def name_of(self, index: int) -> str:
         """Return a sample's name in messages."""
-        url, stored = self.rows.reader.store.url, int(self.selection.take(np.array([index]))[0])
-        name = f"{self.rows.noun} {stored} of {url}"
+        url, stored = self.table.url, int(self.selection.take(np.array([index]))[0])
+        name = f"{self.table.noun} {stored} of {url}"
         return name if stored == index else f"{name} (index {index} of its view)"

@@ -78,7 +78,7 @@ def export(
         for column, found in changes.items()
     ]
     notes += [f"Values of the codec {name!r} are written as it stored them." for name in extract.codecs]
-    if form == "jsonl" and extract.reader.root.metadata:
+    if form == "jsonl" and extract.table.metadata:
         notes.append('JSON Lines has no place for the metadata, which "streamfmt info --json" shows.')
     return Exported(extract.count, notes)
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.scanning import scan_windows
+from streamfmt.datasets.view import View
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import codecs
 from streamfmt.format.limits import MAX_NESTING
 from streamfmt.format.rows import Key
 from streamfmt.progress import progress_bar
-from streamfmt.reading.reader import Reader
-from streamfmt.reading.samples import Schema
+from streamfmt.reading import Schema, StoredTable
 from streamfmt.storage.store import Store
 
 
@@ -21,9 +23,9 @@ class Extract:
     """Some or all columns of one version. Image files stay encoded, and a codec's values stay as stored."""
 
     def __init__(self, store: Store, version: int | None, names: Sequence[str] | None) -> None:
-        self.reader = Reader(store, version)
+        self.table = StoredTable(store, version)
         self._url = store.url
-        root = self.reader.root
+        root = self.table.root
         self.count = root.samples
         self._chosen: list[Key] | None = None
         if names is not None:
@@ -31,7 +33,8 @@ class Extract:
             self._chosen = [int(name) if places and name.isdecimal() else name for name in names]
         self.schema = Schema.of(root, self._chosen, store.url)
         self.columns = {key: root.columns[key] for key in self.schema.keys}
-        self.row_bytes = self.reader.row_bytes(self.schema.keys)
+        #: The bytes of the values that `samples` has yielded so far.
+        self.bytes_read = 0
         #: The codecs that were met, and that this process lacks.
         self.codecs: list[str] = []
 
@@ -39,14 +42,17 @@ class Extract:
         self, keys: list[Key] | None = None, *, label: str = "", stop: int | None = None
     ) -> Iterator[Any]:
         """Yield the first samples or all, with only `keys` if given. A `label` asks for a progress bar."""
-        done = 0
+        view = replace(View.of(self.table.with_columns(keys or self._chosen)), open_images=False)
+        chosen, done = range(self.count)[:stop], 0
         with progress_bar(label, self.count, " samples") as bar:
             while True:
                 try:
-                    for sample in itertools.islice(self.reader.scan(keys or self._chosen, stop), done, None):
-                        done += 1
-                        bar.update()
-                        yield sample
+                    for window in scan_windows(Blend([view.sliced(chosen[done:])])):
+                        for row, size in enumerate(window.sizes().tolist()):
+                            sample = window.sample(row)
+                            done, self.bytes_read = done + 1, self.bytes_read + size
+                            bar.update()
+                            yield sample
                     return
                 except codecs.UnknownCodecError as error:
                     # The index does not name a codec inside a list or a dict, so each is found by trying.

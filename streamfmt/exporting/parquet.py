@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -32,12 +31,21 @@ def write(extract: Extract, file: IO[bytes], note: Callable[[str | None, str], o
         name: survey.plan(functools.partial(note, name)) for name, survey in _survey(extract, note).items()
     }
     schema = pa.schema([(name, plan.type) for name, plan in plans.items()], _metadata(extract, plans))
-    size = max(1, min(_GROUP_ROWS, int(_GROUP_BYTES / max(1.0, extract.row_bytes))))
-    rows = _rows(extract, "Exporting")
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        while group := list(itertools.islice(rows, size)):
+        for group in _row_groups(extract):
             columns = [_column(name, plan, group) for name, plan in plans.items()]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
+
+
+def _row_groups(extract: Extract) -> Iterator[list[dict[str, Any]]]:
+    group, start = [], extract.bytes_read
+    for row in _rows(extract, "Exporting"):
+        group.append(row)
+        if len(group) == _GROUP_ROWS or extract.bytes_read - start >= _GROUP_BYTES:
+            yield group
+            group, start = [], extract.bytes_read
+    if group:
+        yield group
 
 
 def _has_columns(extract: Extract) -> bool:
@@ -80,7 +88,7 @@ def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict
 
 def _metadata(extract: Extract, plans: dict[str, Plan]) -> dict[str, str]:
     """Return the dataset's metadata, and the features by which other tools know images and labels."""
-    metadata = extract.reader.root.metadata
+    metadata = extract.table.metadata
     features: dict[str, Any] = {}
     for name, plan in plans.items():
         if plan.type in (IMAGE, pa.list_(IMAGE)):

@@ -34,11 +34,22 @@ class Segment:
     tags: Numbers  # [rows], into `types`
     lengths: Numbers  # [rows]
     coding: Coding
-    frames: NDArray[np.uint32]  # [frames, 4]
+    stored_sizes: Numbers  # [frames]
+    raw_sizes: Numbers  # [frames]
+    checksums: bytes  # four for each frame
     frame_per_value: bool
     start: int  # in the block
     size: int
     raw_size: int
+
+    @cached_property
+    def frames(self) -> NDArray[np.uint32]:
+        """[frames, 4]: each frame's START, STORED, RAW and CHECKSUM."""
+        table = np.empty((len(self.raw_sizes), 4), np.uint32)
+        table[:, START] = _starts(self.stored_sizes)[:-1] + self.start
+        table[:, STORED], table[:, RAW] = self.stored_sizes, self.raw_sizes
+        table[:, CHECKSUM] = np.frombuffer(self.checksums, "<u4")
+        return table
 
     @cached_property
     def value_starts(self) -> NDArray[np.uint32]:
@@ -48,7 +59,7 @@ class Segment:
     @cached_property
     def frame_starts(self) -> NDArray[np.uint32]:
         """[frames + 1]: where each frame starts in the uncompressed stream."""
-        return _starts(self.frames[:, RAW])
+        return _starts(self.raw_sizes)
 
     @cached_property
     def itemsizes(self) -> Numbers:
@@ -111,9 +122,9 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     _require(type(entries) is list, "is no list")
     _require(len(entries) <= min(limits.MAX_COLUMNS, limits.MAX_BLOCK_CELLS // rows), "has too many columns")
     segments: dict[Key, Segment] = {}
-    start = len(header)
+    start, known = len(header), _LastTypes(None, [])
     for entry in entries:
-        segment = _parse_segment(entry, rows, start)
+        segment = _parse_segment(entry, rows, start, known)
         segments[segment.key] = segment
         start += segment.size
     _require(len(segments) == len(entries), "names a column twice")
@@ -122,7 +133,15 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     return segments
 
 
-def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
+@dataclass
+class _LastTypes:
+    """The types of the previous segment, which in a wide table are mostly those of the next."""
+
+    stored: Any
+    parsed: list[ValueType]
+
+
+def _parse_segment(entry: Any, rows: int, start: int, known: _LastTypes) -> Segment:
     _require(type(entry) is list and len(entry) >= 8, "has a malformed segment")
     key, types, tags, lengths, coding, raw_sizes, stored_sizes, checksums = entry[:8]
     _require(key is None or type(key) in (str, int), "has a malformed key")
@@ -137,14 +156,12 @@ def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
     _require(len(raw) == count and framed == raw_size, "has frames that do not cover the values")
     _require(raw_sizes is None or count <= raw_size, "has empty frames")
     _require(raw_size <= min(limits.MAX_BLOCK_BYTES, size * limits.MAX_EXPANSION), "claims too many bytes")
-    if count == 1:
-        table = np.array([(0, size, raw_size, int.from_bytes(checksums, "little"))], np.uint32)
-    else:
-        table = np.zeros((count, 4), np.uint32)
-        np.add.accumulate(stored[:-1], dtype=np.uint32, out=table[1:, START])
-        table[:, STORED], table[:, RAW], table[:, CHECKSUM] = stored, raw, np.frombuffer(checksums, "<u4")
-    kinds = [parse_type(kind) for kind in types]
-    return Segment(key, kinds, tags, lengths, coding, table, raw_sizes is None, start, size, raw_size)
+    if types != known.stored:
+        known.stored, known.parsed = types, [parse_type(kind) for kind in types]
+    per_value = raw_sizes is None
+    return Segment(
+        key, known.parsed, tags, lengths, coding, stored, raw, checksums, per_value, start, size, raw_size
+    )
 
 
 def _pack_numbers(numbers: Numbers) -> int | bytes:

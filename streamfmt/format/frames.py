@@ -21,14 +21,16 @@ Buffer = Any
 
 # Every zstd frame starts so. It is not stored, which saves 2% on short texts.
 _MAGIC = b"\x28\xb5\x2f\xfd"
+MAGIC_BYTES = len(_MAGIC)
 
 # Before more than this is allocated, the frames themselves must agree with the header.
 _TRUSTED_BYTES = 64 << 20
 _FRAME_HEADER_BYTES = 14
 
-_LARGE_BYTES = 2 << 10
+# More frames than this are decompressed in one call, which does not notice bytes after a frame's end.
+_FEW_FRAMES = 8
 
-#: The columns of a table of frames. START counts from the segment's first byte.
+#: The columns of a table of frames. START counts from the block's first byte.
 START, STORED, RAW, CHECKSUM = range(4)
 
 #: Takes a file's bytes through `update`. Its `hexdigest` is the name under which the file is stored.
@@ -66,24 +68,6 @@ def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) ->
     return [data[a:b] for data, a, b in zip(buffers, starts.tolist(), (starts + sizes).tolist())]
 
 
-def checked_slices(
-    buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]
-) -> tuple[list[Data], NDArray[np.uint32]]:
-    """Return `slices` and their `checksums`."""
-    if sizes.sum() < _LARGE_BYTES * len(sizes):
-        found = slices(buffers, starts, sizes)
-        return found, checksums(found)
-    bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
-    return checked(map(operator.getitem, buffers, bounds))
-
-
-def checked(parts: Iterable[Any]) -> tuple[list[Data], NDArray[np.uint32]]:
-    """Return large parts and their `checksums`. Each is hashed as it comes, from the processor's cache."""
-    hashed, kept = itertools.tee(parts)
-    sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64)
-    return list(kept), sums.astype(np.uint32)
-
-
 class Encoder:
     """Compresses frames at one level, with one dictionary or none. Any thread may use it."""
 
@@ -116,20 +100,38 @@ class Decoder:
 
     def decompress(self, frames: Sequence[Data], sizes: NDArray[Any]) -> Sequence[Buffer]:
         """Return each frame's content, which must have that size. No frame is empty."""
-        if len(frames) < 2 or "multi_decompress_to_buffer" not in zstandard.backend_features:
+        if len(frames) < 2:
             return list(map(self.decompress_one, frames, sizes.tolist()))
-        places = np.zeros((len(frames), 2), np.uint64)
-        places[:, 1] = np.fromiter(map(len, frames), np.uint64, len(frames)) + len(_MAGIC)
-        places[:-1, 1].cumsum(out=places[1:, 0])
-        joined = zstandard.BufferWithSegments(_MAGIC.join([b"", *frames]), places.tobytes())
+        lengths = np.fromiter(map(len, frames), np.int64, len(frames))
+        joined = np.frombuffer(bytearray(_MAGIC).join([b"", *frames]), np.uint8)
+        return self.decompress_within(joined, sizes, (lengths + MAGIC_BYTES).cumsum() - lengths, lengths)
+
+    def decompress_within(
+        self, data: NDArray[np.uint8], sizes: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]
+    ) -> Sequence[Buffer]:
+        """Return the content of frames in `data`. The `MAGIC_BYTES` before each are overwritten."""
+        if "multi_decompress_to_buffer" not in zstandard.backend_features:
+            return list(
+                map(self.decompress_one, slices(itertools.repeat(data.data), starts, lengths), sizes.tolist())
+            )
+        words = np.ndarray(len(data) - MAGIC_BYTES + 1, "<u4", data, strides=(1,))
+        words[starts - MAGIC_BYTES] = int.from_bytes(_MAGIC, "little")
+        places = np.stack([starts - MAGIC_BYTES, lengths + MAGIC_BYTES], axis=1)
         try:
             if sizes.sum(dtype=np.int64) > _TRUSTED_BYTES:
-                _check_declared(frames, sizes.tolist())
+                _check_declared(slices(itertools.repeat(data.data), starts, lengths), sizes.tolist())
             # One call frees the GIL once. Frame by frame, two threads would mostly wait for each other.
-            contents = self._context().multi_decompress_to_buffer(joined, sizes.astype(np.uint64).tobytes())
+            listed = zstandard.BufferWithSegments(data.data, places.tobytes())
+            contents = self._context().multi_decompress_to_buffer(listed, sizes.astype(np.uint64).tobytes())
             return cast(Sequence[Buffer], contents)
         except zstandard.ZstdError as error:
             raise CorruptDataError(f"a frame does not decompress ({error})") from error
+
+    def decompress_all(self, frames: Sequence[Data], sizes: NDArray[Any]) -> Sequence[Buffer]:
+        """Return the content of each frame of some segments, even of an empty one."""
+        if len(frames) > _FEW_FRAMES and sizes.all():
+            return self.decompress(frames, sizes)
+        return [self.stream([frame], size) for frame, size in zip(frames, sizes[:, None])]
 
     def stream(self, frames: Sequence[Data], sizes: NDArray[Any]) -> bytes:
         """Return the content of all of a segment's frames, some of which may be empty."""
@@ -166,7 +168,9 @@ PLAIN = Decoder()
 
 
 def join(parts: Iterable[Buffer]) -> NDArray[np.uint8]:
-    """Return the parts' bytes, writable."""
+    """Return the parts' bytes, writable. The rows of an array are not copied."""
+    if isinstance(parts, np.ndarray):
+        return parts.reshape(-1)
     return np.frombuffer(bytearray().join(parts), np.uint8)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgpack
@@ -21,6 +21,13 @@ def unpack(data: memoryview | bytes, extension: Callable[[int, bytes], Any] = ms
         except msgpack.OutOfData:
             raise ValueError("a length is larger than what follows it") from None
     return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=extension)
+
+
+def unpack_all(parts: Collection[Any], extension: Callable[[int, bytes], Any]) -> list[Any]:
+    """Return the object that each part holds. A lone surrogate raises a ValueError too."""
+    if max(map(len, parts), default=0) > _LARGEST_UNCHECKED:
+        return [unpack(part, extension) for part in parts]
+    return [msgpack.unpackb(part, strict_map_key=False, ext_hook=extension) for part in parts]
 
 
 def fault(error: Exception) -> str:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import datetime as dt
 import decimal
 import functools
+import itertools
 import struct
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import msgpack
@@ -17,6 +19,7 @@ import numpy as np
 
 from streamfmt.errors import CorruptDataError, OptionError, StreamfmtError, UnsupportedValueError
 from streamfmt.format import arrays, codecs, images, messages, times
+from streamfmt.format.frames import Buffer
 from streamfmt.format.limits import MAX_NESTING
 from streamfmt.format.types import MISSING, NONE, ValueType, parse_type
 
@@ -72,16 +75,45 @@ def encode(value: Any, depth: int = 0) -> Encoded:
     raise UnsupportedValueError(_refusal(value))
 
 
-def decode(kind: ValueType, data: Data, *, open_images: bool = True, depth: int = 0) -> Any:
-    """Return the value that `encode` stored. Without `open_images`, a file stays an `Image`."""
+class NotPlainError(Exception):
+    """A value is, or holds, something that takes torch, Pillow or the user's code to decode."""
+
+
+def decode(
+    kind: ValueType, data: Data, *, open_images: bool = True, plain: bool = False, depth: int = 0
+) -> Any:
+    """Return the value that `encode` stored. Without `open_images`, a file stays an `Image`.
+
+    With `plain`, which any thread may ask for, it raises NotPlainError before it calls other libraries.
+    """
+    if plain and kind.kind in ("image", "pixels", "codec", "tensor"):
+        raise NotPlainError
     if kind.kind == "image":
         return images.open_image(data) if open_images else images.Image(data)
     if kind.kind in ("list", "tuple", "dict", "codec", "pixels"):
-        return _decode_nested(kind, data, open_images, depth)
+        return _decode_nested(kind, data, open_images, plain, depth)
     try:
         return _DECODERS[kind.kind](kind, data)
     except (ValueError, TypeError, ArithmeticError, struct.error) as error:
         raise _malformed(kind, error) from error
+
+
+def decode_all(kind: ValueType, parts: Collection[Buffer], *, plain: bool = False) -> list[Any]:
+    """Return what `decode` makes of each part. The most common kinds take no Python call for each."""
+    if kind.kind == "bytes":
+        return list(map(bytes, parts))
+    with contextlib.suppress(ValueError, TypeError, NotPlainError):  # `decode` explains, or knows a way
+        if kind.kind == "str":
+            return list(map(str, parts, itertools.repeat("utf-8")))
+        if kind.kind in ("list", "dict"):
+            decoded = messages.unpack_all(parts, _refuse_extension)
+            if set(map(type, decoded)) == {list if kind.kind == "list" else dict}:
+                return decoded
+    return [decode(kind, memoryview(part), plain=plain) for part in parts]
+
+
+def _refuse_extension(code: int, payload: bytes) -> Any:
+    raise NotPlainError
 
 
 def _malformed(kind: ValueType, error: Exception) -> CorruptDataError:
@@ -204,14 +236,16 @@ class _Inner(Exception):
     """Carries an error of an image or a codec past the handler that reports malformed bytes."""
 
 
-def _decode_nested(kind: ValueType, data: Data, open_images: bool, depth: int) -> Any:
+def _decode_nested(kind: ValueType, data: Data, open_images: bool, plain: bool, depth: int) -> Any:
     def extension(code: int, payload: bytes) -> Any:
         if code != _EXTENSION or depth >= MAX_NESTING:
             raise CorruptDataError("a stored value has an unknown extension, or is nested too deeply")
         end = 2 + int.from_bytes(payload[:2], "little")
         inner = _extension_type(payload[2:end])
         try:
-            return decode(inner, memoryview(payload)[end:], open_images=open_images, depth=depth + 1)
+            return decode(
+                inner, memoryview(payload)[end:], open_images=open_images, plain=plain, depth=depth + 1
+            )
         except Exception as error:
             raise _Inner(error) from error
 

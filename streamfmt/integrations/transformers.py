@@ -14,7 +14,7 @@ import torch.distributed
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from streamfmt.datasets.packed_rows import MASK, POSITIONS
+from streamfmt.datasets.packed import MASK, POSITIONS
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import ColumnError, OptionError, StateError, StreamfmtWarning
 from streamfmt.integrations._evaluation import EvaluationLoader

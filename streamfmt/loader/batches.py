@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import default_collate
 
-from streamfmt.datasets.ahead import ReadAhead
-from streamfmt.datasets.blend import Blend, Blended
+from streamfmt.datasets.blend import Blend, Window
+from streamfmt.datasets.job import Span
+from streamfmt.datasets.prefetch import Prefetcher
 from streamfmt.errors import CorruptDataError, MissingExtraError, StorageError, StreamfmtError, blame
 from streamfmt.format.codecs import UnknownCodecError
 from streamfmt.loader.parcels import Columns, Parcel
-from streamfmt.loader.plan import Span
 from streamfmt.loader.seeding import seeded
 from streamfmt.order.permutation import Ints, derive, permute
 
@@ -38,66 +40,51 @@ class Batching:
     seed: int
 
 
-class _Window(NamedTuple):
-    """The decoded rows of some steps of a span."""
-
-    span: Span
-    steps: slice
-    rows: Blended
-
-
 class Builder:
-    """Takes spans, and gives their batches in order."""
+    """Takes spans, and gives their batches in order.
+
+    Where no sample needs the user's code, torch or Pillow, a gathering thread turns a whole window into
+    columns. Else the caller's thread builds one step at a time, under that step's seed.
+    """
 
     def __init__(self, blend: Blend, batching: Batching, threads: int) -> None:
         self._blend, self._batching = blend, batching
         self._by_column = not blend.transformed and batching.collate_fn is None
-        self._infallible = self._by_column and blend.schema.plain
-        # A daemon thread that is inside torch when Python exits aborts the process.
-        self._in_background = self._infallible and not _lists_tensors(blend)
-        self._ahead = ReadAhead[Columns | _Window](blend, threads)
-        self._parcels: Iterator[Parcel] = iter(())
-        self._in_hand = 0  # parcels that the latest window still gives
+        finish = (
+            functools.partial(_plain_columns, blend) if self._by_column else lambda span, rows, window: window
+        )
+        self._prefetcher = Prefetcher[Columns | Window](
+            blend, finish, threads, split_steps=not self._by_column
+        )
+        self._steps: deque[tuple[Span, int, int]] = deque()  # still to build: their position and their size
+        self._window: Window | None = None  # the latest, while it has rows from `_row` on
+        self._row = 0
         self._counted = blend.counts()
 
     @property
     def has_work(self) -> bool:
         """Whether any step that was added is still to be built."""
-        return bool(self._in_hand or self._ahead.spans)
+        return bool(self._steps)
 
     def add(self, span: Span) -> None:
         """Begin to read a span."""
-        edges = [0, *np.cumsum(span.sizes).tolist()]
-        cuts = [*range(0, len(span.sizes), span.window), len(span.sizes)]
-        windows = [
-            (edges[first], edges[last], functools.partial(self._finish, span, slice(first, last)))
-            for first, last in itertools.pairwise(cuts)
-        ]
-        self._ahead.add(span.sources, span.indices, span.outlook, windows)
+        self._steps.extend(zip(itertools.repeat(span), span.positions.tolist(), span.sizes.tolist()))
+        self._prefetcher.add(span)
 
-    def wait(self, timeout: float) -> bool:
-        """Wait for the next step's bytes, and tell whether they came in time."""
-        return self._in_hand > 0 or self._ahead.wait(timeout)
-
-    def next_parcel(self) -> Parcel:
+    def next_parcel(self, timeout: float | None = None) -> Parcel:
         """Return the next batches. The user's code runs here, on the caller's thread."""
-        seconds = 0.0
-        if not self._in_hand:
-            window, seconds = self._ahead.take()
-            if isinstance(window, _Window) and self._infallible:
-                began = time.perf_counter()
-                window = self._columns(window)
-                seconds += time.perf_counter() - began
-            if isinstance(window, Columns):
-                self._parcels, self._in_hand = iter([Parcel(window)]), 1
-            else:
-                self._parcels, self._in_hand = (
-                    self._step_by_step(window),
-                    window.steps.stop - window.steps.start,
-                )
-        parcel = next(self._parcels)
-        self._in_hand -= 1
-        parcel.counts["decode_seconds"] += seconds
+        parcel = Parcel([])
+        if self._window is None and (columns := self._take(parcel, timeout)):
+            parcel.batches = columns
+            for _ in columns.sizes:
+                self._steps.popleft()
+        else:
+            span, position, size = self._steps.popleft()
+            with seeded(derive("transform", self._batching.seed, span.epoch, position, span.rank)):
+                if self._by_column:
+                    parcel.batches = self._step_by_column(span, size, parcel)
+                else:
+                    parcel.batches = [self._step_by_sample(size, parcel, timeout)]
         if self._blend.caches:
             counted, self._counted = self._counted, self._blend.counts()
             parcel.counts.update({name: count - counted[name] for name, count in self._counted.items()})
@@ -106,57 +93,64 @@ class Builder:
 
     def cancel(self) -> None:
         """From any thread, make the downloads that are under way fail soon."""
-        self._ahead.cancelled.set()
+        self._prefetcher.cancelled.set()
 
     def close(self) -> None:
         """Stop reading."""
-        self._ahead.close()
-        self._parcels = iter(())
+        self._prefetcher.close()
+        self._steps.clear()
+        self._window = None
 
-    def _finish(self, span: Span, steps: slice, rows: Blended) -> Columns | _Window:
-        """On a decoding thread, build the batches if that takes neither torch nor the user's code."""
-        window = _Window(span, steps, rows)
-        return self._columns(window) if self._in_background else window
+    def _take(self, parcel: Parcel, timeout: float | None) -> Columns | None:
+        """Take the next window, and return its batches if they are built already."""
+        ready = self._prefetcher.take(timeout)
+        parcel.counts["decode_seconds"] += ready.seconds
+        if isinstance(ready.result, Columns):
+            return ready.result
+        self._window, self._row = ready.result, 0
+        return None
 
-    def _columns(self, window: _Window) -> Columns:
-        (span, steps, rows), schema = window, self._blend.schema
-        if span.by_source and (rows.sources == rows.sources[0]).all():
-            schema = self._blend.schema_of([self._blend.views[rows.sources[0]]])
-        return Columns.of(rows, schema, span.sizes[steps].tolist())
+    def _advance(self, count: int) -> tuple[Window, int]:
+        """Return the window and the first of its next `count` rows."""
+        window, row = cast(Window, self._window), self._row
+        self._row += count
+        if self._row == len(window):
+            self._window = None
+        return window, row
 
-    def _step_by_step(self, window: _Window) -> Iterator[Parcel]:
-        span, steps, rows = window
-        start = 0
-        for position, size in zip(span.positions[steps].tolist(), span.sizes[steps].tolist()):
-            parcel, began = Parcel([]), time.perf_counter()
-            with seeded(derive("transform", self._batching.seed, span.epoch, position, span.rank)):
-                if self._by_column:
-                    parcel.batches = self._careful_columns(window, parcel)
-                else:
-                    samples = [self._sample(rows, row, parcel)[1] for row in range(start, start + size)]
-                    parcel.batches = [self._collate(samples, rows, start, parcel)]
-            parcel.counts["decode_seconds"] += (
-                time.perf_counter() - began - parcel.counts["transform_seconds"]
-            )
-            start += size
-            yield parcel
-
-    def _careful_columns(self, window: _Window, parcel: Parcel) -> Columns:
+    def _step_by_column(self, span: Span, size: int, parcel: Parcel) -> Columns:
         """Return one step whose values may fail to decode, as an image may."""
-        try:
-            return self._columns(window)
-        except Exception:  # noqa: BLE001 - one at a time, the samples tell which it was
-            rows = window.rows
-        indices = np.array([self._sample(rows, row, parcel)[0] for row in range(len(rows))])
-        return self._columns(window._replace(rows=self._blend.fetch(rows.sources, indices)))
+        window, first = self._advance(size)
+        rows, began = window.part(first, first + size), time.perf_counter()
+        with contextlib.suppress(Exception):  # one at a time, the samples tell which it was
+            columns = _columns(self._blend, span, [size], rows, plain=False)
+            parcel.counts["decode_seconds"] += time.perf_counter() - began
+            return columns
+        indices = np.array([self._sample(rows, row, parcel)[0] for row in range(size)])
+        return _columns(self._blend, span, [size], self._blend.read(rows.sources, indices), plain=False)
 
-    def _sample(self, rows: Blended, row: int, parcel: Parcel) -> tuple[int, Any]:
+    def _step_by_sample(self, size: int, parcel: Parcel, timeout: float | None) -> Any:
+        samples: list[Any] = []
+        while len(samples) < size:
+            if self._window is None:
+                self._take(parcel, timeout)
+            count = min(size - len(samples), len(cast(Window, self._window)) - self._row)
+            window, row = self._advance(count)
+            if not samples:
+                first = window.sources[row], window.indices[row]
+            samples += [self._sample(window, own, parcel)[1] for own in range(row, row + count)]
+            del window  # a large sample is freed before the next is read
+        return self._collate(samples, first, parcel)
+
+    def _sample(self, rows: Window, row: int, parcel: Parcel) -> tuple[int, Any]:
         """Return the index and the sample that fill a row: its own, or a stand-in if that is skipped."""
         try:
-            sample = rows.decoded(row)
             began = time.perf_counter()
+            sample = rows.decoded(row)
+            decoded = time.perf_counter()
             sample = rows.transform(row, sample)
-            parcel.counts["transform_seconds"] += time.perf_counter() - began
+            parcel.counts["decode_seconds"] += decoded - began
+            parcel.counts["transform_seconds"] += time.perf_counter() - decoded
             return rows.indices[row], sample
         except StreamfmtError as error:
             if not self._batching.skip or isinstance(error, _NEVER_SKIPPED):
@@ -168,7 +162,7 @@ class Builder:
         length = len(self._blend.views[source[0]])
         scattered = permute(np.arange(min(length, _REFILL_TRIES)), length, derive("refill", index))
         for other in [*range(index + 1, min(length, index + 1 + _NEIGHBOURS)), *scattered.tolist()]:
-            rows = self._blend.fetch(source, np.array([other]))
+            rows = self._blend.read(source, np.array([other]))
             try:
                 return other, rows.sample(0)
             except StreamfmtError as error:
@@ -178,12 +172,12 @@ class Builder:
             f"{failure} (on_error='skip' tried {len(scattered)} others in its place, and all failed too)"
         ) from failure.__cause__
 
-    def _collate(self, samples: list[Any], rows: Blended, first: int, parcel: Parcel) -> Any:
+    def _collate(self, samples: list[Any], first: tuple[int, int], parcel: Parcel) -> Any:
         began = time.perf_counter()
         try:
             batch = (self._batching.collate_fn or default_collate)(samples)
         except Exception as error:
-            where = f"{self._blend.name_of(rows.sources[first], rows.indices[first])} starts a batch on which"
+            where = f"{self._blend.name_of(*first)} starts a batch on which"
             if self._batching.collate_fn is None:
                 advice = "(make the transformed samples alike, or give a collate_fn)"
                 raise blame(error, f"{where} default_collate failed {advice}") from error
@@ -192,13 +186,19 @@ class Builder:
         return batch
 
 
-def _lists_tensors(blend: Blend) -> bool:
-    """Tell whether a batch may hold a stored tensor on its own, and not stacked with the others."""
+def _plain_columns(blend: Blend, span: Span, rows: slice, window: Window) -> Columns | Window:
+    """On a gathering thread, build a window's batches, unless a value needs the caller's thread or fails.
+
+    A daemon thread that is inside torch when Python exits aborts the process.
+    """
+    first, last = span.sizes.cumsum().searchsorted([rows.start, rows.stop], "right").tolist()
+    with contextlib.suppress(Exception):
+        return _columns(blend, span, span.sizes[first:last].tolist(), window, plain=True)
+    return window
+
+
+def _columns(blend: Blend, span: Span, sizes: list[int], window: Window, *, plain: bool) -> Columns:
     schema = blend.schema
-    return any(
-        kind.kind == "tensor"
-        for reader in blend.readers
-        for key, column in reader.root.columns.items()
-        if key in schema.columns and (schema.columns[key] is None or schema.form == "mixed")
-        for kind in column.types
-    )
+    if span.by_source and (window.sources == window.sources[0]).all():
+        schema = blend.schema_of([blend.views[window.sources[0]]])
+    return Columns.of(window, schema, sizes, plain=plain)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from streamfmt.datasets.blend import warn_of
+from streamfmt.datasets.job import Span
+from streamfmt.datasets.prefetch import NotReadyError
 from streamfmt.loader.batches import Builder
 from streamfmt.loader.parcels import Parcel
-from streamfmt.loader.plan import Plan, Span, Step
+from streamfmt.loader.plan import Plan, Step
 from streamfmt.loader.pool import Pool, stall
 from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
@@ -25,6 +28,7 @@ class Feed(ABC):
         self._stats, self._timeout = stats, timeout
         self._ready: list[deque[Any]] = [deque() for _ in range(readers)]
         self._planned = self._delivered = 0
+        self._busy_seconds = self._returned = 0.0  # the trainer's time in all, and when it got the last batch
 
     def continues(self, steps: Steps, place: Place) -> bool:
         """Tell whether the next batch is the one at that place."""
@@ -33,7 +37,11 @@ class Feed(ABC):
     def next(self) -> tuple[Any, Step]:
         """Return the next batch."""
         readers = len(self._ready)
-        while span := self._plan.next_span():
+        step_seconds = None
+        if self._delivered:
+            self._busy_seconds += time.perf_counter() - self._returned
+            step_seconds = self._busy_seconds / self._delivered
+        while span := self._plan.next_span(step_seconds):
             for reader in range(readers):
                 if share := span if readers == 1 else span.share((reader - self._planned) % readers, readers):
                     self._send(reader, share)
@@ -44,10 +52,8 @@ class Feed(ABC):
             parcel = self._receive(reader)
             ready.extend(parcel.batches)
             self._stats.count_parcel(parcel)
-            if parcel.troubles:
-                self._plan.crowded = True
-                warn_of(parcel.troubles)
-        self._delivered += 1
+            warn_of(parcel.troubles)
+        self._delivered, self._returned = self._delivered + 1, time.perf_counter()
         return ready.popleft(), self._plan.deliver()
 
     @abstractmethod
@@ -83,9 +89,10 @@ class LocalFeed(Feed):
         self._builder.add(span)
 
     def _receive(self, reader: int) -> Parcel:
-        if self._timeout and not self._builder.wait(self._timeout):
-            raise stall(self._timeout, "the store")
-        parcel = self._builder.next_parcel()
+        try:
+            parcel = self._builder.next_parcel(self._timeout)
+        except NotReadyError:
+            raise stall(self._timeout or 0, "the store") from None
         self._unpack(parcel)
         return parcel
 

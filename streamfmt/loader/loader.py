@@ -6,9 +6,11 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
+from streamfmt.datasets.job import Job, Shuffling, Span
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
 from streamfmt.keywords import explain_keywords
@@ -17,8 +19,6 @@ from streamfmt.loader import state
 from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.cluster import check_place, find_cluster, launcher_advice
 from streamfmt.loader.passes import Pass, Progress
-from streamfmt.loader.plan import Plan, Span
-from streamfmt.loader.state import Place, Shuffling
 from streamfmt.loader.stats import Stats
 from streamfmt.loader.supply import Supply, Workers, check_start_method, check_timeout
 from streamfmt.options import check_callable, check_choice, check_flag, check_int
@@ -223,8 +223,10 @@ class StreamingDataLoader:
         if not -count <= check_int("step", step, None) < count:
             raise OutOfRangeError(f"Step {step} is outside an epoch of {count:,} steps.")
         epoch = self._progress.shown.epoch if epoch is None else check_int("epoch", epoch)
-        place = Place(epoch, steps.position(0, int(step) % count))
-        return Plan(self._dataset._blend, steps, place, self._shuffling.seed).cut_span()
+        span = Job(self._dataset._blend, steps, self._shuffling.seed).next_span(
+            epoch, steps.position(0, int(step) % count), step_seconds=0
+        )
+        return replace(span, upcoming=[])
 
     def _begin(self) -> Steps:
         steps = self._steps()

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamfmt.datasets.blend import Blended
+from streamfmt.datasets.blend import Window
 from streamfmt.format.rows import Key
-from streamfmt.reading.samples import Schema
+from streamfmt.reading import Schema
 
 
 class Columns(NamedTuple):
@@ -25,11 +25,12 @@ class Columns(NamedTuple):
     sizes: list[int]
 
     @classmethod
-    def of(cls, rows: Blended, schema: Schema, sizes: list[int]) -> Columns:
-        """Return the rows in the form that the schema gives."""
+    def of(cls, rows: Window, schema: Schema, sizes: list[int], *, plain: bool) -> Columns:
+        """Return the rows in the form that the schema gives. `plain` is as for `values.decode`."""
         if schema.form == "mixed":
-            return cls("value", {None: list(map(rows.sample, range(len(rows))))}, {}, sizes)
-        columns = {key: rows.column(key, kind) for key, kind in schema.columns.items()}
+            samples = [rows.transform(row, rows.decoded(row, plain=plain)) for row in range(len(rows))]
+            return cls("value", {None: samples}, {}, sizes)
+        columns = {key: rows.column(key, kind, plain=plain) for key, kind in schema.columns.items()}
         dtypes = {key: k.name for key, k in schema.columns.items() if k and k.kind == "tensor"}
         return cls(schema.form, columns, dtypes, sizes)
 

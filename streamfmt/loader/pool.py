@@ -15,11 +15,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from streamfmt.datasets.job import Span
 from streamfmt.errors import StallError, WorkerError
 from streamfmt.loader import wire
 from streamfmt.loader.parcels import Parcel
-from streamfmt.loader.plan import Span
-from streamfmt.loader.worker import GRACE_SECONDS, Job, Shipped, serve
+from streamfmt.loader.worker import GRACE_SECONDS, Setup, Shipped, serve
 from streamfmt.shipping import Raised
 
 _TICK_SECONDS = 0.1
@@ -47,7 +47,7 @@ class _Link:
     The collector may close it on one of those very threads, and of all queues only SimpleQueue allows that.
     """
 
-    def __init__(self, context: Any, job: Job, number: int, prefetch: int) -> None:
+    def __init__(self, context: Any, setup: Setup, number: int, prefetch: int) -> None:
         self.generation = 0
         self.outbox: queue.SimpleQueue[tuple[int, Span | None] | bytes | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[_Result] = queue.SimpleQueue()
@@ -60,7 +60,7 @@ class _Link:
         # Nothing is ever sent on it. The kernel kills the worker when this end closes.
         self._lifeline, their_lifeline = socket.socketpair()
         _CONNECTIONS.update([self._connection, self._lifeline])
-        shipped = Shipped(job, self.outbox.put)
+        shipped = Shipped(setup, self.outbox.put)
         arguments = (theirs, their_lifeline, shipped, number)
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         try:
@@ -139,14 +139,14 @@ class _Link:
 class Pool:
     """Worker processes. They end on `close`, when the pool is collected, and with this process."""
 
-    def __init__(self, context: Any, job: Job, prefetch: int, unpack: Callable[[Parcel], object]) -> None:
+    def __init__(self, context: Any, setup: Setup, prefetch: int, unpack: Callable[[Parcel], object]) -> None:
         self._links: list[_Link] = []
         # At exit this runs before multiprocessing sends its children SIGTERM and waits for them, for ever.
         self.close = multiprocessing.util.Finalize(self, _end, [self._links], exitpriority=0)
         try:
-            for number in range(job.workers):
+            for number in range(setup.workers):
                 with _interrupt_deferred():
-                    self._links.append(_Link(context, job, number, prefetch))
+                    self._links.append(_Link(context, setup, number, prefetch))
             # Only now, so that no worker is forked beside these threads.
             for link in self._links:
                 link.start(unpack)

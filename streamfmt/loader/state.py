@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.job import Shuffling
 from streamfmt.errors import StateError
 from streamfmt.order.order import ORDER_VERSION, Order
 
@@ -17,19 +18,6 @@ class Place(NamedTuple):
     position: int
 
 
-class Shuffling(NamedTuple):
-    """The loader's options that fix its order."""
-
-    shuffle: bool
-    seed: int
-    shuffle_blocks: int
-
-    def order(self, blend: Blend, lanes: Any = None) -> Order:
-        """Return the order of a dataset or a mixture."""
-        layouts = [view.selection.layout for view in blend.views]
-        return Order(layouts, blend.recipe, lanes=lanes, **self._asdict())
-
-
 def save(blend: Blend, shuffling: Shuffling, order: Order, place: Place) -> dict[str, Any]:
     """Return the state. It names no URL, so that it is the same on every rank and holds no secret."""
     return {
@@ -39,7 +27,7 @@ def save(blend: Blend, shuffling: Shuffling, order: Order, place: Place) -> dict
         "sources": [
             {
                 "fingerprint": view.fingerprint,
-                "version": view.rows.reader.root.version,
+                "version": view.table.version,
                 "samples": len(view),
                 "lanes": lanes,
             }
@@ -90,19 +78,15 @@ def _check_source(blend: Blend, number: int, saved: Any) -> None:
         _field(saved, "version", int),
     )
     if fingerprint != view.fingerprint:
-        reader = view.rows.reader
-        which = (
-            reader.store.url
-            if blend.recipe is None
-            else f"source {blend.label(number)!r}, {reader.store.url},"
-        )
+        table = view.table
+        which = table.url if blend.recipe is None else f"source {blend.label(number)!r}, {table.url},"
         way = "Open the same dataset with the same views"
-        if version != reader.root.version:
+        if version != table.version:
             way = f"If the dataset has been appended to or overwritten, open it with version={version}"
         raise StateError(
             f"The state was saved on the fingerprint {fingerprint} ({saved.get('samples')} samples, "
             f"version {version}), but {which} has {view.fingerprint} ({len(view)} samples, version "
-            f"{reader.root.version}). {way}, or start anew without the state."
+            f"{table.version}). {way}, or start anew without the state."
         )
 
 

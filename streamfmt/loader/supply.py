@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from streamfmt.datasets.ahead import threads_for
+from streamfmt.datasets.job import Job
+from streamfmt.datasets.prefetch import threads_for
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError
 from streamfmt.loader.batches import Batching, Builder
@@ -24,7 +25,7 @@ from streamfmt.loader.plan import Plan, Step
 from streamfmt.loader.pool import Pool
 from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
-from streamfmt.loader.worker import Job
+from streamfmt.loader.worker import Setup
 from streamfmt.options import check_choice
 from streamfmt.order.permutation import derive
 from streamfmt.order.steps import Steps
@@ -123,7 +124,7 @@ class Supply:
     def _start(self, steps: Steps, place: Place, old: Feed | None) -> Feed:
         workers, seed = self._workers, self._batching.seed
         unpack = _unpacker(workers.pin_memory, on_own_thread=workers.count > 0)
-        plan = Plan(self._blend, steps, place, seed, max(1, workers.count), endless=workers.persistent)
+        plan = Plan(Job(self._blend, steps, seed, max(1, workers.count)), place, endless=workers.persistent)
         if not workers.count:
             if old is not None:
                 old.close()
@@ -134,8 +135,8 @@ class Supply:
             pool = old.pool
         else:
             own_seed = derive(seed, place.epoch, steps.cluster.rank)
-            job = Job(self._dataset, self._batching, workers.count, workers.init_fn, own_seed)
-            pool = Pool(multiprocessing.get_context(workers.start_method), job, workers.prefetch, unpack)
+            setup = Setup(self._dataset, self._batching, workers.count, workers.init_fn, own_seed)
+            pool = Pool(multiprocessing.get_context(workers.start_method), setup, workers.prefetch, unpack)
         return WorkerFeed(plan, pool, workers.count, self._stats, workers.timeout)
 
 

@@ -22,13 +22,13 @@ from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from streamfmt import shipping
-from streamfmt.datasets.ahead import threads_for
+from streamfmt.datasets.job import Span
+from streamfmt.datasets.prefetch import threads_for
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import WorkerError, blame
 from streamfmt.loader import wire
 from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.parcels import Parcel
-from streamfmt.loader.plan import Span
 from streamfmt.loader.seeding import seed_all
 from streamfmt.order.permutation import derive
 
@@ -40,7 +40,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 @dataclass(frozen=True)
-class Job:
+class Setup:
     """What every worker of a loader is started with."""
 
     dataset: SampleSequence
@@ -57,17 +57,17 @@ class Shipped:
     the arguments, a large job would block that start for ever if the worker died early.
     """
 
-    def __init__(self, job: Job | None = None, send: Callable[[bytes], None] | None = None) -> None:
-        self.job, self._send = job, send
+    def __init__(self, setup: Setup | None = None, send: Callable[[bytes], None] | None = None) -> None:
+        self.setup, self._send = setup, send
 
     def __reduce__(self) -> tuple[Any, ...]:
         what = "The dataset, with its transforms, collate_fn and worker_init_fn,"
         advice = "Create what cannot be pickled on first use"
-        data = shipping.dumps_by_name(self.job, what, advice)
+        data = shipping.dumps_by_name(self.setup, what, advice)
         # A worker imports a script anew, but not a notebook or a package's __main__.
         script = os.path.basename(getattr(sys.modules["__main__"], "__file__", None) or "__main__.py")
         if script == "__main__.py" and b"__main__" in data:
-            data = shipping.dumps(self.job, what, advice)
+            data = shipping.dumps(self.setup, what, advice)
         if self._send is not None:
             self._send(data)
         return Shipped, ()
@@ -83,17 +83,17 @@ def serve(connection: socket.socket, lifeline: socket.socket, shipped: Shipped, 
     # Collecting what was inherited would copy its pages.
     gc.freeze()
     try:
-        data = b"" if shipped.job else wire.unpack(wire.receive(connection))
+        data = b"" if shipped.setup else wire.unpack(wire.receive(connection))
     except EOFError:
         return
     worker = _Worker(connection)
     threading.Thread(target=worker.listen, daemon=True).start()
     try:
-        job = _set_up(shipped.job or shipping.loads(data, "the dataset or a function"), number)
+        setup = _set_up(shipped.setup or shipping.loads(data, "the dataset or a function"), number)
     except Exception as error:  # noqa: BLE001 - the training process raises it
         worker.report(None, shipping.Raised(error))
     else:
-        worker.work(job)
+        worker.work(setup)
 
 
 def _leave_signals_to_parent() -> None:
@@ -138,7 +138,7 @@ class _Worker:
         time.sleep(2 * GRACE_SECONDS)
         os._exit(1)
 
-    def work(self, job: Job) -> None:
+    def work(self, setup: Setup) -> None:
         generation = -1
         while True:
             builder = self._builder
@@ -155,8 +155,8 @@ class _Worker:
             if message[0] != generation:
                 if builder is not None:
                     builder.close()
-                generation, blend = message[0], job.dataset._blend
-                self._builder = Builder(blend, job.batching, threads_for(blend, worker=True))
+                generation, blend = message[0], setup.dataset._blend
+                self._builder = Builder(blend, setup.batching, threads_for(blend, worker=True))
             if self._builder is not None and message[1] is not None:
                 self._trim()
                 self._builder.add(message[1])
@@ -194,19 +194,19 @@ class _Worker:
             builder.cancel()
 
 
-def _set_up(job: Job, number: int) -> Job:
-    seed = derive("worker", job.seed, number) >> 1
+def _set_up(setup: Setup, number: int) -> Setup:
+    seed = derive("worker", setup.seed, number) >> 1
     torch.set_num_threads(1)
     seed_all(seed)
     torch_worker._worker_info = torch_worker.WorkerInfo(
-        id=number, num_workers=job.workers, seed=seed, dataset=job.dataset
+        id=number, num_workers=setup.workers, seed=seed, dataset=setup.dataset
     )
     # Where it sees a worker, torch's own rule stacks tensors in /dev/shm, which may be small.
     if torch_collate.default_collate_fn_map[torch.Tensor] is torch_collate.collate_tensor_fn:
         torch_collate.default_collate_fn_map[torch.Tensor] = lambda batch, **_: torch.stack(list(batch))
-    if job.worker_init_fn is not None:
+    if setup.worker_init_fn is not None:
         try:
-            job.worker_init_fn(number)
+            setup.worker_init_fn(number)
         except Exception as error:
             raise blame(error, f"worker_init_fn({number})") from error
-    return job
+    return setup

@@ -59,8 +59,8 @@ class Layout:
         """Return each block's lowest index, and one more than its highest."""
         if self.arrangement is None:
             return self.starts[blocks], self.starts[blocks + 1]
-        held = [self.arrangement[self.starts[block] : self.starts[block + 1]] for block in blocks]
-        return np.array([part.min() for part in held]), np.array([part.max() + 1 for part in held])
+        # Within a block, the arrangement rises.
+        return self.arrangement[self.starts[blocks]], self.arrangement[self.starts[blocks + 1] - 1] + 1
 
     @cached_property
     def _places(self) -> Ints:

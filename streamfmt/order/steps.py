@@ -101,7 +101,7 @@ class Steps:
             sizes[-1], padding[-1] = size, len(seats)
         positions = np.concatenate(parts) if parts else np.empty(0, np.int64)
         found = self.order.locate(epoch, positions)
-        return Dealt(found.source, found.index, positions, found.block, self._at_home(found), sizes, padding)
+        return Dealt(found.source, found.index, positions, found.block, self.at_home(found), sizes, padding)
 
     def _deal(self, epoch: int, begin: int, steps: int, width: int, size: int) -> Ints:
         """Return this rank's positions, up to `size` from each of some steps of `width` positions."""
@@ -116,7 +116,8 @@ class Steps:
             offsets = offsets[:, (rank - node.start) * size :][:, :size]
         return (begin + width * np.arange(steps)[:, None] + offsets).ravel()
 
-    def _at_home(self, found: Located) -> NDArray[np.bool_]:
+    def at_home(self, found: Located) -> NDArray[np.bool_]:
+        """Tell for each sample whether this node does better to fetch its whole block."""
         if self._one_node or not self.order.shuffle:
             return np.full(len(found.index), self._one_node)
         lanes = self.order.lanes_in_use[found.source]

@@ -1,1 +1,26 @@
-"""Reading stored samples from a store, with no torch and no order."""
+"""Reads stored rows in three steps: plan, fetch and gather. Other packages import only these names."""
+
+from streamfmt.reading.column import Column
+from streamfmt.reading.forecast import Forecast, OpenBlocks
+from streamfmt.reading.plan import DownloadBytes, ranges
+from streamfmt.reading.samples import Samples, Schema, check_columns
+from streamfmt.reading.stored import StoredTable
+from streamfmt.reading.summary import summarise_dataset
+from streamfmt.reading.table import Fetched, Table
+from streamfmt.reading.verification import verify
+
+__all__ = [
+    "Column",
+    "DownloadBytes",
+    "Fetched",
+    "Forecast",
+    "OpenBlocks",
+    "Samples",
+    "Schema",
+    "StoredTable",
+    "Table",
+    "check_columns",
+    "ranges",
+    "summarise_dataset",
+    "verify",
+]

@@ -3,152 +3,198 @@
 from __future__ import annotations
 
 import itertools
-import mmap
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
-from streamfmt.format.blocks import Segment, parse_header
-from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
+from streamfmt.format.blocks import Coding, Segment, parse_header
+from streamfmt.format.columns import width_of
+from streamfmt.format.compress import NARROW_BYTES
+from streamfmt.format.contents import Contents
+from streamfmt.format.frames import CHECKSUM, START, STORED, Data
 from streamfmt.format.rows import Key
+from streamfmt.format.types import ValueType
+from streamfmt.reading.buffers import Buffer
 from streamfmt.storage.files import OpenFile
 
-if TYPE_CHECKING:
-    from streamfmt.reading.source import Source
+#: [frames, 4], as `Segment.frames`.
+FrameTable = NDArray[np.uint32]
 
-Table = NDArray[np.uint32]  # [frames, 4]
+#: From this size on, a frame is best read from its file, straight into its own `bytes`.
+LARGE_FRAME_BYTES = 8 << 10
 
 
-class Stretch(NamedTuple):
-    """Some bytes, as the bytes object, mmap or open file that they lie in and their place there."""
+class FixedColumns(NamedTuple):
+    """Narrow columns whose values all have one width, and which are copied together as one array."""
 
-    owner: Any
-    offset: int
+    types: Mapping[Key, ValueType]
+    width: int
+
+
+class Projection(NamedTuple):
+    """The columns that are read, by the way in which they are copied."""
+
+    keys: list[Key]
+    fixed: list[FixedColumns]
+    variable: list[Key]
 
     @classmethod
-    def of(cls, view: Any) -> Stretch:
-        """Return what lies behind a memoryview or an array. Slices of that are much cheaper to make."""
-        owner = view
-        while isinstance(owner, memoryview | np.ndarray):
-            owner = owner.obj if isinstance(owner, memoryview) else owner.base
-        if not isinstance(owner, bytes | mmap.mmap) or not len(view):
-            return cls(memoryview(view), 0)
-        return cls(
-            owner, np.frombuffer(view, np.uint8).ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
-        )
-
-    @property
-    def in_file(self) -> bool:
-        """Whether the bytes must be read from a file, and cannot be viewed in memory."""
-        return isinstance(self.owner, OpenFile)
-
-    def uncopied(self) -> Any:
-        """Return the owner in a form whose slices are no copies, if it has one."""
-        return self.owner if self.in_file else memoryview(self.owner)
+    def of(cls, contents: Contents, keys: list[Key]) -> Projection:
+        """Return the way to read whole rows of these columns."""
+        narrow: dict[int, dict[Key, ValueType]] = {}
+        variable = []
+        for key in keys:
+            column = contents.columns[key]
+            kind = column.stacked(contents.samples)
+            if kind and width_of(kind) < NARROW_BYTES:
+                narrow.setdefault(width_of(kind), {})[key] = kind
+            else:
+                variable.append(key)
+        return cls(keys, [FixedColumns(types, width) for width, types in narrow.items()], variable)
 
 
-class OpenBlock:
-    """One block, kept open by whoever still has rows of it to decode."""
+class FrameRun(NamedTuple):
+    """Frames that are decoded together, and whose contents are joined."""
 
-    def __init__(self, source: Source, number: int, data: memoryview) -> None:
-        """`data` is the block's header, or all of the block."""
-        self.rows, self.size, header_size, _, _ = source.contents.blocks.item(number)
-        self.source = source
-        self.number = number
-        source.check_header(number, data)
-        try:
-            self.segments = parse_header(data[:header_size], self.rows, self.size)
-        except CorruptDataError as error:
-            raise self.damaged(error) from error
-        for key, segment in self.segments.items():
-            # Readers decide from the index alone whether decoding can run Pillow or the user's code.
-            column = source.contents.columns.get(key)
-            if column is None or not column.kinds.issuperset([kind.kind for kind in segment.types]):
-                raise self.damaged(f"the column {key!r} is not what the index says")
-        #: Whole segments as they are stored. Their frames are checked when they are used.
-        self.stored: dict[Key, Stretch] = {}
-        # The cache knows a pin by the array that it handed out.
-        self._held: list[Any] = []
-        if len(data) == self.size:
-            self.keep(self.segments.values(), data, 0)
-        #: The block fits neither the cache nor memory, so each read downloads what it wants of it.
-        self.spilled = False
-        #: The block gives up its room before its rows are decoded.
-        self.fleeting = False
-        #: How many of the stored bytes lie in memory, not in a file.
-        self.in_memory = 0
-        #: When the cache was told that the block is needed again.
-        self.again: float | None = None
-        self._contents: dict[Key, Stretch] = {}
+    table: FrameTable
+    codings: list[Coding]  # [frames]
 
-    def keep(self, segments: Iterable[Segment], data: memoryview, start: int) -> None:
-        """Have these segments at hand. `data` holds them, and starts `start` bytes into the block."""
-        owner, offset = Stretch.of(data)
-        self._held.append(data)
-        self.place(segments, owner, offset - start)
 
-    def place(self, segments: Iterable[Segment], owner: Any, offset: int) -> None:
-        """Note that these segments lie in `owner`, where the block starts at `offset`."""
-        self.stored.update({s.key: Stretch(owner, offset + s.start) for s in segments})
+class BlockBytes:
+    """Bytes of a block, in one or more buffers whose slices are `bytes`: maps, files or downloads."""
 
-    def release(self) -> None:
-        """Let go of the stored bytes."""
-        stored, self.stored, self._held, self.in_memory = self.stored, {}, [], 0
-        self._contents = {
-            key: own for key, own in self._contents.copy().items() if own is not stored.get(key)
-        }
+    def __init__(self, buffers: Sequence[Any], origins: Sequence[int], *, whole: bool = False) -> None:
+        """`origins` say where each buffer starts, in rising order, counted from the block's first byte."""
+        self.buffers, self.origins = buffers, origins
+        #: Whether one buffer in memory holds all of the block.
+        self.whole = whole
+        #: The first buffer and its origin.
+        self.first = (Buffer.of(buffers[0]), origins[0]) if buffers else (Buffer.of(b""), 0)
+        self.in_file = isinstance(self.first[0].owner, OpenFile)
+        #: Whether the block's own checksum has been found right, so that its frames need no check.
+        self.verified = False
+        #: The bytes that can still be checked frame by frame before it pays to check the whole block.
+        self.credit: float = len(buffers[0]) / 8 if whole else float("inf")
 
-    def lacking(self, keys: Sequence[Key]) -> list[Segment]:
-        """Return the segments of these columns that are not at hand, in their stored order."""
-        absent = self.segments.keys() - self.stored.keys()
-        return [s for key, s in self.segments.items() if key in absent and key in keys] if absent else []
+    def slices(self, starts: NDArray[Any], sizes: NDArray[Any]) -> list[Data]:
+        """Return some runs of bytes, each of which lies in one buffer."""
+        if len(self.buffers) == 1:
+            return frames.slices(itertools.repeat(self.buffers[0]), starts - np.int64(self.origins[0]), sizes)
+        if not self.buffers:
+            return [b""] * len(starts)
+        origins = np.array(self.origins)
+        homes = origins.searchsorted(starts, "right") - 1
+        return frames.slices(map(self.buffers.__getitem__, homes.tolist()), starts - origins[homes], sizes)
 
-    def lasting(self, key: Key) -> Stretch | None:
-        """Return a stored segment, unless what is wanted of it must be copied out."""
-        return None if self.spilled or self.fleeting else self.stored.get(key)
+    def view(self, start: int, size: int) -> memoryview:
+        """Return a run of a whole block's bytes, with no copy."""
+        return memoryview(self.buffers[0])[start - self.origins[0] :][:size]
 
-    def damaged(self, fault: object) -> CorruptDataError:
-        """Return the error that names this block."""
-        return self.source.damaged(self.number, fault)
-
-    def checked_frames(self, segment: Segment, table: Table) -> Sequence[Data]:
-        """Return some frames of a segment, downloading them if need be."""
-        stored = self.stored.get(segment.key)
-        if stored is None:
-            return self.source.fetch_frames(self, segment, table)
-        return self.check(stored.owner, table, -stored.offset)
-
-    def check(self, data: Any, table: Table, start: int = 0) -> list[Data]:
-        """Return the frames within `data`, which starts `start` bytes into their segment."""
-        data = data.data if isinstance(data, np.ndarray) else data
-        if len(table) == 1:  # as in every narrow column, where arrays would cost more than the check
-            [(first, size, _, expected)] = table.tolist()
-            found = [data[first - start : first - start + size]]
-            sound = frames.checksum(found[0]) & 0xFFFFFFFF == expected
-        else:
-            starts = table[:, START].astype(np.int64) - start
-            found, sums = frames.checked_slices(itertools.repeat(data), starts, table[:, STORED])
-            sound = sums.tobytes() == table[:, CHECKSUM].tobytes()
-        if not sound:
-            raise self.damaged("checksum mismatch")
+    def checked_frames(self, table: FrameTable) -> list[Data]:
+        """Return some frames, if their checksums are right."""
+        found = self.slices(table[:, START], table[:, STORED])
+        if not self.verified and frames.checksums(found).tobytes() != table[:, CHECKSUM].tobytes():
+            raise CorruptDataError("checksum mismatch")
         return found
 
-    def content(self, segment: Segment) -> Stretch:
-        """Return all of a narrow segment, checked and uncompressed. That is done once."""
-        content = self._contents.get(segment.key)
-        if content is None:
-            found = self.checked_frames(segment, segment.frames)
-            content = self.lasting(segment.key)
-            if decoder := self.source.decoder(self.number, segment.coding):
-                try:
-                    content = Stretch(decoder.stream(found, segment.frames[:, RAW]), 0)
-                except CorruptDataError as error:
-                    raise self.damaged(error) from error
-            elif content is None or content.in_file:
-                content = Stretch(b"".join(found), 0)
-            self._contents[segment.key] = content
-        return content
+
+class Block:
+    """What a reader keeps of a block while it has rows of it to fetch."""
+
+    def __init__(self, contents: Contents, number: int, header: Data, projection: Projection) -> None:
+        """`header` has been checked against its checksum."""
+        self.number = number
+        #: Its chunk, and its first byte there.
+        self.chunk, self.start = contents.place_of(number)
+        self.rows, self.size, _, _, _ = contents.blocks.item(number)
+        segments = parse_header(header, self.rows, self.size)
+        for key, segment in segments.items():
+            column = contents.columns.get(key)
+            if column is None or not column.kinds.issuperset([kind.kind for kind in segment.types]):
+                raise unlike_the_index(key)
+        #: For each group of fixed columns, by its width. A wide table would not want a `Segment` for each.
+        self.narrow: dict[int, FrameRun] = {}
+        self.segments = {key: segments[key] for key in projection.variable if key in segments}
+        for group in projection.fixed:
+            own = [
+                self._fixed(segments.get(key), key, kind, group.width) for key, kind in group.types.items()
+            ]
+            self.narrow[group.width] = run_of(own)
+        #: The bytes of all that is read of the block, if they are kept.
+        self.data: BlockBytes | None = None
+        #: Narrow groups and segments that were decoded, and that there was memory to keep.
+        self.decoded: dict[int | Segment, bytes] = {}
+        #: When its reader lets go of it.
+        self.until = 0.0
+
+    def all_frames(self) -> FrameTable:
+        """Return the frames of all the columns that are read."""
+        tables = [run.table for run in self.narrow.values()] + [s.frames for s in self.segments.values()]
+        return np.concatenate([np.zeros((0, 4), np.uint32), *tables])
+
+    def _fixed(self, segment: Segment | None, key: Key, kind: ValueType, width: int) -> Segment:
+        if segment is None or segment.raw_size != width * self.rows or segment.types[0][:2] != kind[:2]:
+            raise unlike_the_index(key)
+        return segment
+
+
+def has_sound_header(contents: Contents, number: int, data: Any) -> bool:
+    """Tell whether a block, or the header of one, has the header that the index vouches for."""
+    _, _, size, _, checksum = contents.blocks.item(number)
+    return bool(frames.checksum(data[:size]) == checksum)
+
+
+def is_sound(contents: Contents, number: int, data: Any) -> bool:
+    """Tell whether every byte of a whole block is right."""
+    return bool(frames.checksum(data) & 0xFFFFFFFF == contents.blocks["checksum"][number])
+
+
+def run_of(segments: Sequence[Segment]) -> FrameRun:
+    """Return all the frames of some segments."""
+    if all(len(segment.checksums) == 4 for segment in segments):  # far quicker than a table for each
+        table = np.array([(s.start, s.size, s.raw_size, 0) for s in segments], np.uint32)
+        table[:, CHECKSUM] = np.frombuffer(b"".join([segment.checksums for segment in segments]), "<u4")
+        return FrameRun(table, [segment.coding for segment in segments])
+    codings = [coding for segment in segments for coding in [segment.coding] * len(segment.frames)]
+    return FrameRun(np.concatenate([segment.frames for segment in segments]), codings)
+
+
+def unlike_the_index(key: Key) -> CorruptDataError:
+    """Return the fault of a segment that contradicts what the index says of its column."""
+    return CorruptDataError(f"the column {key!r} is not what the index says")
+
+
+class Allowance:
+    """Memory that the open blocks of a process may keep between them."""
+
+    def __init__(self) -> None:
+        self._used = 0
+        self._lock = threading.RLock()  # the collector may give memory back on a thread that holds it
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def has_room(self, size: int, limit: float) -> bool:
+        """Tell whether `size` more bytes stay within `limit`."""
+        return self._used + size <= limit
+
+    def take(self, owner: object, size: int, limit: float) -> bool:
+        """Count `size` more bytes until `owner` is collected, if there is room. Tell whether there was."""
+        with self._lock:
+            if not self.has_room(size, limit):
+                return False
+            self._used += size
+        weakref.finalize(owner, self._give_back, size).atexit = False
+        return True
+
+    def _give_back(self, size: int) -> None:
+        with self._lock:
+            self._used -= size
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()

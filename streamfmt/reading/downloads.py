@@ -1,122 +1,134 @@
-"""This process's download threads, and its budgets for bytes in flight and bytes that missed the cache."""
+"""Downloads bytes of a dataset's chunks, checked and through the cache."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import threading
-import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
-from typing import NamedTuple, Self
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
 
-from streamfmt.cache.cache import NoRoom
-from streamfmt.reading.blocks import OpenBlock
-from streamfmt.reading.threads import Threads
-from streamfmt.storage import retry
+from streamfmt import catalog
+from streamfmt.cache import Cache, Entry, Use
+from streamfmt.errors import CorruptDataError, NotFoundError
+from streamfmt.format.contents import Contents, chunk_path
+from streamfmt.reading.blocks import BlockBytes, FrameTable, has_sound_header, is_sound
+from streamfmt.storage import connections
+from streamfmt.storage.executors import Executor
+from streamfmt.storage.store import Store
 
-#: The most bytes of whole blocks that a process keeps in memory when the cache has no room for them.
-MEMORY_BYTES = 256 << 20
+T = TypeVar("T")
 
-_THREADS = 32
-_IN_FLIGHT_BYTES = 96 << 20
-
-# Readers that share a cache move on to new blocks at nearly the same time. The first gives the others this
-# long to let go of the old ones. If that was in vain, it never waits again.
-_GRACE_SECONDS = 2.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
+#: For each store, a process has this many bytes of whole blocks in flight, and as many of ranges.
+IN_FLIGHT_BYTES = 32 << 20
+_MOST_REQUESTS = 32
 
 
-class _Downloads:
-    def __init__(self) -> None:
-        self.threads = Threads(_THREADS, "streamfmt-download")
-        self.changed = threading.Condition()
-        self.in_flight = 0
-        self.kept: weakref.WeakSet[OpenBlock] = weakref.WeakSet()
+class Part(NamedTuple):
+    """Bytes of a block: all of it, its header, or a range that holds some frames."""
 
-
-_state = _Downloads()
-
-
-def _reset() -> None:
-    global _state
-    _state = _Downloads()
-
-
-os.register_at_fork(after_in_child=_reset)
-
-
-class Task(NamedTuple):
-    """Work that downloads about `size` bytes. Unless `run` is told to insist, it may raise NoRoom."""
-
-    run: Callable[[bool], None]
+    number: int
+    start: int
     size: int
+    frames: FrameTable | None = None
 
 
-class Job:
-    """Tasks that run on the download threads from now on. Leaving its `with` block stops them."""
+class Downloader:
+    """Gets parts of one version's blocks. The results are buffers whose slices are `bytes`."""
 
-    def __init__(
-        self, tasks: Sequence[Task], cancelled: threading.Event | None, due: threading.Event | None
-    ) -> None:
-        """With `due`, a task that finds the cache full is put off for as long as that event is not set."""
-        self._left = threading.Event()
-        self._cancelled, self._due = cancelled or self._left, due
-        self._running = self._submit(tasks, insist=due is None)
+    def __init__(self, store: Store, contents: Contents, cache: Cache) -> None:
+        self.store, self.contents, self.cache = store, contents, cache
+        self._hits = self._misses = 0
 
-    def __enter__(self) -> Self:
-        return self
+    def block(self, number: int) -> Part:
+        """Return the part that is a whole block."""
+        return Part(number, 0, int(self.contents.blocks["size"][number]))
 
-    def __exit__(self, *error: object) -> None:
-        self._left.set()
-        for _, future in self._running:
-            future.cancel()
+    def header(self, number: int) -> Part:
+        """Return the part that is a block's header."""
+        return Part(number, 0, int(self.contents.blocks["header_size"][number]))
 
-    def wait(self) -> None:
-        """Wait for every task, and raise the first error."""
-        pause, progressed = _FIRST_PAUSE, time.monotonic()
-        while put_off := [task for task, future in self._running if not future.result()]:
-            if len(put_off) < len(self._running):
-                pause, progressed = _FIRST_PAUSE, time.monotonic()
-            overdue = self._due is None or (
-                self._due.is_set() and time.monotonic() > progressed + _GRACE_SECONDS
-            )
-            if self._cancelled.wait(0 if overdue else pause):
-                raise CancelledError
-            self._running, pause = self._submit(put_off, insist=overdue), min(2 * pause, _LONGEST_PAUSE)
+    def cached(self, part: Part, use: Use | None) -> Any:
+        """Return a part if the cache has it, and else None. It has yet to be checked."""
+        content = self.cache.get(self._entry(part), use)
+        self._hits += content is not None
+        return content
 
-    def _submit(self, tasks: Sequence[Task], insist: bool) -> list[tuple[Task, Future[bool]]]:
-        return [(task, _state.threads.submit(functools.partial(self._run, task, insist))) for task in tasks]
+    def into_cache(self, part: Part, use: Use | None, readers: int) -> Future[Any]:
+        """Begin to get a part that is to stay open. The result is None if the cache has no room for it."""
+        return self._submit(functools.partial(self._through_cache, part, use, False), part, readers)
 
-    def _run(self, task: Task, insist: bool) -> bool:
-        with _in_flight(_state, task.size), retry.cancel_on(self._cancelled), retry.cancel_on(self._left):
-            try:
-                task.run(insist)
-            except NoRoom:
-                return False
-        return True
+    def into_memory(self, part: Part, readers: int) -> Future[Any]:
+        """Begin to download a part, and leave the cache out of it."""
+        return self._submit(functools.partial(self._download, part), part, readers)
 
+    def anyhow(self, part: Part, use: Use | None, readers: int) -> Future[Any]:
+        """Begin to get a part, which the cache keeps if it has room to spare."""
+        return self._submit(
+            lambda: self._through_cache(part, use, True) or self._download(part), part, readers
+        )
 
-def keep_in_memory(block: OpenBlock, size: int) -> bool:
-    """Tell whether `size` more bytes of a block may stay in memory, and count them until it lets go."""
-    with _state.changed:
-        if sum(kept.in_memory for kept in _state.kept) + size > MEMORY_BYTES:
-            return False
-        _state.kept.add(block)
-        block.in_memory += size
-        return True
+    def preload(self, part: Part, use: Use, readers: int) -> Future[None]:
+        """Have a part downloaded into the cache when nothing more urgent waits."""
+        task = functools.partial(self.cache.preload, self._entry(part), lambda: self._download(part), use)
+        return self._submit(task, part, readers, background=True)
 
+    def discard(self, part: Part) -> None:
+        """Drop a damaged part from the cache."""
+        self.cache.discard(self._entry(part).key)
 
-@contextlib.contextmanager
-def _in_flight(state: _Downloads, size: int) -> Iterator[None]:
-    with state.changed:
-        state.changed.wait_for(lambda: not state.in_flight or state.in_flight + size <= _IN_FLIGHT_BYTES)
-        state.in_flight += size
-    try:
-        yield
-    finally:
-        with state.changed:
-            state.in_flight -= size
-            state.changed.notify_all()
+    def counts(self) -> dict[str, float]:
+        """Return what this process has downloaded, and what the cache has spared it."""
+        return {
+            "bytes_downloaded": self.store.bytes_read,
+            "download_seconds": self.store.read_seconds,
+            "retries": self.store.retries,
+            "cache_hits": self._hits,
+            "cache_misses": self._misses,
+        }
+
+    def _submit(self, task: Callable[[], T], part: Part, readers: int, background: bool = False) -> Future[T]:
+        # Ranges have threads of their own, so that they never queue behind blocks.
+        identity = ("downloads", self.store.service, part.size == self.block(part.number).size)
+        executor = connections.shared(identity, lambda: Executor(IN_FLIGHT_BYTES, "streamfmt-download"))
+        # The more readers a machine has, the less each has in flight.
+        weight = max(part.size, IN_FLIGHT_BYTES / _MOST_REQUESTS) * math.sqrt(readers)
+        return executor.submit(task, weight, background=background)
+
+    def _through_cache(self, part: Part, use: Use | None, optional: bool) -> Any:
+        downloaded = False
+
+        def download() -> bytes:
+            nonlocal downloaded
+            downloaded = True
+            return self._download(part)
+
+        content = self.cache.fetch(self._entry(part), download, use, optional=optional)
+        self._hits += content is not None and not downloaded
+        return content
+
+    def _entry(self, part: Part) -> Entry:
+        chunk, start = self.contents.place_of(part.number)
+        # A chunk's name is its content's hash, so an overwritten dataset cannot meet stale entries.
+        return Entry(f"{self.contents.chunk_name(chunk)}-{start + part.start:x}-{part.size:x}", part.size)
+
+    def _download(self, part: Part) -> bytes:
+        chunk, start = self.contents.place_of(part.number)
+        name, start = chunk_path(self.contents.chunk_name(chunk)), start + part.start
+        try:
+            data = self.store.read(name, start, start + part.size, check=functools.partial(self._check, part))
+        except NotFoundError:
+            raise catalog.missing(self.store, name) from None
+        self._misses += 1
+        return data
+
+    def _check(self, part: Part, data: bytes) -> None:
+        try:
+            if part.frames is not None:
+                BlockBytes([memoryview(data)], [part.start]).checked_frames(part.frames)
+            elif not has_sound_header(self.contents, part.number, data) or (
+                part.size == self.block(part.number).size and not is_sound(self.contents, part.number, data)
+            ):
+                raise CorruptDataError("checksum mismatch")
+        except CorruptDataError as error:
+            raise catalog.damaged_block(self.store, self.contents, part.number, error) from None

@@ -3,117 +3,96 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import sys
+import weakref
+from collections.abc import Generator
+from typing import cast
 
 import numpy as np
 
 from streamfmt import catalog
-from streamfmt.errors import AccessError, CorruptDataError, StorageError
+from streamfmt.errors import AccessError, StorageError
 from streamfmt.format.contents import chunk_path
-from streamfmt.format.rows import Key
-from streamfmt.format.types import MISSING
-from streamfmt.reading.blocks import OpenBlock
-from streamfmt.reading.source import Pending, Request, Source, T
+from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, BlockBytes, has_sound_header
+from streamfmt.reading.forecast import Forecast
+from streamfmt.reading.plan import BlockRequest
+from streamfmt.reading.source import BlockSource, Opened
 from streamfmt.storage.files import OpenFile
-from streamfmt.storage.maps import map_file
+from streamfmt.storage.maps import map_pages
 
 # A smaller block is copied: a map would cost more, and a process may have only so many.
 _SMALLEST_MAP = 128 << 10
 
-# Values of these kinds are copied out of their block anyway. From this size on, that is faster by a read
-# than from a map, since threads can do it side by side and no page needs mapping.
-_FILE_KINDS = {"bytes", "image", MISSING.kind}
-_SMALLEST_READ = 16 << 10
-_MOSTLY = 0.9
 
+class LocalSource(BlockSource):
+    """Maps each block from its chunk. Large frames, and files that cannot be mapped, are read by position."""
 
-class LocalSource(Source):
-    """Maps each block from its chunk, or, where the samples are large files, reads them by position."""
+    def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
+        blocks = self._state(forecast).blocks
+        chunk = size = -1
+        for request in requests:
+            block = blocks.get(request.number) or self._load(request)
+            # Touching the map of a file that has since been cut short would kill the process.
+            if block.chunk != chunk:
+                chunk, size = block.chunk, self._size_of(block.chunk)
+            if size < block.start + block.size:
+                raise self.damaged(block.number, "the file is cut short")
+            self._keep(block, request, forecast, math.inf)
+            yield Opened(request, block, cast(BlockBytes, block.data))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        columns = self.contents.columns.values()
-        files = [c for c in columns if c.kinds <= _FILE_KINDS and c.stored_bytes >= _SMALLEST_READ * c.count]
-        self.by_position = sum(c.stored_bytes for c in files) > _MOSTLY * sum(c.stored_bytes for c in columns)
+    def headers(self, numbers: list[int]) -> list[Block]:
+        nothing = np.zeros(0, np.int64)
+        requests = [BlockRequest(number, nothing, nothing, False, 0, 0) for number in numbers]
+        return [opened.block for opened in self.open(requests, None)]
 
-    def visit(self, request: Request, work: Callable[[int, OpenBlock], T]) -> Pending[list[T]]:
-        blocks = self._already_open(request)
-        self._check_lengths([block.number for block in blocks if block and block.size >= _SMALLEST_MAP])
-        results = []
-        for place, (number, block) in enumerate(zip(request.blocks, blocks)):
-            if block is None:
-                block = self._load(number)
-                if request.outlook is not None and request.outlook.home[place]:
-                    _ask_for(block, request.keys)
-            self._remember(block, request)
-            results.append(work(place, block))
-        return lambda: results
+    def _forget(self) -> None:
+        super()._forget()
+        self._files: weakref.WeakValueDictionary[int, OpenFile] = weakref.WeakValueDictionary()  # by chunk
 
-    def _load(self, number: int) -> OpenBlock:
-        chunk, start = self.contents.place_of(number)
-        _, size, header_size, _, _ = self.contents.blocks.item(number)
-        if size < _SMALLEST_MAP:
-            with self._reading(number, chunk) as name:
-                data = memoryview(self.store.read(name, start, start + size))
-        elif self.by_position and (file := self._file(number, chunk)):
-            if file.size < start + size:
-                raise self.damaged(number, "the file is cut short")
-            block = OpenBlock(self, number, memoryview(file[start : start + header_size]))
-            block.place(block.segments.values(), file, start)
+    def _load(self, request: BlockRequest) -> Block:
+        chunk, start = self.contents.place_of(request.number)
+        _, size, header_size, _, _ = self.contents.blocks.item(request.number)
+        may_stay_open = chunk in self._files or OpenFile.may_open()
+        file = self._files.get(chunk) or self._open_file(chunk)
+        head = file[start : start + (size if size < _SMALLEST_MAP else header_size)]
+        if file.size < start + size:
+            raise self.damaged(request.number, "the file is cut short")
+        if not has_sound_header(self.contents, request.number, head):
+            raise self.damaged(request.number, "checksum mismatch")
+        block = self._parse(request.number, head[:header_size])
+        if len(head) == size:
+            block.data = BlockBytes([head], [0], whole=True)
             return block
-        else:
-            with self._reading(number, chunk) as name:
-                descriptor = os.open(self.store.path(name), os.O_RDONLY | os.O_NONBLOCK)
-                try:
-                    data = map_file(descriptor, start, size).data
-                finally:
-                    os.close(descriptor)
-        return OpenBlock(self, number, data)
+        for segment in block.segments.values() if request.whole else ():
+            if segment.size >= _SMALLEST_MAP:  # or else a cold disk would be read a page at a time
+                file.will_need(start + segment.start, segment.size)
+        sizes = [
+            (own.size, own.size >= LARGE_FRAME_BYTES * len(own.raw_sizes)) for own in block.segments.values()
+        ]
+        mostly_large = sum(size if large else -size for size, large in sizes) >= 0
+        if not (mostly_large and may_stay_open):
+            with contextlib.suppress(OSError):
+                region = map_pages(file.descriptor, start, size)
+                block.data = BlockBytes([region], [-(start % mmap.ALLOCATIONGRANULARITY)], whole=True)
+        if block.data is None:
+            block.data, self._files[chunk] = BlockBytes([file], [-start]), file
+        return block
 
-    def _file(self, block: int, chunk: int) -> OpenFile | None:
-        file = self._open.files.get(chunk)
-        if file is None and OpenFile.may_open():
-            with self._reading(block, chunk) as name:
-                file = self._open.files[chunk] = OpenFile(self.store.path(name))
-        return file
-
-    @contextlib.contextmanager
-    def _reading(self, block: int, chunk: int) -> Iterator[str]:
-        """Give a chunk's name, and explain a failure to read it."""
+    def _open_file(self, chunk: int) -> OpenFile:
         name = chunk_path(self.contents.chunk_name(chunk))
         try:
-            yield name
-        except CorruptDataError:
-            raise self.damaged(block, "the file is cut short") from None
+            return OpenFile(self.store.path(name))
         except FileNotFoundError:
             raise catalog.missing(self.store, name) from None
-        except StorageError:
-            raise
         except OSError as error:
             failure = AccessError if isinstance(error, PermissionError) else StorageError
             raise failure(f"Could not read {self.store.show(name)}: {error.strerror}.") from error
 
-    def _check_lengths(self, mapped: list[int]) -> None:
-        """Refuse maps of a file that has since been cut short: touching them would kill the process."""
-        chunks = self.contents.chunk_starts.searchsorted(np.array(mapped, np.int64), "right") - 1
-        for chunk, last in dict(zip(chunks.tolist(), mapped)).items():
-            size = end = self.contents.place_of(last)[1] + int(self.contents.blocks["size"][last])
-            with contextlib.suppress(OSError):  # the map of a deleted file stays whole
-                size = os.stat(self.store.path(chunk_path(self.contents.chunk_name(chunk)))).st_size
-            if size < end:
-                raise self.damaged(last, "the file is cut short")
-
-
-def _ask_for(block: OpenBlock, keys: Sequence[Key]) -> None:
-    """Have the kernel read these columns ahead, so that a cold disk is not read a page at a time."""
-    wanted = [block.segments[key] for key in keys if key in block.segments]
-    for segment in wanted:
-        owner, offset = block.stored[segment.key]
-        if isinstance(owner, OpenFile) and segment.size >= _SMALLEST_MAP:
-            owner.will_need(offset, segment.size)
-        elif isinstance(owner, mmap.mmap) and segment.size >= _SMALLEST_MAP:
-            start = offset - offset % mmap.PAGESIZE
-            owner.madvise(mmap.MADV_WILLNEED, start, offset + segment.size - start)
+    def _size_of(self, chunk: int) -> int:
+        try:
+            return os.stat(self.store.path(chunk_path(self.contents.chunk_name(chunk)))).st_size
+        except OSError:  # the map of a deleted file stays whole
+            return sys.maxsize

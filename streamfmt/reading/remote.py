@@ -1,290 +1,295 @@
-"""Opens the blocks of a remote dataset through the cache: whole, by column, or by byte range."""
+"""Opens the blocks of a remote dataset: whole or by byte range, and all those of a fetch side by side."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
+import math
+import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Generic
-
-import numpy as np
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future
+from typing import Any
 
 from streamfmt import catalog
-from streamfmt.cache.cache import Cache, Check, Clock, Held, Wanted
+from streamfmt.cache import Entry, Use
 from streamfmt.errors import CorruptDataError
-from streamfmt.format import frames
-from streamfmt.format.blocks import Segment
-from streamfmt.format.contents import Contents
-from streamfmt.format.frames import START, STORED, Data
-from streamfmt.reading import downloads, extents
-from streamfmt.reading.blocks import OpenBlock, Table
-from streamfmt.reading.downloads import Task
-from streamfmt.reading.extents import Extent
-from streamfmt.reading.source import Pending, Request, Source, T
-from streamfmt.storage.store import Store
+from streamfmt.order.permutation import Ints
+from streamfmt.reading import downloads, plan
+from streamfmt.reading.blocks import Allowance, Block, BlockBytes, Projection, has_sound_header
+from streamfmt.reading.downloads import Downloader, Part
+from streamfmt.reading.forecast import Forecast, TableState
+from streamfmt.reading.plan import BlockRequest
+from streamfmt.reading.source import BlockSource, Opened
+from streamfmt.storage.executors import wait_for_any
 
-# Neighbouring blocks share a request up to this size.
-_REQUEST_BYTES = 8 << 20
+#: The most bytes of blocks that a process keeps in memory when the cache has no room for them.
+MEMORY_BYTES = 256 << 20
 
-# One request, or the blocks that a process keeps open for random access, take at most this part of a cache.
-_SMALL_PART = 8
-
-#: Columns are downloaded apart only if that saves half of the bytes.
-WHOLE_SHARE = 0.5
-
-# More ranges than this, smaller than this, cost more than the segment that they lie in.
-_MANY_RANGES = 32
-_TINY_RANGE_BYTES = 2048
+# Blocks that are downloaded before their time, or kept open by random access, take this part of a cache.
+_SPARE = 1 / 8
 
 # A block that fits nowhere is read again and again, so there requests matter more than bytes.
-_SPILLED_GAP_BYTES = 128 << 10
+_UNCACHED_GAP_BYTES = 128 << 10
+
+# Rows whose blocks would take longer than this to arrive are fetched by range.
+_LATE_SECONDS = 1.0
 
 # In random access, this many reads in a row from one block look like a scan.
 _SCAN_READS = 4
 
+_memory = Allowance()
+
 # The sources that this process has read by index. They compete for their caches.
-_INDEXED: weakref.WeakValueDictionary[int, RemoteSource] = weakref.WeakValueDictionary()
+_indexed: weakref.WeakValueDictionary[int, RemoteSource] = weakref.WeakValueDictionary()
 
 
-class RemoteSource(Source):
-    """Downloads what a read needs, on many threads."""
+class RemoteSource(BlockSource):
+    """Gets each block through the cache, into memory if the cache has no room, or else by byte range."""
 
-    def __init__(self, store: Store, contents: Contents, cache: Cache) -> None:
-        super().__init__(store, contents)
-        self.cache = cache
+    def __init__(self, downloader: Downloader, projection: Projection) -> None:
+        super().__init__(downloader.store, downloader.contents, projection)
+        self._downloader, self._cache = downloader, downloader.cache
+        self._selective = plan.is_selective(self.contents, projection.keys)
         self._streak = (-1, 0)  # the block of the latest random reads, and their number
 
-    def counts(self) -> dict[str, float]:
-        store = self.store
-        counts = {"bytes_downloaded": store.bytes_read, "download_seconds": store.read_seconds}
-        return {**counts, "retries": store.retries, **self._open.counts}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteSource, (self._downloader, self.projection)
+
+    def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
+        room = 0.0
+        if forecast is None:
+            fits = self._fits()
+            whole = self._is_scanned(requests) or fits
+            requests = [request._replace(whole=whole) for request in requests]
+            room = max(self._cache.limit * (1 if fits else _SPARE), 1)
+        for opened in self._open(requests, forecast):
+            self._keep(opened.block, opened.request, forecast, room)
+            yield opened
+            del opened  # it may be the last pin on a block that the next download needs the room of
+
+    def headers(self, numbers: list[int]) -> list[Block]:
+        begun = [self._downloader.anyhow(self._downloader.header(number), None, 1) for number in numbers]
+        return [self._with_header(number, _result(future)) for number, future in zip(numbers, begun)]
+
+    def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
+        if self._selective:
+            return
+        state, room = self._state(forecast), self._cache.limit * _SPARE * share
+        earlier, state.preloads = state.preloads, {}
+        for number, at in zip(blocks.tolist(), forecast.again.tolist()):
+            if number not in state.blocks and number not in state.downloads:
+                part, use = self._downloader.block(number), Use(forecast.job, forecast.now, at)
+                room -= part.size
+                if room < 0:
+                    break
+                begun = earlier.pop(number, None)
+                state.preloads[number] = begun or self._downloader.preload(part, use, forecast.readers)
+        state.preloads.update({number: future for number, future in earlier.items() if not future.done()})
+
+    def discard(self, opened: Opened, forecast: Forecast | None) -> bool:
+        super().discard(opened, forecast)
+        for buffer, origin in zip(opened.data.buffers, opened.data.origins):
+            self._downloader.discard(Part(opened.block.number, origin, len(buffer)))
+        return True
 
     def read_dictionary(self, name: str) -> bytes:
-        [held] = self.cache.fetch(
-            [Wanted(name, self.contents.dictionaries[name])],
-            lambda _: [catalog.read_dictionary(self.store, name)],
-            check=lambda _, data: catalog.check_dictionary(name, data.data),
+        download = functools.partial(catalog.read_dictionary, self.store, name)
+        if content := self._cache.fetch(
+            Entry(name, self.contents.dictionaries[name]), download, optional=True
+        ):
+            try:
+                return catalog.check_dictionary(name, content[:])
+            except CorruptDataError:
+                self._cache.discard(name)
+        return download()
+
+    def _open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Iterator[Opened]:
+        # Threads that read by index share the open blocks, but each cancels its own downloads.
+        state = TableState(self._recent.blocks) if forecast is None else self._state(forecast)
+        # Blocks that are done with make room for the new ones, so all that is at hand comes first.
+        missing = []
+        for request in requests:
+            if opened := self._at_hand(request, state, forecast):
+                yield opened
+            else:
+                missing.append(request)
+            del opened
+        if forecast is not None:
+            state.expire(forecast.end, {request.number for request in missing})
+        missing.sort(key=lambda request: request.items[0])
+        whole = [request for request in missing if request.whole and not self._selective]
+        partial = [request for request in missing if self._selective or not request.whole]
+        self._begin_whole(whole, state, forecast)
+        yield from self._by_range(partial, state, forecast)
+        late, uncached = yield from self._collect_whole(whole, state, forecast)
+        yield from self._by_range([request._replace(whole=False) for request in late], state, forecast)
+        yield from self._by_range(uncached, state, forecast, _UNCACHED_GAP_BYTES)
+
+    def _at_hand(self, request: BlockRequest, state: TableState, forecast: Forecast | None) -> Opened | None:
+        block = state.blocks.get(request.number)
+        if block is not None and block.data is not None:
+            return Opened(request, block, block.data)
+        if request.number in state.downloads:
+            return None
+        use = _use(request, forecast) if request.whole else None
+        return self._with_all(
+            request, state, self._downloader.cached(self._downloader.block(request.number), use)
         )
-        return held.data.tobytes()
 
-    def visit(self, request: Request, work: Callable[[int, OpenBlock], T]) -> Pending[list[T]]:
-        if request.outlook is not None:
-            home, room = request.outlook.home.tolist(), 0
-        else:
-            fits = self._fits()
-            home = [self._is_scanned(request) or fits] * len(request.blocks)
-            room = self.cache.limit // (1 if fits else _SMALL_PART)
+    def _with_all(self, request: BlockRequest, state: TableState, content: Any) -> Opened | None:
+        """Return a request with all of its block's bytes, unless the cache gave none, or damaged ones."""
+        if content is None:
+            return None
+        if not has_sound_header(self.contents, request.number, content):
+            self._downloader.discard(self._downloader.block(request.number))
+            return None
+        header = content[: self._downloader.header(request.number).size]
+        block = state.blocks.get(request.number) or self._parse(request.number, header)
+        data = BlockBytes([content], [0], whole=True)
+        # A block that only lends a few rows is not worth its room.
+        if request.whole and self._may_keep(data):
+            block.data = data
+        return Opened(request, block, data)
 
-        def serve(place: int, block: OpenBlock) -> T:
-            result = work(place, block)
-            self._remember(block, request, room)
-            return result
+    def _begin_whole(
+        self, requests: list[BlockRequest], state: TableState, forecast: Forecast | None
+    ) -> None:
+        if not state.downloads:
+            state.busy_since, state.arrived = time.monotonic(), 0
+        for request in requests:
+            if preload := state.preloads.pop(request.number, None):
+                preload.cancel()
+            if request.number not in state.downloads:
+                part, use = self._downloader.block(request.number), _use(request, forecast)
+                state.downloads[request.number] = self._downloader.into_cache(part, use, _readers(forecast))
 
-        return _Visit(self, request, home, serve).begin(self._already_open(request))
+    def _collect_whole(
+        self, requests: list[BlockRequest], state: TableState, forecast: Forecast | None
+    ) -> Generator[Opened, None, tuple[list[BlockRequest], list[BlockRequest]]]:
+        """Yield blocks as they arrive. Return the requests for those that are late, and that fit nowhere."""
+        waiting = {state.downloads[request.number]: request for request in requests}
+        late, uncached, in_memory = [], [], 0
+        while waiting:
+            if self._is_behind(state, forecast):
+                few = [future for future, own in waiting.items() if not future.done() and self._is_few(own)]
+                late += [waiting.pop(future) for future in few]
+            arrived = wait_for_any(waiting) if waiting else set()
+            while arrived:
+                request = waiting.pop(future := arrived.pop())
+                part = self._downloader.block(request.number)
+                del state.downloads[part.number]
+                if opened := self._with_all(request, state, future.result()):
+                    state.arrived += part.size
+                    yield opened
+                elif _memory.has_room(in_memory + part.size, MEMORY_BYTES):
+                    in_memory += part.size
+                    state.downloads[part.number] = self._downloader.into_memory(part, _readers(forecast))
+                    waiting[state.downloads[part.number]] = request
+                else:
+                    uncached.append(request._replace(whole=False))
+                del opened, future
+        return late, uncached
 
-    def fetch_frames(self, block: OpenBlock, segment: Segment, table: Table) -> Sequence[Data]:
-        order = np.argsort(table[:, START], kind="stable")
-        order = order[table[order, STORED] > 0]
-        found: list[Data] = [b""] * len(table)
-        if not len(order):
-            return found
-        starts = table[order, START].astype(np.int64)
-        gaps = starts[1:] - starts[:-1] - table[order[:-1], STORED]
-        runs = np.split(order, np.flatnonzero(gaps > (_SPILLED_GAP_BYTES if block.spilled else 0)) + 1)
-        if len(runs) > _MANY_RANGES and table[:, STORED].sum() < _TINY_RANGE_BYTES * len(runs):
-            [held] = self.fetch([Extent.of_frames(block, segment, segment.frames)])
-            return block.check(held.data, table)
-        parts = [Extent.of_frames(block, segment, table[run]) for run in runs]
-        if block.spilled:
-            fetched = extents.download(self.store, parts)
-        else:
-            fetched = [held.data.data for held in self.fetch(parts)]
-        for run, data in zip(runs, fetched):
-            own = table[run]
-            cut = frames.slices(itertools.repeat(data), own[:, START] - own[0, START], own[:, STORED])
-            for place, frame in zip(run.tolist(), cut):
-                found[place] = frame
-        return found
+    def _by_range(
+        self, requests: list[BlockRequest], state: TableState, forecast: Forecast | None, gap: int = 0
+    ) -> Iterator[Opened]:
+        """Yield requests with just the frames that they need. All headers are asked for, then all ranges.
 
-    def fetch(
-        self,
-        parts: Sequence[Extent],
-        times: Sequence[Sequence[float]] | None = None,
-        clock: Clock | None = None,
-        on_disk: Check | None = None,
-        *,
-        insist: bool = True,
-    ) -> list[Held]:
-        """Return extents through the cache. `on_disk` replaces their checks for what is already there."""
-        fetched = self.cache.fetch(
-            list(map(Extent.wanted, parts, times or itertools.repeat(()))),
-            lambda places: extents.download(self.store, [parts[place] for place in places]),
-            clock,
-            on_disk or (lambda place, data: parts[place].check(data)),
-            insist=insist,
+        A request for a whole block gets all the frames of its columns.
+        """
+        known = {request.number: state.blocks.get(request.number) for request in requests}
+        headers = {
+            request.number: self._get(self._downloader.header(request.number), request, forecast)
+            for request in requests
+            if known[request.number] is None
+        }
+        begun: deque[tuple[BlockRequest, Block, list[Part], list[Future[Any]]]] = deque()
+        ahead = 0
+        for request in requests:
+            block = known[request.number] or self._with_header(
+                request.number, _result(headers[request.number])
+            )
+            if request.whole:
+                ranges = plan.byte_ranges(block.all_frames())
+            else:
+                values = plan.values_of(self.contents, block, request, self.projection.keys)
+                ranges = plan.byte_ranges(plan.wanted_frames(block, values), gap, awaited=forecast is None)
+            parts = [Part(block.number, *own) for own in ranges]
+            begun.append((request, block, parts, [self._get(part, request, forecast) for part in parts]))
+            ahead += sum(part.size for part in parts)
+            while begun and (ahead > downloads.IN_FLIGHT_BYTES or request is requests[-1]):
+                ahead -= sum(part.size for part in begun[0][2])
+                yield self._with_ranges(*begun.popleft())
+
+    def _get(self, part: Part, request: BlockRequest, forecast: Forecast | None) -> Future[Any]:
+        return self._downloader.anyhow(part, _use(request, forecast), _readers(forecast))
+
+    def _with_header(self, number: int, content: Any) -> Block:
+        if not has_sound_header(self.contents, number, content):
+            part = self._downloader.header(number)
+            self._downloader.discard(part)
+            content = _result(self._downloader.into_memory(part, 1))
+        return self._parse(number, content[:])
+
+    def _with_ranges(
+        self, request: BlockRequest, block: Block, parts: list[Part], futures: list[Future[Any]]
+    ) -> Opened:
+        data = BlockBytes(list(map(_result, futures)), [part.start for part in parts])
+        if request.whole and self._may_keep(data):
+            block.data = data
+        return Opened(request, block, data)
+
+    def _may_keep(self, data: BlockBytes) -> bool:
+        """Tell whether bytes may stay open: what is not in the cache counts against the memory."""
+        size = sum(len(buffer) for buffer in data.buffers if isinstance(buffer, bytes))
+        return not size or _memory.take(data, size, MEMORY_BYTES)
+
+    def _is_behind(self, state: TableState, forecast: Forecast | None) -> bool:
+        """Tell whether the blocks under way will be late, on a link that could keep up with the trainers."""
+        if forecast is None or forecast.demand == math.inf:
+            return False
+        sizes = self.contents.blocks["size"]
+        done = int(sizes[[number for number, future in state.downloads.items() if future.done()]].sum())
+        pending = int(sizes[list(state.downloads)].sum()) - done
+        # At best, all that is in flight arrives just now.
+        rate = (state.arrived + done + downloads.IN_FLIGHT_BYTES) / (
+            time.monotonic() - state.busy_since + 1e-6
         )
-        self.count(fetched)
-        return fetched
+        return pending > _LATE_SECONDS * rate and forecast.demand < rate
 
-    def count(self, fetched: Sequence[Held]) -> None:
-        """Note which of these the cache had."""
-        with self._open.lock:
-            self._open.counts.update("cache_hits" if held.hit else "cache_misses" for held in fetched)
+    def _is_few(self, request: BlockRequest) -> bool:
+        """Tell whether a request is for so little of its block that ranges would be much quicker."""
+        rows = int(self.contents.blocks["rows"][request.number])
+        return len(request.items) <= min(plan.MANY_RANGES, rows / 4)
 
     def _fits(self) -> bool:
         """Tell whether all that is read by index can stay. If not, whole blocks would evict each other."""
-        _INDEXED[id(self)] = self
-        rivals = (reference() for reference in _INDEXED.valuerefs())  # a copy, which no thread can disturb
+        _indexed[id(self)] = self
+        rivals = (reference() for reference in _indexed.valuerefs())  # a copy, which no thread can disturb
         sizes = {
             rival.contents.fingerprint: rival.contents.stored_bytes
             for rival in rivals
-            if rival is not None and rival.cache.folder == self.cache.folder
+            if rival is not None and rival._cache.folder == self._cache.folder
         }
-        limit = self.cache.limit
-        return sum(sizes.values()) < (min(limit, downloads.MEMORY_BYTES) if self.cache.trouble else limit)
+        limit = self._cache.limit
+        return sum(sizes.values()) < (limit if self._cache.is_writable else min(limit, MEMORY_BYTES))
 
-    def _is_scanned(self, request: Request) -> bool:
+    def _is_scanned(self, requests: list[BlockRequest]) -> bool:
         block, reads = self._streak
-        self._streak = block, reads = request.blocks[-1], reads + 1 if block == request.blocks[0] else 1
+        self._streak = block, reads = requests[-1].number, reads + 1 if block == requests[0].number else 1
         return reads >= _SCAN_READS
 
 
-class _Visit(Generic[T]):
-    """One request: opens each of its blocks in the cheapest way, and lets it go when its time is up."""
+def _use(request: BlockRequest, forecast: Forecast | None) -> Use | None:
+    return None if forecast is None else Use(forecast.job, forecast.now, request.again)
 
-    def __init__(
-        self, source: RemoteSource, request: Request, home: list[bool], work: Callable[[int, OpenBlock], T]
-    ) -> None:
-        """`home` tells for each block whether enough of it will be read to download whole segments."""
-        self._source, self._request, self._home, self._work = source, request, home, work
-        self._outlook = outlook = request.outlook
-        self._end = outlook.end if outlook else None
-        times = outlook.times if outlook else None
-        self._times: list[Sequence[float]] = [()] * len(home) if times is None else times.tolist()
-        self._results: dict[int, T] = {}
 
-    def begin(self, blocks: list[OpenBlock | None]) -> Pending[list[T]]:
-        """`blocks` are those that are open already."""
-        source, request, outlook = self._source, self._request, self._outlook
-        columns, sizes = source.contents.columns, source.contents.blocks["size"]
-        wanted = sum(columns[key].stored_bytes for key in request.keys)
-        selective = wanted < WHOLE_SHARE * sum(column.stored_bytes for column in columns.values())
-        ready, whole, tasks = [], [], []
-        for place, block in enumerate(blocks):
-            if block and not block.lacking(request.keys):
-                ready.append((place, block))
-            elif self._home[place] and not selective and not (block and block.spilled):
-                whole.append(place)
-            else:
-                size = int(sizes[request.blocks[place]])
-                tasks.append(Task(functools.partial(self._open_part, place, block), size))
-        parts = [Extent.of_block(source, request.blocks[place]) for place in whole]
-        limit = source.cache.limit
-        most = (
-            min(_REQUEST_BYTES, limit // _SMALL_PART)
-            if limit and not source.cache.trouble
-            else _REQUEST_BYTES
-        )
-        for run in extents.join(parts, most):
-            size = sum(part.size for part in parts[run])
-            tasks.append(Task(functools.partial(self._open_whole, whole[run], parts[run]), size))
-        if not selective:
-            self._foresee(ready)
-        if outlook is not None and self._end is not None:
-            # The blocks that are done with make room for the new ones, so they come first.
-            with contextlib.suppress(
-                CorruptDataError
-            ):  # `finish` meets it again, where the caller expects it
-                while ready:
-                    self._serve(*ready[-1])
-                    ready.pop()
-            outlook.holds.expire(self._end, source)
-        due = (
-            outlook.due
-            if outlook and outlook.hopeful and not (request.afresh or source.cache.trouble)
-            else None
-        )
-        job = downloads.Job(tasks, outlook.cancelled if outlook else None, due)
+def _readers(forecast: Forecast | None) -> int:
+    return 1 if forecast is None else forecast.readers
 
-        def finish() -> list[T]:
-            with job:
-                for place, block in ready:
-                    self._serve(place, block)
-                job.wait()
-            return [self._results[place] for place in range(len(self._home))]
 
-        return finish
-
-    def _foresee(self, ready: list[tuple[int, OpenBlock]]) -> None:
-        """Tell the cache of open blocks whose future has changed, as when another lane takes one over."""
-        changed = [
-            Extent.of_block(self._source, block.number).wanted(times)
-            for place, block in ready
-            if self._home[place] and (times := self._times[place]) and times[1] != block.again
-        ]
-        if changed and self._outlook is not None:
-            self._source.cache.foresee(changed, self._outlook.clock)
-
-    def _serve(self, place: int, block: OpenBlock) -> None:
-        block.fleeting |= self._end is not None
-        self._results[place] = self._work(place, block)
-        if block.spilled:
-            block.release()
-        if self._outlook is not None and self._times[place]:
-            # A block that only lends a few rows is not worth its room in the cache.
-            until = self._times[place][0] if self._home[place] or not block.stored else 0.0
-            block.again = self._times[place][1]
-            self._outlook.holds.keep(block, until, self._end)
-
-    def _clock(self, places: Sequence[int]) -> Clock | None:
-        """Return the time at which the cache should judge what can give way to these blocks."""
-        clock = self._outlook.clock if self._outlook else None
-        if clock is None or self._end is None:
-            return clock
-        first_done = min(self._times[place][0] for place in places)
-        return clock._replace(now=max(clock.now, min(self._end, first_done - 1)))
-
-    def _check_on_disk(self, place: int, data: Any) -> None:
-        # Each worker checks the frames that it uses. If each checked whole blocks, all would hash everything.
-        check = self._source.check_block if self._request.afresh else self._source.check_header
-        check(self._request.blocks[place], data)
-
-    def _open_whole(self, places: list[int], parts: list[Extent], insist: bool) -> None:
-        fetched = self._source.fetch(
-            parts,
-            [self._times[place] for place in places],
-            self._clock(places),
-            lambda number, data: self._check_on_disk(places[number], data),
-            insist=insist,
-        )
-        for place, held in zip(places, fetched):
-            # A copy, so that the block does not keep its neighbours in memory.
-            data = held.data.data if held.cached or len(places) == 1 else memoryview(held.data.tobytes())
-            block = OpenBlock(self._source, self._request.blocks[place], data)
-            block.spilled = not held.cached and not downloads.keep_in_memory(block, block.size)
-            self._serve(place, block)
-
-    def _open_part(self, place: int, block: OpenBlock | None, insist: bool) -> None:
-        source, number, home = self._source, self._request.blocks[place], self._home[place]
-        times, clock = self._times[place], self._clock([place])
-        # The times of a stray row say nothing about the block that lends it.
-        whole = Extent.of_block(source, number).wanted(times)
-        held = source.cache.peek(
-            whole, clock if home else None, lambda _, data: self._check_on_disk(place, data)
-        )
-        if held:
-            source.count([held])
-            block = OpenBlock(source, number, held.data.data)
-        elif block is None:
-            [held] = source.fetch([Extent.of_header(source, number)], [times], clock, insist=insist)
-            block = OpenBlock(source, number, memoryview(held.data.tobytes()))
-        if home and not block.spilled and (lacking := block.lacking(self._request.keys)):
-            parts = [Extent.of_frames(block, segment, segment.frames) for segment in lacking]
-            on_disk: Check | None = None if self._request.afresh else lambda number, data: None
-            fetched = source.fetch(parts, [times] * len(parts), clock, on_disk, insist=insist)
-            for segment, held in zip(lacking, fetched):
-                block.keep([segment], held.data.data, segment.start)
-                block.spilled |= not held.cached and not downloads.keep_in_memory(block, segment.size)
-        self._serve(place, block)
+def _result(future: Future[Any]) -> Any:
+    while not wait_for_any([future]):
+        pass
+    return future.result()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +17,7 @@ from streamfmt.format.index import Root
 from streamfmt.format.rows import Key, form_of
 from streamfmt.format.types import MISSING, ValueType
 from streamfmt.options import suggest
-from streamfmt.reading.cells import Values
-
-# These are, or may hold, an image or a codec's value.
-_FALLIBLE_KINDS = {"image", "pixels", "codec", "list", "tuple", "dict"}
+from streamfmt.reading.column import Column
 
 
 @dataclass(frozen=True)
@@ -29,8 +26,6 @@ class Schema:
 
     form: str  # "dict", "tuple" or "value"; "mixed" if there are several; "any" if the user's code decides
     columns: Mapping[Key, ValueType | None]
-    #: Whether decoding runs none of the user's code, and fails only on damage.
-    plain: bool = True
 
     @classmethod
     def of(cls, root: Root, columns: Iterable[Key] | None, url: str) -> Schema:
@@ -42,10 +37,7 @@ class Schema:
             keys = check_columns(columns, named if root.samples else None, url)
             form = "tuple" if form == "tuple" else "dict"
         stored = {key: root.columns[key] for key in keys if key in root.columns}
-        kinds = {kind.kind for column in stored.values() for kind in column.types}
-        return cls(
-            form, {key: c.stacked(root.samples) for key, c in stored.items()}, not kinds & _FALLIBLE_KINDS
-        )
+        return cls(form, {key: column.stacked(root.samples) for key, column in stored.items()})
 
     @property
     def keys(self) -> list[Key]:
@@ -71,19 +63,27 @@ def check_columns(columns: Any, known: Sequence[Key] | None, where: str) -> list
 
 
 class Samples:
-    """Decoded columns of some rows."""
+    """Gathered columns of some rows. With `plain`, decoding a value is as `values.decode` has it."""
 
-    def __init__(self, schema: Schema, columns: Mapping[Key, Values], *, open_images: bool = True) -> None:
-        self._form = schema.form
-        self._columns = columns
-        self._decode = values.decode if open_images else functools.partial(values.decode, open_images=False)
+    def __init__(self, schema: Schema, columns: Mapping[Key, Column], *, open_images: bool = True) -> None:
+        self._form, self._columns, self._open_images = schema.form, columns, open_images
 
-    def sample(self, row: int) -> Any:
+    def sizes(self) -> Any:
+        """Return the bytes of each row's values, or 0 if there is no column."""
+        return sum(column.lengths for column in self._columns.values())
+
+    def part(self, start: int, stop: int) -> Samples:
+        """Return some of the rows."""
+        part = copy.copy(self)
+        part._columns = {key: column.part(start, stop) for key, column in self._columns.items()}
+        return part
+
+    def sample(self, row: int, *, plain: bool = False) -> Any:
         """Return one row as the sample that was written."""
         sample = {
-            key: self._decode(kind, column.slices[row])
+            key: values.decode(kind, _as_data(column.data[row]), open_images=self._open_images, plain=plain)
             for key, column in self._columns.items()
-            if (kind := column.kinds[row]) != MISSING
+            if (kind := column.type_of(row)) != MISSING
         }
         form = form_of(list(sample)) if self._form == "mixed" else self._form
         if form == "dict":
@@ -97,9 +97,9 @@ class Samples:
         )
         return tuple(sample[key] for key in keys)
 
-    def objects(self, key: Key) -> list[Any]:
+    def objects(self, key: Key, *, plain: bool = False) -> list[Any]:
         """Return a column as a list, with None for a missing value."""
-        return self._columns[key].objects()
+        return self._columns[key].objects(plain=plain)
 
     def array(self, key: Key, kind: ValueType) -> NDArray[Any]:
         """Return [rows, *shape]: a column that the schema says is a tensor."""
@@ -108,3 +108,7 @@ class Samples:
             raise CorruptDataError(f"the column {key!r} is not what the index says")
         shape: Any = kind.shape
         return np.frombuffer(column.joined(), kind.dtype).reshape(len(column.lengths), *shape)
+
+
+def _as_data(buffer: Any) -> Any:
+    return buffer if type(buffer) is bytes else memoryview(buffer)

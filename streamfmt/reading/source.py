@@ -3,206 +3,123 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Generator
+from typing import Any, NamedTuple
 
 from streamfmt import catalog
-from streamfmt.cache.cache import Clock
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
-from streamfmt.format.blocks import Coding, Segment
-from streamfmt.format.contents import Contents, chunk_path
+from streamfmt.format.blocks import Coding
+from streamfmt.format.contents import Contents
 from streamfmt.format.frames import Data
-from streamfmt.format.rows import Key
-from streamfmt.reading.blocks import OpenBlock, Table
-from streamfmt.storage.files import OpenFile
+from streamfmt.order.permutation import Ints
+from streamfmt.reading.blocks import Block, BlockBytes, Projection
+from streamfmt.reading.forecast import Forecast, TableState
+from streamfmt.reading.plan import BlockRequest
 from streamfmt.storage.store import Store
 
-T = TypeVar("T")
-
-#: Work that has begun. Calling it waits for the result.
-Pending = Callable[[], T]
-
-_RECENT_BLOCKS = 1024
+# Random access keeps the blocks that it opened last, up to this many bytes and blocks.
 _RECENT_BYTES = 256 << 20
+_RECENT_BLOCKS = 1024
 
 
-class Holds:
-    """Keeps the blocks of a plan open until their time is up."""
+class Opened(NamedTuple):
+    """A request, its block, and the bytes that it needs. They are valid until the next one is asked for."""
 
-    def __init__(self) -> None:
-        self._until: dict[Source, dict[OpenBlock, float]] = {}
-
-    def keep(self, block: OpenBlock, until: float, now: float | None) -> None:
-        """Hold a block up to that time at least. One whose time is up `now` is let go."""
-        own = self._until.setdefault(block.source, {})
-        own[block] = until = max(until, own.get(block, until))
-        if now is not None and until <= now:
-            self._drop(own, block)
-
-    def expire(self, now: float, source: Source | None = None) -> None:
-        """Let go of the blocks whose time is up, or only of one source's."""
-        for own in self._until.copy().values() if source is None else [self._until.get(source, {})]:
-            for block in [block for block, until in own.copy().items() if until <= now]:
-                self._drop(own, block)
-
-    def clear(self) -> None:
-        """Hold nothing."""
-        self._until.clear()
-
-    @staticmethod
-    def _drop(own: dict[OpenBlock, float], block: OpenBlock) -> None:
-        own.pop(block, None)
-        if block.fleeting:
-            block.release()
+    request: BlockRequest
+    block: Block
+    data: BlockBytes
 
 
-@dataclass(frozen=True)
-class Outlook:
-    """What a reader that follows a plan knows of its rows' future. It changes no result."""
+class BlockSource(ABC):
+    """Opens the blocks of one version, for some of its columns."""
 
-    #: [rows]: whether this machine reads enough of the row's block to download it whole.
-    home: NDArray[np.bool_]
-    #: [rows, 2]: when, on `clock`, the row's block is done with, and when it is needed again.
-    times: NDArray[np.float64] | None = None
-    clock: Clock | None = None
-    #: When the last of the rows is read, if the cache has no room for old and new blocks at once. Rows are
-    #: then copied out, so that a block that is done with by then can give way.
-    end: float | None = None
-    #: Whether the open blocks should fit, so that a cache that is full will soon have room.
-    hopeful: bool = False
-    holds: Holds = field(default_factory=Holds)
-    cancelled: threading.Event | None = None
-    #: Set once someone waits for the rows.
-    due: threading.Event | None = None
-
-    def __getitem__(self, rows: Any) -> Outlook:
-        return replace(self, home=self.home[rows], times=None if self.times is None else self.times[rows])
-
-
-class Request(NamedTuple):
-    """Some blocks to open, in rising order. The outlook has a row for each; it is None in random access."""
-
-    blocks: list[int]
-    keys: Sequence[Key]
-    outlook: Outlook | None
-    #: Damage was seen: use no block that is open, and check what the cache holds.
-    afresh: bool = False
-
-
-class _Open:
-    """What one process has open."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.loading = threading.Lock()
-        self.blocks: weakref.WeakValueDictionary[int, OpenBlock] = weakref.WeakValueDictionary()
-        self.files: weakref.WeakValueDictionary[int, OpenFile] = weakref.WeakValueDictionary()  # by chunk
-        self.recent: OrderedDict[OpenBlock, None] = OrderedDict()
-        self.recent_bytes = 0
-        self.counts: Counter[str] = Counter()
-
-
-class Source(ABC):
-    """Opens the blocks of one version. Threads can share it, and it survives fork and pickling."""
-
-    def __init__(self, store: Store, contents: Contents) -> None:
-        self.__setstate__({"store": store, "contents": contents})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_open", "_decoders")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._open = _Open()
+    def __init__(self, store: Store, contents: Contents, projection: Projection) -> None:
+        self.store, self.contents, self.projection = store, contents, projection
         self._decoders: dict[Coding, frames.Decoder | None] = {None: None, "": frames.PLAIN}
+        self._forget()
         _SOURCES.add(self)
 
-    store: Store
-    contents: Contents
-    #: Whether values are read from their file, which frees the GIL, and not from a map.
-    by_position = False
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.store, self.contents, self.projection)
 
     @abstractmethod
-    def visit(self, request: Request, work: Callable[[int, OpenBlock], T]) -> Pending[list[T]]:
-        """Begin to call `work(place, block)` for each block, on any thread, and give the results in order."""
+    def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
+        """Yield each request with what it needs, in any order."""
 
-    def fetch_frames(self, block: OpenBlock, segment: Segment, table: Table) -> Sequence[Data]:
-        """Return checked frames of a segment that the block does not have at hand."""
-        raise NotImplementedError("only a remote block can lack a segment")
+    @abstractmethod
+    def headers(self, numbers: list[int]) -> list[Block]:
+        """Return some blocks, of which only the headers are read."""
+
+    def discard(self, opened: Opened, forecast: Forecast | None) -> bool:
+        """Forget a block that was found damaged, and tell whether opening it again may help."""
+        self._state(forecast).blocks.pop(opened.block.number, None)
+        return False
+
+    def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:  # noqa: B027
+        """Begin to download blocks that are needed at the times `forecast.again`."""
 
     def read_dictionary(self, name: str) -> bytes:
         """Return a dictionary that the index lists."""
         return catalog.read_dictionary(self.store, name)
 
-    def counts(self) -> dict[str, float]:
-        """Return what this process has downloaded, and what the cache has spared it."""
-        return {}
-
-    def decoder(self, block: int, coding: Coding) -> frames.Decoder | None:
-        """Return what decodes a segment of that block, or None if it is raw."""
+    def decoder(self, coding: Coding) -> frames.Decoder | None:
+        """Return what decodes frames of that coding, or None if they are raw."""
         if coding is not None and coding not in self._decoders:
-            if coding not in self.contents.dictionaries:
-                raise self.damaged(block, "it names a dictionary that the index does not")
-            with self._open.loading:
-                if coding not in self._decoders:
-                    self._decoders[coding] = frames.Decoder(self.read_dictionary(coding))
+            self._decoders.setdefault(coding, frames.Decoder(self.read_dictionary(coding)))
         return self._decoders[coding]
 
-    def check_header(self, block: int, data: Any) -> None:
-        """Refuse a block, or the header of one, whose header is damaged."""
-        _, _, size, _, checksum = self.contents.blocks.item(block)
-        if frames.checksum(data[:size]) != checksum:
-            raise self.damaged(block, "checksum mismatch")
-
-    def check_block(self, block: int, data: Any) -> None:
-        """Refuse a whole block if any byte of it is damaged."""
-        if frames.checksums([data])[0] != self.contents.blocks["checksum"][block]:
-            raise self.damaged(block, "checksum mismatch")
-
-    def damaged(self, block: int, fault: object) -> CorruptDataError:
+    def damaged(self, number: int, fault: object) -> CorruptDataError:
         """Return the error that names a block and its file."""
-        chunk, _ = self.contents.place_of(block)
-        name = chunk_path(self.contents.chunk_name(chunk))
-        return catalog.damaged(
-            self.store, name, f"block {block - self.contents.chunk_starts[chunk]}: {fault}"
-        )
+        return catalog.damaged_block(self.store, self.contents, number, fault)
 
-    def _already_open(self, request: Request) -> list[OpenBlock | None]:
-        with self._open.lock:
-            return [None if request.afresh else self._open.blocks.get(block) for block in request.blocks]
+    def _parse(self, number: int, header: Data) -> Block:
+        try:
+            block = Block(self.contents, number, header, self.projection)
+        except CorruptDataError as error:
+            raise self.damaged(number, error) from error
+        codings = {segment.coding for segment in block.segments.values()}
+        for coding in codings.union(*(run.codings for run in block.narrow.values())):
+            if coding and coding not in self.contents.dictionaries:
+                raise self.damaged(number, "it names a dictionary that the index does not")
+            self.decoder(coding)
+        return block
 
-    def _remember(self, block: OpenBlock, request: Request, room: int = _RECENT_BYTES) -> None:
-        """Let later reads find the block. After random access, keep the latest blocks open for them."""
-        state = self._open
-        with state.lock:
+    def _state(self, forecast: Forecast | None) -> TableState:
+        if forecast is None or forecast.open_blocks is None:
+            return self._recent
+        return forecast.open_blocks[self]
+
+    def _keep(self, block: Block, request: BlockRequest, forecast: Forecast | None, room: float) -> None:
+        """Keep a block open while it is wanted. Random access keeps up to `room` bytes of blocks."""
+        state = self._state(forecast)
+        if forecast is None:
+            # Its clock counts the bytes that it has opened.
+            room = min(room, _RECENT_BYTES)
+            if block.number not in state.blocks:
+                self._opened += max(block.size, room / _RECENT_BLOCKS)
+                state.expire(self._opened)
+            block.until = self._opened + room
+        elif request.whole or block.data is None:
+            block.until = max(block.until, request.until if block.rows > 1 else 0)
+        if forecast is None or block.until > forecast.end:
             state.blocks[block.number] = block
-            if request.outlook is None:
-                state.recent_bytes += 0 if block in state.recent else block.size
-                state.recent[block] = None
-                state.recent.move_to_end(block)
-                room = min(room, _RECENT_BYTES)
-                while len(state.recent) > 1 and (
-                    state.recent_bytes > room or len(state.recent) > _RECENT_BLOCKS
-                ):
-                    state.recent_bytes -= state.recent.popitem(last=False)[0].size
+        else:
+            state.blocks.pop(block.number, None)
+
+    def _forget(self) -> None:
+        """Start with no open block. A forked child so drops its parent's pins on the cache."""
+        self._recent, self._opened = TableState(), 0.0
 
 
-_SOURCES: weakref.WeakSet[Source] = weakref.WeakSet()
+_SOURCES: weakref.WeakSet[BlockSource] = weakref.WeakSet()
 
 
-def _close_inherited() -> None:
-    """Drop the parent's locks, and its pins on the cache."""
+def _forget_inherited() -> None:
     for source in list(_SOURCES):
-        source._open = _Open()
+        source._forget()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(after_in_child=_forget_inherited)

@@ -80,6 +80,7 @@ class Executor:
             future, function, context, weight = self._admitted.popleft()
         if future.set_running_or_notify_cancel():
             try:
+                context.run(_raise_if_cancelled)
                 future.set_result(context.run(function))
             except BaseException as error:  # noqa: BLE001 - whoever waits for the future gets it
                 future.set_exception(error)
@@ -93,8 +94,7 @@ class Executor:
 
 def wait_for_any(futures: Iterable[Future[T]]) -> set[Future[T]]:
     """Return the futures that are done, which after a short wait may be none. It heeds cancellation."""
-    if retry.is_cancelled():
-        raise StorageError("The read was cancelled.")
+    _raise_if_cancelled()
     return concurrent.futures.wait(futures, retry.TICK, concurrent.futures.FIRST_COMPLETED).done
 
 
@@ -111,11 +111,24 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], item_bytes: int = 1)
             with retry.cancel_on(stopped):
                 queue.append(executor.submit(functools.partial(work, item)))
             if len(queue) > 2 * threads:
-                yield queue[0].result()
-                queue.popleft()
+                yield _first_result(queue)
         while queue:
-            yield queue[0].result()
-            queue.popleft()
+            yield _first_result(queue)
     finally:
         stopped.set()
         concurrent.futures.wait([future for future in queue if not future.cancel()])
+
+
+def _first_result(queue: deque[Future[T]]) -> T:
+    """Take the first future's result, unless another fails before that is there."""
+    running = set(queue)
+    while not queue[0].done():
+        done, running = concurrent.futures.wait(running, return_when=concurrent.futures.FIRST_COMPLETED)
+        for future in done:
+            future.result()
+    return queue.popleft().result()
+
+
+def _raise_if_cancelled() -> None:
+    if retry.is_cancelled():
+        raise StorageError("The request was cancelled.")

@@ -7,7 +7,7 @@ import errno
 import os
 import resource
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from streamfmt.errors import StorageError
 
@@ -24,9 +24,9 @@ class OpenFile:
     """A file whose slices are read without the GIL. It is closed when it is collected."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.size = os.fstat(self._descriptor).st_size
+        self._path, self.descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.size = os.fstat(self.descriptor).st_size
         _open.add(self)
 
     @staticmethod
@@ -37,24 +37,18 @@ class OpenFile:
 
     def __getitem__(self, part: slice) -> bytes:
         """Return those bytes, or as many of them as the file has."""
-        return next(read_parts([self], [part.start], [part.stop - part.start]))
+        try:
+            return os.pread(self.descriptor, part.stop - part.start, part.start)
+        except OSError as error:
+            raise StorageError(f"Could not read {self._path}: {error.strerror}.") from error
 
     def will_need(self, start: int, size: int) -> None:
         """Have the kernel read these bytes ahead, unless they seem to be in memory: asking is slow."""
         with contextlib.suppress(OSError, AttributeError):  # only Linux has this flag
-            os.preadv(self._descriptor, [bytearray(1)], start + size // 2, os.RWF_NOWAIT)
+            os.preadv(self.descriptor, [bytearray(1)], start + size // 2, os.RWF_NOWAIT)
             return
         with contextlib.suppress(OSError, AttributeError):
-            os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_WILLNEED)
-
-
-def read_parts(files: Sequence[OpenFile], starts: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes]:
-    """Yield one part of each file, all of which lie in one folder."""
-    try:
-        yield from map(os.pread, [file._descriptor for file in files], sizes, starts)
-    except OSError as error:
-        where = files[0]._path if len(set(files)) == 1 else f"a file in {os.path.dirname(files[0]._path)}"
-        raise StorageError(f"Could not read {where}: {error.strerror}.") from error
+            os.posix_fadvise(self.descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
 
 def write_parts(descriptor: int, parts: Sequence[bytes | memoryview], start: int) -> None:

@@ -12,7 +12,7 @@ import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from streamfmt.storage import ranges
@@ -36,7 +36,7 @@ class HttpPool:
             cleanup.callback(connection.close)
             target = f"{path}?{query}" if query else path
             connection.request("GET", target, headers={**headers, **ranges.range_header(start, end)})
-            connection.sock.attempt = attempt  # type: ignore[attr-defined]
+            cast(_WatchedSocket, connection.sock).attempt = attempt
             try:
                 reply = connection.getresponse()
             except http.client.HTTPException as error:
@@ -72,7 +72,7 @@ class HttpPool:
         else:
             connection = http.client.HTTPConnection(server, timeout=timeout)
         connection.connect()
-        connection.sock = _WatchedSocket(connection.sock)  # type: ignore[assignment]
+        connection.sock = _WatchedSocket(connection.sock)
         return connection
 
 

@@ -66,6 +66,11 @@ class Store:
         return {**vars(self), "_sessions": {}}
 
     @property
+    def service(self) -> tuple[str, str]:
+        """Is equal for the stores of one bucket or host that are reached in one way. It may hold a secret."""
+        return "/".join(self.url.split("/")[:3]), repr(self.storage_options)
+
+    @property
     def retries(self) -> int:
         """How many requests this process has tried again."""
         return self._session.backend.policy.retries

@@ -16,10 +16,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from streamfmt.cache import Cache, Use
 from streamfmt.cache import cache as cache_module
-from streamfmt.cache import folder as folder_module
-from streamfmt.cache.cache import Cache, Clock
+from streamfmt.cache import space as space_module
 from tests.support.caches import content, disk_used, entry, fetch, kept, watch_disk
+from tests.support.loading import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -50,7 +51,7 @@ def finish(*processes):
 
 def start_stuck_download(start, cache, wanted):
     downloading = forking.Event()
-    process = start(fetch, cache, wanted, None, None, lambda _: (downloading.set(), signal.pause()))
+    process = start(fetch, cache, wanted, None, lambda _: (downloading.set(), signal.pause()))
     downloading.wait()
     return process
 
@@ -58,8 +59,10 @@ def start_stuck_download(start, cache, wanted):
 def read_at_random(cache, job, calls):
     rng = random.Random(job)
     for now in range(calls):
-        wanted = [entry(n, until=now + 2, again=now + n) for n in rng.sample(range(150), rng.randint(1, 6))]
-        fetch(cache, wanted, Clock(job, now))
+        pins = [
+            fetch(cache, entry(n), Use(job, now, now + n)) for n in rng.sample(range(150), rng.randint(1, 6))
+        ]
+        del pins
 
 
 def test_each_entry_is_downloaded_once_for_all_processes_and_threads(tmp_path, start):
@@ -68,14 +71,12 @@ def test_each_entry_is_downloaded_once_for_all_processes_and_threads(tmp_path, s
 
     def record(wanted):
         with open(log, "a") as file:
-            file.write("".join(f"{one.key}\n" for one in wanted))
+            file.write(f"{wanted.key}\n")
         time.sleep(0.005)
 
     def read(seed):
-        order = random.Random(seed).sample(range(200), 200)
-        for at in range(0, 200, 10):
-            held = fetch(cache, [entry(n) for n in order[at : at + 10]], before_download=record)
-            assert all(one.cached for one in held)
+        for n in random.Random(seed).sample(range(200), 200):
+            assert fetch(cache, entry(n), before_download=record)
 
     def work(worker):
         ready.wait()
@@ -87,44 +88,56 @@ def test_each_entry_is_downloaded_once_for_all_processes_and_threads(tmp_path, s
 
 
 def test_a_waiter_takes_over_from_a_killed_downloader(tmp_path, start):
-    cache, wanted, calls = Cache(tmp_path, 100_000), [entry(n) for n in range(4)], []
-    victim = start_stuck_download(start, cache, wanted)
-    # Entry 9 is downloaded first, by when the others have been found claimed.
-    held = fetch(cache, [*wanted, entry(9)], before_download=lambda some: (calls.append(some), victim.kill()))
-    assert calls == [[entry(9)], wanted]
-    assert all(one.cached for one in held)
+    cache, alive = Cache(tmp_path, 100_000), []
+    victim = start_stuck_download(start, cache, entry(1))
+    killed = threading.Event()
+    threading.Timer(0.2, lambda: (killed.set(), victim.kill())).start()
+    assert fetch(cache, entry(1), before_download=lambda _: alive.append(not killed.is_set()))
+    assert alive == [False]
 
 
-def test_a_killed_downloaders_space_comes_back(tmp_path, start):
+def test_a_waiter_sleeps_in_the_lock_and_does_not_poll_it(tmp_path, start, monkeypatch):
+    cache, calls, flock = Cache(tmp_path, 100_000), [], fcntl.flock
+    victim = start_stuck_download(start, cache, entry(1))
+    monkeypatch.setattr(fcntl, "flock", lambda *given: calls.append(given) or flock(*given))
+    threading.Timer(1, victim.kill).start()
+    assert fetch(cache, entry(1))
+    assert len(calls) < 10
+
+
+def test_a_killed_downloaders_space_comes_back(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(cache_module, "ROOM_PATIENCE", 0)
     cache = Cache(tmp_path, "1MB")
-    victim = start_stuck_download(start, cache, [entry(1, 450_000), entry(2, 450_000)])
+    victim = start_stuck_download(start, cache, entry(1, 900_000))
     assert cache.clear().files == 0
-    assert not fetch(cache, [entry(3, 800_000)])[0].cached
+    assert not fetch(cache, entry(3, 800_000))
     victim.kill()
     victim.join()
-    assert fetch(cache, [entry(3, 800_000)])[0].cached
+    assert fetch(cache, entry(3, 800_000))
     assert kept(cache) == {3}
 
 
 def test_a_stalled_downloader_is_waited_for_only_once(tmp_path, start, monkeypatch):
-    cache = Cache(tmp_path, "1MB")
-    start_stuck_download(start, cache, [entry(1), entry(2)])
-    monkeypatch.setattr(cache_module, "DOWNLOAD_PATIENCE", 0.05)
-    assert not fetch(cache, [entry(1)])[0].cached
-    monkeypatch.setattr(cache_module, "DOWNLOAD_PATIENCE", 10**6)
-    assert not fetch(cache, [entry(2)])[0].cached
+    cache, waits = Cache(tmp_path, "1MB"), []
+    start_stuck_download(start, cache, entry(1))
+    monkeypatch.setattr(cache_module, "PATIENCE", 0.3)
+    assert not fetch(cache, entry(1))
+    time.sleep(0.3)
+    monkeypatch.setattr(threading.Thread, "start", waits.append)
+    assert not fetch(cache, entry(1))
+    assert waits == []
 
 
 def test_a_process_stopped_with_the_folders_lock_is_waited_for_only_once(tmp_path, monkeypatch):
     cache = Cache(tmp_path, "1MB")
-    fetch(cache, [entry(1)])
+    fetch(cache, entry(1))
     with open(Path(cache.folder, "lock")) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for patience in (0.05, 10**6):
-            monkeypatch.setattr(folder_module, "LOCK_PATIENCE", patience)
-            assert [held.cached for held in fetch(cache, [entry(1), entry(2)])] == [True, False]
+            monkeypatch.setattr(space_module, "PATIENCE", patience)
+            assert [bool(fetch(cache, entry(n))) for n in (1, 2)] == [True, False]
     assert "stopped process" in cache.trouble
-    assert fetch(cache, [entry(2)])[0].cached
+    wait_until(lambda: fetch(cache, entry(2)))
 
 
 def test_a_child_does_not_keep_its_dead_parents_claim(tmp_path, start):
@@ -133,7 +146,7 @@ def test_a_child_does_not_keep_its_dead_parents_claim(tmp_path, start):
     def fork_while_downloading():
         downloading = threading.Event()
         stall = lambda _: (downloading.set(), time.sleep(600))  # noqa: E731
-        threading.Thread(target=fetch, args=(cache, [entry(1)], None, None, stall)).start()
+        threading.Thread(target=fetch, args=(cache, entry(1), None, stall)).start()
         downloading.wait()
         if os.fork() == 0:
             children.put(os.getpid())
@@ -143,19 +156,19 @@ def test_a_child_does_not_keep_its_dead_parents_claim(tmp_path, start):
     child = children.get()
     try:
         parent.kill()
-        assert fetch(cache, [entry(1)])[0].cached
+        assert fetch(cache, entry(1))
     finally:
         os.kill(child, signal.SIGKILL)
 
 
 def test_an_inherited_map_is_valid_and_pinned_until_the_child_drops_it(tmp_path, start):
     cache = Cache(tmp_path, "1MB")
-    held = fetch(cache, [entry(1)])
+    held = [fetch(cache, entry(1))]
     ours, theirs = forking.Pipe()
 
     def child():
         theirs.recv()
-        theirs.send(held.pop().data.tobytes())
+        theirs.send(held.pop()[:])
         signal.pause()
 
     start(child)
@@ -190,7 +203,7 @@ def test_jobs_killed_at_random_never_pass_the_limit_and_leak_nothing(tmp_path, s
                 assert victim.exitcode == -signal.SIGKILL
         finish(survivor)
     assert cache.limit / 2 < max(sizes) <= cache.limit
-    assert all(held.cached for held in fetch(cache, [entry(n) for n in range(1000, 1028)]))
+    assert all([fetch(cache, entry(n)) for n in range(1000, 1028)])  # noqa: C419 - all are pinned at once
 
 
 def test_readers_outlive_the_cache_being_deleted_again_and_again(tmp_path, start):
@@ -200,7 +213,7 @@ def test_readers_outlive_the_cache_being_deleted_again_and_again(tmp_path, start
         shutil.rmtree(cache.folder, ignore_errors=True)
         time.sleep(0.02)
     finish(*readers)
-    assert all(fetch(cache, [entry(n)])[0].cached for n in range(200))
+    assert all(fetch(cache, entry(n)) for n in range(200))
     assert disk_used(cache.folder) <= cache.limit
 
 
@@ -213,9 +226,9 @@ def test_large_entries_reshuffled_for_ten_epochs_stay_within_the_limit(tmp_path,
             order = random.Random(epoch).sample(range(20), 20)
             for at in range(worker, 20, 4):
                 now = 20 * epoch + at
-                wanted = entry(order[at], size, until=now + 1, again=now + 20)
-                [held] = cache.fetch([wanted], lambda _, n=order[at]: [bytes([n]) * size], Clock(1, now))
-                assert (held.data == order[at]).all()
+                data = bytes([order[at]]) * size
+                held = cache.fetch(entry(order[at], size), lambda data=data: data, Use(1, now, now + 20))
+                assert held[:] == data
                 del held
 
     with watch_disk(cache.folder) as sizes:
@@ -229,15 +242,9 @@ def test_many_threads_fetch_thousands_of_entries_with_few_descriptors(tmp_path, 
     def work():
         most = psutil.Process().num_fds() + 2 * 32 + 16
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        together = threading.Barrier(32)
-
-        def read(first):
-            wanted = [entry(n, 100) for n in range(first, first + 160)]
-            return fetch(cache, wanted, before_download=lambda _: together.wait())
-
         with ThreadPoolExecutor(32) as pool:
-            calls = list(pool.map(read, range(0, 32 * 160, 160)))
-        assert all(held.cached for call in calls for held in call)
+            pins = list(pool.map(lambda n: fetch(cache, entry(n, 100)), range(32 * 60)))
+        assert all(pins)
 
     finish(start(work))
-    assert len(kept(cache)) == 32 * 160
+    assert len(kept(cache)) == 32 * 60

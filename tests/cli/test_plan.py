@@ -14,7 +14,7 @@ import streamfmt as sf
 from streamfmt.datasets import planning
 from streamfmt.format import contents
 from streamfmt.format.index import NEWEST_PATH, pack_index, parse_root
-from streamfmt.reading.reader import Reader
+from streamfmt.reading import StoredTable
 from tests.datasets.stock import documents
 from tests.support.folders import run, store_of, write
 
@@ -32,7 +32,7 @@ def plan(*arguments):
 def repeated(folder, samples, blocks):
     """Write the index of a dataset that has one block of these samples many times, and no chunk."""
     store = store_of(write(folder, samples))
-    part = Reader(store).contents
+    part = StoredTable(store).contents
     for _ in range(round(np.log10(blocks))):
         part = contents.join([part] * 10)
     shutil.rmtree(folder / "chunks")

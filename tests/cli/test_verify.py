@@ -9,7 +9,7 @@ import pytest
 from streamfmt import catalog
 from streamfmt.errors import StorageError
 from streamfmt.format import frames
-from streamfmt.reading.verify import verify
+from streamfmt.reading import verify
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import commit
 from tests.support.folders import files, flip, numbered, prose, read, reseal, run, store_of, write

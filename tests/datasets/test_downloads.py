@@ -16,7 +16,7 @@ def opened(place, proxy, cache_dir=None, **options):
 
 def size_of(place, proxy):
     """Return the dataset's stored bytes, and count from here."""
-    size = opened(place, proxy)._view.rows.reader.contents.stored_bytes
+    size = opened(place, proxy)._view.table.contents.stored_bytes
     proxy.reset()
     return size
 

@@ -154,7 +154,7 @@ def test_filter_decodes_only_the_columns_that_it_names(tmp_path):
 
 
 def test_filter_may_name_a_column_that_is_not_read(docs):
-    tokens = sf.StreamingDataset(docs._view.rows.reader.store.url, columns=["tokens"])
+    tokens = sf.StreamingDataset(docs._view.table.url, columns=["tokens"])
     assert plain(list(tokens.filter(lambda s: s["id"] == 2, ["id"]))) == [{"tokens": [2] * 4}]
 
 
@@ -209,7 +209,7 @@ def test_views_keep_the_form_of_their_batches(docs):
 
 def test_every_view_reaches_the_spawned_worker_of_a_stock_loader(docs):
     views = [make(docs) for make in VIEWS.values()]
-    views += [stock.Doubled(docs._view.rows.reader.store.url).select([5, 3])]
+    views += [stock.Doubled(docs._view.table.url).select([5, 3])]
     views += [sf.CombinedStreamingDataset(views[:2], source_key="source")]
     joined = torch.utils.data.ConcatDataset(views)
     options = {"collate_fn": plain, "num_workers": 1, "multiprocessing_context": "spawn"}

@@ -9,9 +9,8 @@ import pytest
 
 import streamfmt as sf
 from streamfmt.errors import NotFoundError, OptionError, SampleError
-from streamfmt.reading.reader import Reader
-from streamfmt.storage.store import Store
 from tests.format.sameness import assert_same
+from tests.support import folders
 
 ORIENTATION = 0x0112
 MODES = "1 L P LA La PA I;16 I;16L I;16B RGB YCbCr LAB HSV RGBA RGBa RGBX CMYK I F"
@@ -83,7 +82,7 @@ def test_exif_orientation_stays_a_tag_and_is_not_applied(store):
 def test_a_file_keeps_its_bytes(store, tmp_path):
     (path := tmp_path / "a.jpg").write_bytes(data := file_of(noise("RGB"), "JPEG"))
     folder = store([sf.Image(path), sf.Image(str(path)), sf.Image(bytearray(data))])
-    assert [image.data for image in Reader(Store(folder)).scan()] == [data] * 3
+    assert [image.data for image in folders.read(folder)] == [data] * 3
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])

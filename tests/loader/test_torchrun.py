@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import streamfmt as sf
-from streamfmt.cache.cache import Cache
+from streamfmt.cache import Cache
 from tests.support.caches import disk_used
 from tests.support.loading import flat, lists, on_ranks, padded, real, store
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import streamfmt as sf
-from streamfmt.reading import downloads
+from streamfmt.cache import cache
+from streamfmt.reading import remote as remote_source
 
 
 def sample(number):
@@ -33,10 +34,10 @@ def places(tmp_path_factory):
     return pairs
 
 
-def read(urls, seed, **cache):
+def read(urls, seed, **options):
     chance = random.Random(seed)
     columns = chance.choice([None, None, ["id"], ["tokens", "name"], ["blob", "rare"]])
-    one, other = (sf.StreamingDataset(url, columns, **cache) for url in chance.sample(urls, 2))
+    one, other = (sf.StreamingDataset(url, columns, **options) for url in chance.sample(urls, 2))
     views = [one, one[::-3], one.select(chance.choices(range(400), k=150)), one.split([0.7, 0.3])[1]]
     views += [
         sf.CombinedStreamingDataset(sources, [1, 3], 300) for sources in ([one, other], [one[:99], one])
@@ -56,8 +57,8 @@ def read(urls, seed, **cache):
 @pytest.mark.parametrize("seed", range(24))
 def test_a_store_gives_what_a_disk_gives_through_any_cache(places, monkeypatch, seed):
     chance = random.Random(-1 - seed)
-    monkeypatch.setattr(downloads, "MEMORY_BYTES", chance.choice([0, 50_000, 1 << 30]))
-    monkeypatch.setattr(downloads, "_GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(remote_source, "MEMORY_BYTES", chance.choice([0, 50_000, 1 << 30]))
+    monkeypatch.setattr(cache, "ROOM_PATIENCE", 0.01)
     local, remote = zip(*places)
     limit = chance.choice([0, 30_000, 100_000, 160_000, 300_000, 1 << 30])
     np.testing.assert_equal(read(remote, seed, max_cache_size=limit), read(local, seed))

@@ -5,7 +5,7 @@ import pytest
 
 import streamfmt as sf
 from benchmarks import transfer
-from streamfmt.reading import downloads
+from streamfmt.reading import remote
 from tests.support.remote import Remote, caught_warnings
 
 
@@ -48,7 +48,7 @@ def test_datasets_that_fit_the_cache_only_one_at_a_time_use_byte_ranges(sources,
 def test_random_access_uses_byte_ranges_once_the_cache_proves_unwritable(
     sources, proxy, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(downloads, "MEMORY_BYTES", 500_000)
+    monkeypatch.setattr(remote, "MEMORY_BYTES", 500_000)
     (tmp_path / "file").touch()
     dataset = sources[0].open(proxy, cache_dir=tmp_path / "file")
     with caught_warnings() as warned:

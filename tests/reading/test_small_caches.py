@@ -14,8 +14,9 @@ import pytest
 import torch
 
 import streamfmt as sf
-from streamfmt.datasets import pace
-from streamfmt.reading import downloads
+from streamfmt.cache import cache
+from streamfmt.datasets import prefetch
+from streamfmt.reading import remote as remote_source
 from tests.support.caches import watch_disk
 from tests.support.remote import Remote, caught_warnings
 from tests.support.servers import Place
@@ -36,16 +37,15 @@ def folder_in(cache_dir):
 
 def limit_memory(monkeypatch, size, span_bytes):
     """Scale a process's budgets down to these datasets."""
-    monkeypatch.setattr(downloads, "MEMORY_BYTES", size)
-    monkeypatch.setattr(downloads, "_IN_FLIGHT_BYTES", size)
-    monkeypatch.setattr(pace, "_REMOTE_SPAN_BYTES", span_bytes)
+    monkeypatch.setattr(remote_source, "MEMORY_BYTES", size)
+    monkeypatch.setattr(prefetch, "BUDGET_BYTES", 4 * span_bytes)
 
 
 @pytest.mark.parametrize(("workers", "batch_size"), [(0, 4), (0, 24), (3, 4)])
 def test_read_ahead_does_not_overflow_a_cache_that_holds_the_open_blocks(
     remote, proxy, fresh_cache, monkeypatch, workers, batch_size
 ):
-    monkeypatch.setattr(downloads, "_GRACE_SECONDS", 60)  # a loaded machine may hold a worker up
+    monkeypatch.setattr(cache, "ROOM_PATIENCE", 60)  # a loaded machine may hold a worker up
     limit = int(1.3 * LANES * remote.block_bytes)
     dataset = remote.open(proxy, max_cache_size=limit)
     loader = sf.StreamingDataLoader(
@@ -159,7 +159,6 @@ def test_narrow_columns_are_downloaded_once_even_if_they_fit_nowhere(s3, proxy, 
 )
 def test_a_packed_dataset_has_no_cliff(s3, proxy, monkeypatch, cache_blocks, memory, most):
     limit_memory(monkeypatch, memory, 2_000_000)
-    monkeypatch.setattr(downloads, "_IN_FLIGHT_BYTES", 1 << 30)
     tokens = np.random.default_rng(0).permutation(1_000_000).astype(np.uint32)
     with sf.Writer(s3.url, storage_options=s3.options, block_bytes=100_000, compression=None) as writer:
         for document in np.array_split(tokens, 2999):

@@ -2,36 +2,35 @@
 
 import contextlib
 import glob
-import math
+import mmap
 import os
 import random
 import threading
 
-from streamfmt.cache.cache import Wanted
+from streamfmt.cache import Entry
 
 SIZE = 10_000
 
 
-def entry(number, size=SIZE, until=0, again=math.inf):
-    return Wanted(f"{number:032x}", size, until, again)
+def entry(number, size=SIZE):
+    return Entry(f"{number:032x}", size)
 
 
 def content(wanted):
     return random.Random(wanted.key).randbytes(wanted.size)
 
 
-def fetch(cache, wanted, clock=None, check=None, before_download=None):
-    """Fetch entries from a made-up store, and check what comes back."""
+def fetch(cache, wanted, use=None, before_download=None, **options):
+    """Fetch an entry from a made-up store, and check what comes back. Return its pin, if it was kept."""
 
-    def download(numbers):
+    def download():
         if before_download:
-            before_download([wanted[number] for number in numbers])
-        return [content(wanted[number]) for number in numbers]
+            before_download(wanted)
+        return content(wanted)
 
-    held = cache.fetch(wanted, download, clock, check)
-    assert [one.data.tobytes() for one in held] == [content(one) for one in wanted]
-    assert not any(one.data.flags.writeable for one in held)
-    return held
+    found = cache.fetch(wanted, download, use, **options)
+    assert found is None or found[:] == content(wanted)
+    return found if isinstance(found, mmap.mmap) else None
 
 
 def kept(cache):

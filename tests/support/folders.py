@@ -3,14 +3,18 @@
 import os
 import random
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from click.testing import CliRunner
 
 import streamfmt as sf
 from cli.main import main
+from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.scanning import scan
+from streamfmt.datasets.view import View
 from streamfmt.format.index import seal
-from streamfmt.reading.reader import Reader
+from streamfmt.reading import StoredTable
 from streamfmt.storage.store import Store
 from tests.support.servers import Place
 
@@ -54,7 +58,9 @@ def write(place, samples, mode="create", **options):
 
 
 def read(place, version=None):
-    return list(Reader(store_of(place), version).scan())
+    """Return the samples, with image files left encoded."""
+    view = replace(View.of(StoredTable(store_of(place), version)), open_images=False)
+    return list(scan(Blend([view])))
 
 
 def files(place, folder=None):

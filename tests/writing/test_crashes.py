@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from streamfmt import catalog
-from streamfmt.reading.verify import verify
+from streamfmt.reading import verify
 from streamfmt.writing.prune import prune
 from tests.support.folders import files, numbered, read, store_of, write
 from tests.support.killed_writers import samples_of

@@ -8,7 +8,7 @@ import pytest
 import streamfmt as sf
 from streamfmt import catalog
 from streamfmt.errors import CorruptDataError, ExistsError, FormatVersionError, NotFoundError, OptionError
-from streamfmt.reading.verify import verify
+from streamfmt.reading import verify
 from tests.support.folders import beside, files, flip, numbered, prose, read, reseal, store_of, write
 from tests.support.proxy import first
 

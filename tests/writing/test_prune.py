@@ -8,7 +8,7 @@ import pytest
 import streamfmt as sf
 from streamfmt import catalog
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
-from streamfmt.reading.verify import verify
+from streamfmt.reading import verify
 from streamfmt.storage.store import Store
 from streamfmt.writing.parallel import runs
 from streamfmt.writing.prune import prune

@@ -17,14 +17,14 @@ from streamfmt.errors import (
     StorageError,
     UnsupportedValueError,
 )
-from streamfmt.reading.reader import Reader
+from streamfmt.reading import StoredTable
 from tests.support.folders import files, numbered, prose, read, store_of, write, writer_at
 from tests.support.proxy import at_random
 from tests.support.servers import Place
 
 
 def samples_by_chunk(place):
-    contents = Reader(store_of(place)).contents
+    contents = StoredTable(store_of(place)).contents
     return np.add.reduceat(contents.blocks["rows"], contents.chunk_starts[:-1]).tolist()
 
 
@@ -46,7 +46,7 @@ def test_a_dataset_may_be_empty(place):
 def test_compression_changes_the_size_and_nothing_else(tmp_path):
     samples = prose(2000)
     readers = [
-        Reader(store_of(write(tmp_path / str(number), samples, compression=compression)))
+        StoredTable(store_of(write(tmp_path / str(number), samples, compression=compression)))
         for number, compression in enumerate([None, "zstd", "zstd:9"])
     ]
     assert all(list(reader.scan()) == samples for reader in readers)
@@ -117,7 +117,7 @@ def test_a_refused_sample_leaves_the_writer_usable(tmp_path):
             writer.write({"id": 1, "extra": 5, "tags": {"a"}})
         writer.write({"id": 2})
     assert read(tmp_path) == [{"id": 0}, {"id": 2}]
-    assert list(Reader(store_of(tmp_path)).root.columns) == ["id"]
+    assert list(StoredTable(store_of(tmp_path)).root.columns) == ["id"]
 
 
 def test_changing_a_value_after_write_changes_nothing(tmp_path):

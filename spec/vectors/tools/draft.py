@@ -75,9 +75,7 @@ class Draft:
         header = block[: record["header_size"]]
         parsed = parse_header(header, int(record["rows"]), len(block)).values()
         self.segments = [
-            DraftSegment(
-                *entry[:6], [block[own.start + start :][:size] for start, size, _, _ in own.frames.tolist()]
-            )
+            DraftSegment(*entry[:6], [block[start:][:size] for start, size, _, _ in own.frames.tolist()])
             for entry, own in zip(msgpack.unpackb(header[4:]), parsed)
         ]
 

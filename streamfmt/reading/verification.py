@@ -17,10 +17,10 @@ from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, 
 from streamfmt.format import frames, limits
 from streamfmt.format.blocks import Coding, parse_header
 from streamfmt.format.contents import chunk_path, dictionary_path
-from streamfmt.format.frames import CHECKSUM, RAW, START, STORED
 from streamfmt.format.index import NEWEST_PATH, Root, parse_root, parse_table, version_path
 from streamfmt.options import check_int
 from streamfmt.progress import progress_bar
+from streamfmt.reading.blocks import BlockBytes
 from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.store import Store
 
@@ -188,17 +188,16 @@ class _Check:
         checksums = int(frames.checksums([block])[0]), frames.checksum(header)
         if checksums != (int(record["checksum"]), int(record["header_checksum"])):
             raise CorruptDataError("its checksum is not the one in the table")
+        data = BlockBytes([block], [0])
         for segment in parse_header(header, int(record["rows"]), len(block)).values():
-            table = segment.frames
-            stored, sums = frames.checked_slices(
-                itertools.repeat(block[segment.start :]), table[:, START], table[:, STORED]
-            )
-            if not np.array_equal(sums, table[:, CHECKSUM]):
-                raise CorruptDataError(f"a frame of the column {segment.key!r} fails its checksum")
+            try:
+                stored = data.checked_frames(segment.frames)
+            except CorruptDataError:
+                raise CorruptDataError(f"a frame of the column {segment.key!r} fails its checksum") from None
             if segment.coding and segment.coding not in dictionaries:
                 raise CorruptDataError("it names a dictionary that the index does not")
             if decoder := self._decoders.get(segment.coding):  # none if raw, or if its dictionary is lost
-                decoder.stream(stored, table[:, RAW])
+                decoder.stream(stored, segment.raw_sizes)
 
     def _is_spoiled(self, version: int, root: Root | None) -> bool:
         faults = self._found.faults

@@ -1,0 +1,235 @@
+"""Reads ahead within one budget of bytes: one thread fetches rows, and others gather them into windows."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from streamfmt.datasets.blend import Blend, FetchedBlend, Window
+from streamfmt.datasets.job import Span
+from streamfmt.order.permutation import Ints
+from streamfmt.reading import OpenBlocks
+from streamfmt.storage import retry
+from streamfmt.storage.executors import Executor
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+#: The most bytes of rows that a reader holds ahead of time, fetched or gathered.
+BUDGET_BYTES = 64 << 20
+
+# A fetch costs a fixed time for each open block, which many rows should share.
+_FETCHES_IN_THE_BUDGET = 4
+
+# A window should stay in the processor's cache, and still be worth a thread's while.
+_WINDOW_BYTES = 2 << 20
+_WINDOW_ROWS = 8192
+
+
+class NotReadyError(Exception):
+    """A window did not arrive within the timeout."""
+
+
+class Ready(NamedTuple, Generic[T]):
+    """What was made of some rows of a span."""
+
+    span: Span
+    rows: slice
+    result: T
+    #: The time that gathering them took.
+    seconds: float
+
+
+@dataclass
+class _Fetch:
+    """Some rows of a span that are fetched together."""
+
+    span: Span
+    rows: slice
+    size: int
+    #: Where, counted from its first row, a window may end.
+    edges: Ints
+    future: Future[FetchedBlend] | None = None
+    #: The windows that have not begun, with their bytes. None until the rows have arrived.
+    windows: deque[tuple[int, int, int]] | None = None
+
+
+class Prefetcher(Generic[T]):
+    """A queue of windows. One thread adds spans and takes results; others do the reading.
+
+    `finish(span, rows, window)` runs on the thread that has gathered a window.
+    """
+
+    def __init__(
+        self,
+        blend: Blend,
+        finish: Callable[[Span, slice, Window], T],
+        threads: int,
+        *,
+        split_steps: bool = True,
+    ) -> None:
+        """With no `threads`, each window is read when it is taken. It holds whole steps, unless a step is too
+        large for the budget and `split_steps` allows it."""
+        _keep_freed_memory()
+        self._blend, self._finish, self._threads, self._split_steps = blend, finish, threads, split_steps
+        self._fetcher = Executor(1, "streamfmt-fetch")
+        self._gatherers = Executor(threads, "streamfmt-gather")
+        self._waiting: deque[_Fetch] = deque()
+        self._fetching: deque[_Fetch] = deque()
+        self._gathering: deque[tuple[Future[Ready[T]], int]] = deque()  # with the bytes that each frees
+        self._held = self._taken = 0  # bytes; those of the latest window count until the next is taken
+        self._open_blocks = [OpenBlocks() for _ in blend.views]
+        self.cancelled = threading.Event()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._fetching or self._gathering)
+
+    def add(self, span: Span) -> None:
+        """Queue a span."""
+        costs = self._blend.row_bytes(
+            span.sources, span.blocks, copied=not (span.forecast.roomy and span.forecast.whole.all())
+        )
+        most = BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
+        ends, totals = span.sizes.cumsum(), np.concatenate([[0], costs.cumsum()])
+        if self._split_steps:
+            large = (np.diff(totals[ends], prepend=0) > most).repeat(span.sizes)
+            ends = np.union1d(ends, np.flatnonzero(large) + 1) if large.any() else ends
+        for start, stop, size in _cut(costs, ends, most):
+            edges = ends[ends.searchsorted(start, "right") : ends.searchsorted(stop, "right")] - start
+            self._waiting.append(_Fetch(span, slice(start, stop), size, edges))
+        if self._threads:
+            self._begin_fetches()
+
+    def take(self, timeout: float | None = None) -> Ready[T]:
+        """Return the next window's result. It raises NotReadyError if that is not there in time."""
+        self._held, self._taken = self._held - self._taken, 0
+        self._begin()
+        while not self._gathering:
+            _wait(self._fetching[0].future, timeout)
+            self._begin()
+        _wait(self._gathering[0][0], timeout)
+        ready = self._gathering[0][0].result()
+        self._taken = self._gathering.popleft()[1]
+        if self._threads:
+            self._begin()
+        return ready
+
+    def close(self) -> None:
+        """Stop reading, and let go of every block."""
+        self.cancelled.set()
+        for queue in (self._waiting, self._fetching, self._gathering):
+            queue.clear()
+        for blocks in self._open_blocks:
+            blocks.clear()
+
+    def _begin(self) -> None:
+        """Begin the windows, and then the fetches, that the budget allows. The next one always begins."""
+        depth = self._threads + 1
+        while self._fetching and len(self._gathering) < depth and self._begin_window(self._fetching[0]):
+            pass
+        self._begin_fetches()
+
+    def _begin_fetches(self) -> None:
+        while self._waiting:
+            idle = not self._fetching and not self._gathering and not self._taken
+            if not idle and (not self._threads or self._held + self._waiting[0].size > BUDGET_BYTES):
+                break
+            fetch = self._waiting.popleft()
+            fetch.future = self._submit(self._fetcher, functools.partial(self._fetch, fetch.span, fetch.rows))
+            self._fetching.append(fetch)
+            self._held += fetch.size
+
+    def _begin_window(self, fetch: _Fetch) -> bool:
+        future = fetch.future
+        # An error waits for its turn.
+        if future is None or not future.done() or (future.exception() and (self._gathering or self._taken)):
+            return False
+        fetched = future.result()
+        if fetch.windows is None:
+            least = _WINDOW_BYTES // _WINDOW_ROWS
+            fetch.windows = deque(_cut(np.maximum(fetched.sizes, least), fetch.edges, _WINDOW_BYTES))
+            if fetch.span.by_source:
+                fetch.windows = deque(_cut(fetched.sizes + 1, fetch.edges, 0))
+        start, stop, size = fetch.windows[0]
+        # The last window takes over from its fetch, and a large value is the same object in both.
+        growth = max(0, size - fetch.size) if len(fetch.windows) == 1 else size
+        if (self._gathering or self._taken) and self._held + growth > BUDGET_BYTES + 2 * _WINDOW_BYTES:
+            return False
+        fetch.windows.popleft()
+        rows = slice(fetch.rows.start + start, fetch.rows.start + stop)
+        task = functools.partial(self._gather, fetch.span, rows, fetched, start, stop)
+        self._held += growth
+        self._gathering.append(
+            (self._submit(self._gatherers, task), growth + (0 if fetch.windows else fetch.size))
+        )
+        if not fetch.windows:
+            self._fetching.popleft()
+        return bool(self._threads)
+
+    def _submit(self, executor: Executor, task: Callable[[], R]) -> Future[R]:
+        with retry.cancel_on(self.cancelled):
+            if self._threads:
+                return executor.submit(task)
+            done: Future[R] = Future()
+            done.set_result(task())
+            return done
+
+    def _fetch(self, span: Span, rows: slice) -> FetchedBlend:
+        end = span.times[rows.stop] if rows.stop < len(span.times) else span.forecast.end
+        forecast = replace(span.forecast[rows], end=end)
+        fetched = self._blend.fetch(span.sources[rows], span.indices[rows], forecast, self._open_blocks)
+        for open_blocks in self._open_blocks:
+            open_blocks.expire(end)
+        for source, blocks, times in span.upcoming:
+            later = times >= end
+            own = replace(forecast, again=times[later].astype(float), open_blocks=self._open_blocks[source])
+            self._blend.views[source].table.preload(blocks[later], own, self._blend.shares[source])
+        return fetched
+
+    def _gather(self, span: Span, rows: slice, fetched: FetchedBlend, start: int, stop: int) -> Ready[T]:
+        began = time.perf_counter()
+        result = self._finish(span, rows, fetched.gather(start, stop))
+        return Ready(span, rows, result, time.perf_counter() - began)
+
+
+def threads_for(blend: Blend, *, worker: bool = False) -> int:
+    """Return how many gathering threads help: in the training process two, so that one is always in zstd.
+
+    Handing the GIL back and forth costs up to a third of the time. That pays while downloading, and while
+    zstd runs without the GIL, unless other workers are there to use the cores.
+    """
+    return (1 if blend.caches else 0) if worker else 2
+
+
+def _wait(future: Future[Any] | None, timeout: float | None) -> None:
+    if future and not future.done() and not concurrent.futures.wait([future], timeout).done:
+        raise NotReadyError
+
+
+def _cut(sizes: Ints, edges: Ints, most: int) -> list[tuple[int, int, int]]:
+    """Cut rows at some of the `edges`, into runs of up to `most` bytes. Return each start, stop and size."""
+    totals = np.concatenate([[0], sizes.cumsum()[edges - 1]])
+    cuts = [0]
+    while cuts[-1] < len(edges):
+        cuts.append(max(cuts[-1] + 1, int(totals.searchsorted(totals[cuts[-1]] + most, "right")) - 1))
+    rows = np.concatenate([[0], edges])[cuts].tolist()
+    return [(*run, size) for run, size in zip(itertools.pairwise(rows), np.diff(totals[cuts]).tolist())]
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one large, untouched buffer, from which glibc learns to keep smaller ones for reuse.
+
+    Else it returns each window's memory to the kernel, and faulting it in again costs more than filling it.
+    """
+    np.empty(30 << 20, np.uint8)

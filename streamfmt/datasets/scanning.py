@@ -1,0 +1,55 @@
+"""Reads every sample in order, for iteration, `filter` and export. It needs no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from streamfmt.datasets.blend import Blend, Window, warn_of
+from streamfmt.datasets.job import SPANS_AHEAD, Job
+from streamfmt.datasets.prefetch import Prefetcher, threads_for
+
+
+def scan(blend: Blend) -> Iterator[Any]:
+    """Yield every sample in order, reading ahead."""
+    with contextlib.closing(scan_windows(blend)) as windows:
+        for window in windows:
+            yield from map(window.sample, range(len(window)))
+            del window
+
+
+def scan_windows(blend: Blend) -> Generator[Window, None, None]:
+    """Yield every row in order, a window at a time."""
+    done = 0
+    while done < len(blend):
+        with contextlib.closing(_windows(blend, done)) as windows:
+            for window in windows:
+                warn_of(blend.troubles())
+                done += len(window)
+                yield window
+                del window
+
+
+def _windows(blend: Blend, start: int) -> Generator[Window, None, None]:
+    """Yield the rows from `start` on. They end early in a forked child, which lacks the reading threads."""
+    job, process = Job.in_order(blend), os.getpid()
+    prefetcher = Prefetcher[Window](blend, lambda span, rows, window: window, min(1, threads_for(blend)))
+    ends: deque[int] = deque()  # of the spans that are not wholly delivered
+    try:
+        while process == os.getpid() and start < len(blend):
+            while len(ends) < SPANS_AHEAD and (planned := ends[-1] if ends else start) < len(blend):
+                span = job.next_span(0, planned, step_seconds=0)
+                prefetcher.add(span)
+                ends.append(planned + len(span.sizes))
+            window = prefetcher.take().result
+            start += len(window)
+            if start == ends[0]:
+                ends.popleft()
+            yield window
+            del window
+    finally:
+        if process == os.getpid():  # in a child, a thread that is gone may hold its locks
+            prefetcher.close()

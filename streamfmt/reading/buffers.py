@@ -1,0 +1,101 @@
+"""Copies many runs of bytes out of many buffers at once, mostly in one call of NumPy and without the GIL."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.format import frames
+from streamfmt.format.frames import Data
+from streamfmt.order.permutation import Ints
+from streamfmt.storage.files import OpenFile
+
+Bytes = NDArray[np.uint8]
+
+_LARGEST_SLOT = 512
+_NOTHING = np.zeros(_LARGEST_SLOT, np.uint8)
+
+
+class Buffer(NamedTuple):
+    """A map, a bytes object or an open file. Its slices are `bytes`."""
+
+    owner: Any
+    #: Where it lies in memory, and how much of it. A file has no bytes there.
+    address: int
+    size: int
+
+    @classmethod
+    def of(cls, owner: Any) -> Buffer:
+        """Return the buffer of an object, which must never change its size."""
+        if isinstance(owner, OpenFile):
+            return cls(owner, 0, 0)
+        return cls(owner, np.frombuffer(owner, np.uint8).__array_interface__["data"][0], len(owner))
+
+
+class Buffers:
+    """Some buffers, which stay alive as long as this does. A run is a buffer's number, a start and a size."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        owners, addresses, sizes = zip(*buffers)
+        self._owners = np.fromiter(owners, object, len(owners))
+        self._addresses, self._sizes = np.array(addresses, np.int64), np.array(sizes, np.int64)
+
+    def slices(self, numbers: Ints, starts: Ints, sizes: Ints) -> list[Data]:
+        """Return each run as `bytes` of its own."""
+        return frames.slices(self._owners[numbers].tolist(), starts, sizes)
+
+    def rows(self, numbers: Ints, starts: Ints, width: int) -> Bytes:
+        """Return [runs, width]: runs of one size."""
+        if (starts + width > self._sizes[numbers]).any():
+            return frames.join(self.slices(numbers, starts, np.full(len(starts), width))).reshape(-1, width)
+        return _read(self._addresses[numbers] + starts, width).reshape(-1, width)
+
+    def spaced(self, numbers: Ints, starts: Ints, sizes: Ints, gap: int = 0) -> tuple[Bytes, Ints]:
+        """Return the runs in one array, with at least `gap` spare bytes before each, and where each starts.
+
+        NumPy copies only items of one size. So each run is copied in equal slots, and the last slot takes
+        whatever follows the run, if its buffer has that many more bytes.
+        """
+        slot = int(np.clip(1 << (int(sizes.mean()) // 4).bit_length(), 32, _LARGEST_SLOT))
+        counts = (sizes + gap + slot - 1) // slot
+        ends = counts.cumsum() + 1  # an empty slot comes first
+        places = (ends - counts) * slot
+        apart = np.flatnonzero(starts + counts * slot > self._sizes[numbers])
+        addresses = np.arange(0, ends[-1] * slot, slot)
+        addresses[1:] += (self._addresses[numbers] + starts - places).repeat(counts)
+        addresses[0] = nothing = Buffer.of(_NOTHING).address
+        for row in apart.tolist():
+            addresses[ends[row] - counts[row] : ends[row]] = nothing
+        copied = _read(addresses, slot)
+        for place, data in zip(
+            places[apart].tolist(), self.slices(numbers[apart], starts[apart], sizes[apart])
+        ):
+            copied.data[place : place + len(data)] = data
+        return copied, places
+
+
+def _read(addresses: Ints, size: int) -> Bytes:
+    """Return the `size` bytes at each address, joined. All of them must lie in buffers that are alive."""
+    copied: Bytes = _memory(size)[addresses - 1].view(np.uint8)
+    return copied
+
+
+class _Memory:
+    def __init__(self, size: int) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (1, True),  # NumPy takes the address 0 for none
+            "typestr": f"|V{size}",
+            "shape": ((2**63 - 1) // size,),
+            "strides": (1,),
+        }
+
+
+@functools.lru_cache(maxsize=256)
+def _memory(size: int) -> NDArray[np.void]:
+    """Return all of this process's memory, as items of that size of which one starts at every byte."""
+    return np.asarray(_Memory(size))

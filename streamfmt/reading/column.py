@@ -1,0 +1,55 @@
+"""The one form of values, from the decoder to the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.format import frames, values
+from streamfmt.format.frames import Buffer
+from streamfmt.format.types import ValueType
+from streamfmt.reading.buffers import Bytes
+
+
+class Column(NamedTuple):
+    """Some rows of a column, checked and decompressed."""
+
+    #: Each value's bytes: a buffer of its own, so that a large value is never copied, or a row of an array.
+    data: Sequence[Buffer] | Bytes
+    lengths: NDArray[Any]
+    types: list[ValueType]
+    #: Each value's place in `types`, or None if there is one type.
+    tags: NDArray[Any] | None = None
+
+    def type_of(self, row: int) -> ValueType:
+        """Return one value's type."""
+        return self.types[0 if self.tags is None else self.tags.item(row)]
+
+    def part(self, start: int, stop: int) -> Column:
+        """Return some of the rows."""
+        data = (
+            self.data[start:stop]
+            if isinstance(self.data, np.ndarray)
+            else [self.data[row] for row in range(start, stop)]
+        )
+        return Column(
+            data, self.lengths[start:stop], self.types, None if self.tags is None else self.tags[start:stop]
+        )
+
+    def joined(self) -> Bytes:
+        """Return all the bytes, in writable memory that no other read shares."""
+        return frames.join(self.data)
+
+    def objects(self, *, plain: bool = False) -> list[Any]:
+        """Return the values, with None for a missing one. `plain` is as for `values.decode`."""
+        if self.tags is None:
+            return values.decode_all(self.types[0], self.data, plain=plain)
+        objects = np.empty(len(self.tags), object)
+        for tag in np.unique(self.tags).tolist():
+            rows = np.flatnonzero(self.tags == tag)
+            own = values.decode_all(self.types[tag], [self.data[row] for row in rows.tolist()], plain=plain)
+            objects[rows] = np.fromiter(own, object, len(own))
+        return list(objects)

@@ -1,0 +1,158 @@
+"""The second step of a read: gets the wanted frames of each block at hand, and checks them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+
+import numpy as np
+
+from streamfmt.errors import CorruptDataError
+from streamfmt.format import frames
+from streamfmt.format.blocks import Segment
+from streamfmt.format.frames import RAW, START, STORED
+from streamfmt.format.types import MISSING
+from streamfmt.order.permutation import Ints
+from streamfmt.reading import plan
+from streamfmt.reading.blocks import Allowance, FixedColumns, FrameRun, FrameTable, is_sound, run_of
+from streamfmt.reading.buffers import Buffer, Bytes
+from streamfmt.reading.forecast import Forecast
+from streamfmt.reading.gather import FetchedRows, Piece
+from streamfmt.reading.plan import BlockRequest, Values
+from streamfmt.reading.source import BlockSource, Opened
+
+#: One reader keeps this many bytes of narrow columns decoded, and several on a machine keep fewer between
+#: them. Past that, each fetch decodes them again.
+DECODED_BYTES = 384 << 20
+
+# The cache may have a damaged copy of a block, and another of a range in it.
+_TRIES = 3
+
+# Checking a frame by itself costs as much as this many more bytes.
+_FRAME_COST_BYTES = 2048
+
+_NO_BYTES = Buffer.of(b"")
+
+_decoded = Allowance()
+
+
+def fetch(
+    source: BlockSource, requests: list[BlockRequest], count: int, forecast: Forecast | None
+) -> FetchedRows:
+    """Return the `count` items that some requests want."""
+    found = []
+    for tries_left in reversed(range(_TRIES)):
+        damaged = []
+        with contextlib.closing(source.open(requests, forecast)) as blocks:
+            for opened in blocks:
+                try:
+                    found.append(_BlockFetch(source, opened, forecast).run())
+                except CorruptDataError as error:
+                    if not source.discard(opened, forecast) or not tries_left:
+                        raise source.damaged(opened.block.number, error) from error
+                    damaged.append(opened.request)
+                del opened
+        if not (requests := damaged):
+            break
+    return FetchedRows(source, count, *zip(*found))
+
+
+class _BlockFetch:
+    """Takes what one request wants of its block. Damage raises a CorruptDataError that does not name it."""
+
+    def __init__(self, source: BlockSource, opened: Opened, forecast: Forecast | None) -> None:
+        self._source, self._forecast = source, forecast
+        self._request, self._block, self._data = opened
+
+    def run(self) -> tuple[int, Values, list[Bytes], list[Piece]]:
+        projection, block = self._source.projection, self._block
+        values = plan.values_of(self._source.contents, block, self._request, projection.keys)
+        fixed = [self._fixed(group, values.rows) for group in projection.fixed]
+        return (
+            block.number,
+            values,
+            fixed,
+            [self._piece(block.segments.get(key), values) for key in projection.variable],
+        )
+
+    def _fixed(self, group: FixedColumns, rows: Ints) -> Bytes:
+        """Return [columns, rows, width]."""
+        content = self._content(group.width, self._block.narrow[group.width])
+        return np.ndarray((len(group.types), self._block.rows, group.width), np.uint8, content).take(rows, 1)
+
+    def _piece(self, segment: Segment | None, values: Values) -> Piece:
+        if segment is None:
+            return Piece([MISSING], None, _NO_BYTES, 0, np.zeros((len(values.rows), 4), np.uint32))
+        types, decoder = segment.types, self._source.decoder(segment.coding)
+        tags = segment.tags[values.rows] if len(types) > 1 else None
+        if segment.frame_per_value and values.first is None:
+            table = segment.frames.take(values.rows, 0)
+            if self._data.in_file:  # reading it by position gives each value its own `bytes`
+                return Piece(types, tags, *self._data.first, table, decoder, unchecked=True)
+            return Piece(types, tags, *self._checked(table), decoder)
+        starts, lengths = plan.value_bytes(segment, values)
+        if plan.is_narrow(segment, values):
+            content = self._block.decoded.get(segment) or self._content(segment, run_of([segment]))
+            if segment not in self._block.decoded:
+                content = b"".join(frames.slices(itertools.repeat(content), starts, lengths))
+                starts = lengths.cumsum() - lengths
+            return Piece(types, tags, Buffer.of(content), 0, _as_frames(starts, lengths))
+        if decoder is None and self._data.verified and self._may_stay():
+            return Piece(types, tags, *self._data.first, _as_frames(starts + segment.start, lengths))
+        numbers, within = plan.covering_frames(segment, starts, lengths)
+        buffer, origin, table = self._checked(segment.frames.take(numbers, 0))
+        if decoder is not None:
+            return Piece(types, tags, buffer, origin, table, decoder, spread=(within, lengths))
+        starts = starts + segment.start if buffer is self._data.first[0] else within
+        return Piece(types, tags, buffer, origin, _as_frames(starts, lengths))
+
+    def _checked(self, table: FrameTable) -> tuple[Buffer, int, FrameTable]:
+        """Check some frames. Return a buffer that has them, its place in the block, and their table."""
+        data = self._data
+        if data.whole and not data.verified:
+            # Once an eighth of a block is wanted, one check of all of it costs less than one for each frame.
+            data.credit -= int(table[:, STORED].sum()) + _FRAME_COST_BYTES * len(table)
+            if data.credit <= 0:
+                # If that fails, the frames are still checked, since the damage may lie in other columns.
+                data.verified = is_sound(
+                    self._source.contents, self._block.number, data.view(0, self._block.size)
+                )
+                data.credit = float("inf")
+        if self._may_stay():
+            if not data.verified:
+                data.checked_frames(table)
+            return *data.first, table
+        copied = b"".join(data.checked_frames(table))
+        table[:, START] = table[:, STORED].cumsum() - table[:, STORED]
+        return Buffer.of(copied), 0, table
+
+    def _may_stay(self) -> bool:
+        """Tell whether the frames may wait in their block, and need not be copied out of it."""
+        kept = self._data.whole and self._data is self._block.data
+        return kept and (self._forecast is None or self._forecast.roomy)
+
+    def _content(self, name: int | Segment, run: FrameRun) -> bytes:
+        """Return all that some frames hold. The block keeps it, if there is memory for that."""
+        content = self._block.decoded.get(name)
+        if content is None:
+            parts = self._data.checked_frames(run.table)
+            for coding in set(run.codings):
+                if decoder := self._source.decoder(coding):
+                    places = [place for place, own in enumerate(run.codings) if own == coding]
+                    contents = decoder.decompress_all(
+                        [parts[place] for place in places], run.table[places, RAW]
+                    )
+                    for place, part in zip(places, contents):
+                        parts[place] = part
+            content = b"".join(parts)
+            readers = 1 if self._forecast is None else self._forecast.readers
+            if _decoded.take(self._block, len(content), DECODED_BYTES / readers**2):
+                self._block.decoded[name] = content
+        return content
+
+
+def _as_frames(starts: Ints, lengths: Ints) -> FrameTable:
+    """Return runs of bytes as a table of frames that are not compressed."""
+    table = np.zeros((len(starts), 4), np.uint32)
+    table[:, START], table[:, STORED], table[:, RAW] = starts, lengths, lengths
+    return table

@@ -1,0 +1,159 @@
+"""One version of a stored dataset, as a table."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt import catalog
+from streamfmt.cache import Cache
+from streamfmt.errors import ColumnError, CorruptDataError
+from streamfmt.format.rows import Key
+from streamfmt.lazy import cached_property
+from streamfmt.order.permutation import Ints
+from streamfmt.reading import plan
+from streamfmt.reading.blocks import Projection
+from streamfmt.reading.downloads import Downloader
+from streamfmt.reading.fetch import fetch
+from streamfmt.reading.forecast import Forecast
+from streamfmt.reading.gather import FetchedRows
+from streamfmt.reading.local import LocalSource
+from streamfmt.reading.remote import RemoteSource
+from streamfmt.reading.samples import Schema
+from streamfmt.reading.source import BlockSource
+from streamfmt.storage import retry
+from streamfmt.storage.store import Store
+
+# What a fetch keeps of each value besides its bytes: its place, its length, its type.
+_VALUE_BYTES = 48
+
+# A column's share of the stored bytes varies from block to block, so no less than this is assumed.
+_SMALLEST_SHARE = 1 / 16
+
+# Values that wait in a map or a file count this much: the kernel can take their pages back.
+_MAPPED = 1 / 4
+
+
+class StoredTable:
+    """The samples as they were written, or some columns of them. It is a `Table`."""
+
+    noun = "Sample"
+
+    def __init__(
+        self,
+        store: Store,
+        version: int | None = None,
+        cache: Cache | None = None,
+        columns: Iterable[Key] | None = None,
+    ) -> None:
+        self.store, self.url = store, store.url
+        self.root, self.contents = catalog.open_version(store, version)
+        self.version, self.metadata = self.root.version, self.root.metadata
+        self.fingerprint = f"{self.root.fingerprint:032x}"
+        self.stored_bytes = self.contents.stored_bytes
+        self.cache = None if store.local_root else cache or Cache()
+        self._downloader = self.cache and Downloader(store, self.contents, self.cache)
+        self.schema = Schema.of(self.root, columns, self.url)
+        self._project(Projection.of(self.contents, self.schema.keys))
+
+    @property
+    def block_rows(self) -> NDArray[np.integer]:
+        return self.contents.blocks["rows"].view("<i4")
+
+    @cached_property
+    def block_starts(self) -> Ints:
+        """[blocks + 1]: the index of each block's first sample."""
+        starts = np.zeros(self.root.blocks + 1, np.int64)
+        np.cumsum(self.contents.blocks["rows"], out=starts[1:])
+        return starts
+
+    def with_columns(self, columns: Iterable[Key] | None) -> StoredTable:
+        """Return the same rows with other columns."""
+        table = copy.copy(self)
+        table.schema = Schema.of(self.root, columns, self.url)
+        table._project(Projection.of(self.contents, table.schema.keys))
+        return table
+
+    def with_documents(self, keys: Sequence[Key]) -> StoredTable:
+        """Return the table for `fetch_elements` of some columns, whose values are runs of numbers."""
+        table = copy.copy(self)
+        table._project(
+            Projection(list(keys), [], list(keys)) if self.root.samples else Projection([], [], [])
+        )
+        return table
+
+    def row_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
+        projection = self._source.projection
+        fixed = sum(group.width * len(group.types) for group in projection.fixed)
+        sizes: Ints = self.block_bytes(blocks, copied=copied) // self.contents.blocks["rows"][blocks]
+        return sizes + fixed + _VALUE_BYTES * (1 + len(projection.variable))
+
+    def block_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
+        """Return what `row_bytes` counts for the stored values of all the rows of each block."""
+        keys = self._source.projection.variable
+        share = max(_SMALLEST_SHARE, plan.stored_share(self.contents, keys)) if keys else 0
+        sizes: Ints = (self.contents.blocks["size"][blocks] * (share if copied else share * _MAPPED)).astype(
+            np.int64
+        )
+        return sizes
+
+    def download_bytes(self, blocks: Ints, *, rows: bool = True) -> plan.DownloadBytes:
+        return plan.download_bytes(self.contents, self._source.projection, blocks, rows=rows)
+
+    def fetch(self, rows: Ints, forecast: Forecast | None = None) -> FetchedRows:
+        blocks = self.block_starts.searchsorted(rows, "right") - 1
+        return self._fetch(blocks, rows - self.block_starts[blocks], forecast)
+
+    def fetch_elements(self, blocks: Ints, low: Ints, high: Ints, forecast: Forecast | None) -> FetchedRows:
+        """Return runs of elements from `low` to `high`, which are counted through a block's documents."""
+        try:
+            return self._fetch(blocks, np.stack([low, high], axis=1), forecast)
+        except plan.UnequalLengthsError as error:
+            raise self.unequal_lengths(*error.args) from None
+
+    def element_starts(self, blocks: Ints) -> list[NDArray[np.uint32]]:
+        """For each block, return [rows + 1]: how many elements lie before each row. Only headers are read."""
+        keys, starts = self._source.projection.keys, []
+        for block in self._source.headers(blocks.tolist()):
+            try:
+                starts.append(plan.parallel_segments(self.contents, block, keys)[0].element_starts)
+            except plan.UnequalLengthsError as error:
+                raise self.unequal_lengths(*error.args) from None
+            except CorruptDataError as error:
+                raise self._source.damaged(block.number, error) from error
+        return starts
+
+    def unequal_lengths(self, key: Key, where: str) -> ColumnError:
+        """Return the error for a column that does not have an element for each of the first column's."""
+        first = self._source.projection.keys[0]
+        return ColumnError(
+            f"In {where} of {self.url}, {key!r} and {first!r} differ in length. Columns that are packed "
+            "together need one value for each token. Give pack a list of the columns that have it, such as "
+            f"column=[{first!r}]."
+        )
+
+    def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
+        self._source.preload(blocks, forecast, share)
+
+    def counts(self) -> dict[str, float]:
+        return self._downloader.counts() if self._downloader else {}
+
+    def _project(self, projection: Projection) -> None:
+        self._source: BlockSource
+        if self._downloader:
+            self._source = RemoteSource(self._downloader, projection)
+        else:
+            self._source = LocalSource(self.store, self.contents, projection)
+
+    def _fetch(self, blocks: Ints, wanted: Ints, forecast: Forecast | None) -> FetchedRows:
+        requests, ended = plan.by_block(blocks, wanted, forecast), threading.Event()
+        try:
+            with retry.cancel_on(ended):
+                return fetch(self._source, requests, len(blocks), forecast)
+        finally:
+            if forecast is None:  # a reader with a forecast leaves downloads running for its next fetch
+                ended.set()

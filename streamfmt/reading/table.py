@@ -1,0 +1,64 @@
+"""What datasets and the loader know of stored data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.cache import Cache
+from streamfmt.format.rows import Key
+from streamfmt.order.permutation import Ints
+from streamfmt.reading.column import Column
+from streamfmt.reading.forecast import Forecast
+from streamfmt.reading.plan import DownloadBytes
+from streamfmt.reading.samples import Schema
+
+
+class Fetched(Protocol):
+    """Some rows whose bytes are at hand, but still compressed."""
+
+    #: [rows]: the bytes that gathering each row takes.
+    sizes: Ints
+
+    def gather(self, start: int, stop: int) -> dict[Key, Column]:
+        """Return the columns of some of the rows. It downloads nothing, and any thread may call it."""
+
+
+class Table(Protocol):
+    """Rows that lie in blocks. Threads can share it, and it survives a fork and pickling."""
+
+    url: str
+    version: int
+    metadata: Mapping[str, Any]
+    fingerprint: str
+    schema: Schema
+    #: What messages call a row.
+    noun: str
+    #: None if the data is read in place.
+    cache: Cache | None
+    stored_bytes: int
+
+    @property
+    def block_rows(self) -> NDArray[np.integer]:
+        """The number of rows in each block."""
+
+    def row_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
+        """Return about how much memory a fetched row of each of these blocks takes, from the index alone.
+
+        It takes more if it is `copied` out of its block.
+        """
+
+    def download_bytes(self, blocks: Ints) -> DownloadBytes:
+        """Return about what reading these blocks downloads, from the index alone."""
+
+    def fetch(self, rows: Ints, forecast: Forecast | None = None) -> Fetched:
+        """Return these rows, downloading what they need. Random access has no forecast."""
+
+    def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
+        """Begin to download blocks that are needed soon, in order, into this share of the spare cache."""
+
+    def counts(self) -> dict[str, float]:
+        """Return what this process has downloaded so far, and what the cache has spared it."""
