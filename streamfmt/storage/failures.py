@@ -12,7 +12,7 @@ from streamfmt.storage.retry import Transient
 _NETWORK_LIBRARIES = re.compile(r"aiobotocore|aiohttp|azure|botocore|google|httpx\d*|requests|urllib3")
 _PASSING_ON_DISK = (errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)  # from a network filesystem
 _LASTING = (errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP, errno.EFBIG, errno.EINVAL)
-_REFUSAL = re.compile("Credential|Authentication")  # in the class names of Google, Azure and SSH
+_REFUSAL = re.compile("Credential|Authentication|Signing")  # in the class names of Google, Azure and SSH
 # What the libraries call a bucket that is not there, in a class name or an error code.
 _NO_BUCKET = re.compile("(Bucket|Container|Repository|Revision)NotFound")
 # What Google's and Azure's libraries raise if they cannot get a token.

@@ -56,6 +56,14 @@ def test_a_gcs_token_that_cannot_be_renewed_for_a_moment_is_asked_for_again(gcs_
         assert (store.read("a", 0, 4), store.retries) == (b"data", 1)
 
 
+def test_an_azure_key_that_was_cut_short_is_refused_at_once(azure_server):
+    place, key = azure_server.place(), azure_server.key(TOKEN)
+    cut = {"connection_string": place.options["connection_string"].replace(key, key[:-3])}
+    with pytest.raises(AccessError, match="Check the credentials") as caught:
+        sf.StreamingDataset(place.url, storage_options=cut, retry_seconds=2)
+    assert place.url in str(caught.value) and key[:-3] not in str(caught.value)
+
+
 @pytest.mark.parametrize("kind", ["gcs", "azure"])
 def test_a_file_that_the_store_would_unpack_on_the_way_is_refused(kind, request, tmp_path):
     place, _ = places(kind, request)
