@@ -136,6 +136,19 @@ def test_a_failure_that_passes_is_tried_again_by_our_policy(kind, fault, request
     assert store.retries >= 1
 
 
+@pytest.mark.parametrize("kind", CLOUDS)
+def test_a_write_a_listing_and_a_delete_outlast_a_503_and_stop_at_a_403(kind, request):
+    _, place = places(kind, request)
+    with Proxy(place.endpoint) as proxy:
+        store = store_of(through(proxy, place))
+        for act in (lambda: store.write("a", b"data"), store.list, lambda: store.delete("a")):
+            proxy.fault = lambda sent: Fault.FORBIDDEN
+            assert "access was refused" in refusal(AccessError, act)
+            proxy.fault = first(1, Fault.UNAVAILABLE)
+            act()
+        assert (store.retries, store.list()) == (3, [])
+
+
 @pytest.mark.parametrize("kind", [*CLOUDS, "hub"])
 def test_a_wrong_key_is_refused_at_once(kind, request):
     server, (written, place) = request.getfixturevalue(f"{kind}_server"), places(kind, request)
