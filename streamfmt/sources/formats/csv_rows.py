@@ -134,7 +134,9 @@ class CsvReader(Reader[_Piece]):
 
     def _count(self, file: SourceFile, piece: _Piece) -> _Table:
         layout, text = piece[0], self._text(file, piece[1])
-        table = _Table(layout, [Census() for _ in layout.names], text.count("\n") > text.count("\r\n"))
+        has_cr = "\r" in text  # far quicker than a search for two characters
+        bare_newlines = text.count("\n") > text.count("\r\n") if has_cr else "\n" in text
+        table = _Table(layout, [Census() for _ in layout.names], bare_newlines)
         found = [(line, row) for line, row in _rows(text, piece) if not isinstance(row, Bad)]
         rows = [(line, row) for line, row in found if row]
         table.empty_rows = len(found) - len(rows)
@@ -143,7 +145,7 @@ class CsvReader(Reader[_Piece]):
         for index, cells in zip(range(len(layout.names)), zip(*(row for _, row in rows))):
             table.columns[index] = Census.of(cells, lines, self.options.null)
             joined = " ".join(cells)
-            table.crlf_in_cells |= "\r\n" in joined
+            table.crlf_in_cells |= has_cr and "\r\n" in joined
             crs_in_cells += _lone_crs(joined)
             if "\n" in joined:
                 table.swallowed = table.swallowed or _swallowed(rows, index, layout)
@@ -293,10 +295,17 @@ def _swallowed(rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout
     delimiter, width = layout.dialect.delimiter, len(layout.names)
     if width == 1 and delimiter != "\t":
         return None  # any line would look like a row
+    # Such a cell holds the rest of its row, any whole rows, and the start of one more.
+    text = rf"[^{re.escape(delimiter)}\n]*+"
+    rest, whole, start = (
+        rf"{text}(?:{re.escape(delimiter)}{text}){{{count}}}"
+        for count in (width - 1 - column, width - 1, column)
+    )
+    spans_rows = re.compile(rf"{rest}\n(?:{whole}\n)*+{start}").fullmatch
     for line, row in rows:
-        if "\n" in (cell := row[column]) and cell.count(delimiter) == (width - 1) * cell.count("\n"):
+        if spans_rows(cell := row[column]):
             lines = delimiter.join(row[:width]).split("\n")
-            if all(text.count(delimiter) == width - 1 for text in lines):
+            if all(one.count(delimiter) == width - 1 for one in lines):
                 return line, line + cell.count("\n")
     return None
 
