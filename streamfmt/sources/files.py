@@ -322,4 +322,6 @@ def _seen_from_above(file: SourceFile) -> SourceFile:
 
 
 def is_visible(name: str) -> bool:
-    return not any(not part or part[0] == "." or part.lower() in _CLUTTER for part in name.split("/"))
+    if "/" in name:
+        return all(map(is_visible, name.split("/")))
+    return bool(name) and name[0] != "." and name.lower() not in _CLUTTER

@@ -54,12 +54,13 @@ def suffix(name: str) -> str:
 
 def kind(name: str) -> str | None:
     """Return the format that the extension stands for. "json" and "csv" include their relatives."""
-    return _KINDS.get(suffix(name))
+    # This runs several times for each of millions of files, so the usual case comes first.
+    return _KINDS.get(name[name.rfind(".") :]) or _KINDS.get(suffix(name))
 
 
 def medium(name: str) -> str | None:
     """Return "image", "audio" or "video", if the extension stands for one of them."""
-    return _MEDIA.get(split_extension(name)[1])
+    return _MEDIA.get(name[name.rfind(".") :].lower())
 
 
 def as_split(word: str) -> str | None:

@@ -49,7 +49,7 @@ def note_gaps_and_copies(layout: Layout, context: Context) -> None:
         )
     series: dict[str, dict[int, set[str]]] = {}
     for file in layout.files:
-        if shard := subsets.SHARD.fullmatch(file.basename):
+        if "-of-" in file.name and (shard := subsets.SHARD.fullmatch(file.basename)):
             series.setdefault(f"{folder_of(file)}/{shard[1]}", {}).setdefault(int(shard[3]), set()).add(
                 shard[2]
             )
