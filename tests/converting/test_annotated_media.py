@@ -192,6 +192,19 @@ def test_images_are_paired_with_their_masks(here, image, mask):
     assert "4 samples" in convert("in", "classes", *advice(told, "--labels")).stdout
 
 
+def test_masks_in_the_folder_of_their_images_join_them(here):
+    pictures(here / "in", "ill/a.png", "ill/a_mask.png", "well/a.png", "well/a_mask.png", "well/b.png")
+    told = convert("in", "out").stderr
+    assert shades() == [0, 2, 4] and [sample["label"] for sample in samples()] == [0, 1, 1]
+    assert [sample["mask"] and sample["mask"].getpixel((0, 0)) for sample in samples()] == [1, 3, None]
+    assert "5 samples" in convert("in", "all", *advice(told, "--format")).stdout
+
+
+def test_a_few_names_that_end_like_a_masks_stay_samples(here):
+    pictures(here / "in", "face.png", "face_mask.png", "gas_mask.png", "hat.png", "shoe.png")
+    assert len(read("in").column("path")) == 5
+
+
 def test_yolos_labels_join_the_images_of_one_split(here):
     pictures(here / "in", "images/train/a.png", "images/train/background.png", "images/val/a.png")
     for split in ("train", "val"):

@@ -25,6 +25,7 @@ _NEVER_SIDECARS = ("csv", "parquet", "arrow", "webdataset", "mds")
 # Class folders may hold equal stems too, so only a folder's name suggests that it has partners.
 _INPUT_FOLDER = re.compile(r"inputs?|noisy|lr|low|blur(ry|red)?|rgb|leftImg8bit", re.IGNORECASE)
 _ROLE_SUFFIX = re.compile(r"[_.-](masks?|seg|segmentation|gt|labels?)$", re.IGNORECASE)
+_MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt)\.\w+$", re.IGNORECASE)
 
 
 def join_by_stem(layout: Layout, context: Context) -> None:
@@ -43,6 +44,8 @@ def join_by_stem(layout: Layout, context: Context) -> None:
             f"The files in {', '.join(folders)} have the same stems. If these folders are no classes, give "
             f"--pair {shlex.quote(','.join(folders))}."
         )
+    if not attached and not layout.format:
+        leaders = _join_masks(layout, leaders, attached, context)
     _join_sidecars(layout, leaders, attached)
     columns = collections.Counter(column for others in attached.values() for column in others)
     for column, count in columns.items():
@@ -61,6 +64,27 @@ def join_by_stem(layout: Layout, context: Context) -> None:
             for file in layout.files
             if file not in joined
         ]
+
+
+def _join_masks(
+    layout: Layout, leaders: list[SourceFile], attached: _Attached, context: Context
+) -> list[SourceFile]:
+    """If most images have one such as a_mask.png beside them, attach those, and return the other images."""
+    masks = {
+        file.path[: -len(ending[0])]: file
+        for file in leaders
+        if (ending := _MASK_ENDING.search(file.name)) and names.kind(file.name) == "images"
+    }
+    stems = ((file, names.split_extension(file.path)[0]) for file in (leaders if masks else ()))
+    pairs = {file: masks[stem] for file, stem in stems if stem in masks}
+    if len(pairs) * 2 <= len(leaders) - len(masks) or not pairs:
+        return leaders
+    layout.is_a("images beside their masks")
+    context.note("Most images have a mask beside them. If those are samples too, give --format images.")
+    for file, mask in pairs.items():
+        attached[file]["mask"] = mask
+    joined = set(pairs.values())
+    return [file for file in leaders if file not in joined]
 
 
 def _join_sidecars(layout: Layout, leaders: list[SourceFile], attached: _Attached) -> None:
