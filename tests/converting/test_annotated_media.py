@@ -205,6 +205,15 @@ def test_a_few_names_that_end_like_a_masks_stay_samples(here):
     assert len(read("in").column("path")) == 5
 
 
+def test_the_advice_for_a_table_of_each_split_takes_the_training_split(here):
+    pictures(here / "in", "test/c.png", "test/d.png", "train/a.png", "train/b.png")
+    put(here / "in/train.csv", "id,label\na,cat\nb,dog\n")
+    put(here / "in/test.csv", "id\nc\nd\n")
+    assert "give --files 'train/{id}.png' --subset train." in convert("in", "--dry-run").stderr
+    convert("in", "out", "--files", "train/{id}.png", "--subset", "train")
+    assert shades() == [2, 3] and [sample["label"] for sample in samples()] == ["cat", "dog"]
+
+
 def test_yolos_labels_join_the_images_of_one_split(here):
     pictures(here / "in", "images/train/a.png", "images/train/background.png", "images/val/a.png")
     for split in ("train", "val"):

@@ -128,6 +128,8 @@ def advise(layout: Layout, context: Context) -> None:
     forms = list(dict.fromkeys((file.folder, file.name[file.name.rindex(".") :]) for file in media))
     if not forms:  # a look at a row group is not worth a download
         tables = [file for file in tables[:1] if file.local or names.kind(file.name) in ("json", "csv")]
+    tables.sort(key=lambda file: split_of(file.name) != "train")
+    has_splits = len({split_of(file.name) for file in tables} - {None}) > 1
     for table in tables[:_MOST_TABLES_TRIED]:
         is_json = names.suffix(table.name) == ".json"
         if is_json and _COCO.match(_head(table, context)):
@@ -138,6 +140,8 @@ def advise(layout: Layout, context: Context) -> None:
             return
         row = _first_row(table, layout, context)
         if options := " ".join(dict.fromkeys(_naming_options(table, row, forms, context))):
+            if has_splits and (split := split_of(table.name)) and split == names.split_in(options):
+                options += f" --subset {split}"  # the other splits' files lie in other folders
             context.note(f"The rows of {table} name files. To store each row with its files, give {options}.")
             return
     if forms and (unused := next((file for file in tables if names.kind(file.name) == "csv"), None)):
