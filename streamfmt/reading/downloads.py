@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,6 @@ from streamfmt.cache import Cache, Entry, Use
 from streamfmt.errors import CorruptDataError, NotFoundError
 from streamfmt.format.contents import Contents, chunk_path
 from streamfmt.reading.blocks import BlockBytes, FrameTable, has_sound_header, is_sound
-from streamfmt.storage import connections
 from streamfmt.storage.executors import Executor
 from streamfmt.storage.store import Store
 
@@ -22,6 +22,9 @@ T = TypeVar("T")
 #: For each store, a process has this many bytes of whole blocks in flight, and as many of ranges.
 IN_FLIGHT_BYTES = 32 << 20
 _MOST_REQUESTS = 32
+
+_executors: dict[object, Executor] = {}
+os.register_at_fork(after_in_child=_executors.clear)
 
 
 class Part(NamedTuple):
@@ -89,8 +92,10 @@ class Downloader:
 
     def _submit(self, task: Callable[[], T], part: Part, readers: int, background: bool = False) -> Future[T]:
         # Ranges have threads of their own, so that they never queue behind blocks.
-        identity = ("downloads", self.store.service, part.size == self.block(part.number).size)
-        executor = connections.shared(identity, lambda: Executor(IN_FLIGHT_BYTES, "streamfmt-download"))
+        identity = (self.store.service, part.size == self.block(part.number).size)
+        executor = _executors.get(identity) or _executors.setdefault(
+            identity, Executor(IN_FLIGHT_BYTES, "streamfmt-download")
+        )
         # The more readers a machine has, the less each has in flight.
         weight = max(part.size, IN_FLIGHT_BYTES / _MOST_REQUESTS) * math.sqrt(readers)
         return executor.submit(task, weight, background=background)

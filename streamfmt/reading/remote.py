@@ -107,6 +107,9 @@ class RemoteSource(BlockSource):
     def _open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Iterator[Opened]:
         # Threads that read by index share the open blocks, but each cancels its own downloads.
         state = TableState(self._recent.blocks) if forecast is None else self._state(forecast)
+        for number in [number for number, future in state.downloads.items() if future.done()]:
+            state.arrived += self._downloader.block(number).size
+            del state.downloads[number]  # it came too late for an earlier fetch, and is in the cache now
         # Blocks that are done with make room for the new ones, so all that is at hand comes first.
         missing = []
         for request in requests:
