@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
@@ -97,7 +99,7 @@ class _BlockFetch:
                 content = b"".join(frames.slices(itertools.repeat(content), starts, lengths))
                 starts = lengths.cumsum() - lengths
             return Piece(types, tags, Buffer.of(content), 0, _as_frames(starts, lengths))
-        if decoder is None and self._data.verified and self._may_stay():
+        if decoder is None and self._data.verified and self._may_stay(lengths):
             return Piece(types, tags, *self._data.first, _as_frames(starts + segment.start, lengths))
         numbers, within = plan.covering_frames(segment, starts, lengths)
         buffer, origin, table = self._checked(segment.frames.take(numbers, 0))
@@ -118,7 +120,7 @@ class _BlockFetch:
                     self._source.contents, self._block.number, data.view(0, self._block.size)
                 )
                 data.credit = float("inf")
-        if self._may_stay():
+        if self._may_stay(table[:, STORED]):
             if not data.verified:
                 data.checked_frames(table)
             return *data.first, table
@@ -126,10 +128,15 @@ class _BlockFetch:
         table[:, START] = table[:, STORED].cumsum() - table[:, STORED]
         return Buffer.of(copied), 0, table
 
-    def _may_stay(self) -> bool:
-        """Tell whether the frames may wait in their block, and need not be copied out of it."""
-        kept = self._data.whole and self._data is self._block.data
-        return kept and (self._forecast is None or self._forecast.roomy)
+    def _may_stay(self, sizes: NDArray[Any]) -> bool:
+        """Tell whether frames of these sizes may wait in their block, and need not be copied out of it."""
+        block, forecast = self._block, self._forecast
+        if not self._data.whole or self._data is not block.data:
+            return False
+        if forecast is None:
+            return True
+        # A few rows do not keep a block that its reader is done with.
+        return forecast.roomy and (block.until > forecast.end or 8 * int(sizes.sum()) >= block.size)
 
     def _content(self, name: int | Segment, run: FrameRun) -> bytes:
         """Return all that some frames hold. The block keeps it, if there is memory for that."""

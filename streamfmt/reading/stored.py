@@ -34,7 +34,7 @@ _VALUE_BYTES = 48
 # A column's share of the stored bytes varies from block to block, so no less than this is assumed.
 _SMALLEST_SHARE = 1 / 16
 
-# Values that wait in a map or a file count this much: the kernel can take their pages back.
+# Values that wait in a map or a file count this much, if their block has many and so is open anyway.
 _MAPPED = 1 / 4
 
 
@@ -95,11 +95,12 @@ class StoredTable:
     def block_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
         """Return what `row_bytes` counts for the stored values of all the rows of each block."""
         keys = self._source.projection.variable
-        share = max(_SMALLEST_SHARE, plan.stored_share(self.contents, keys)) if keys else 0
-        sizes: Ints = (self.contents.blocks["size"][blocks] * (share if copied else share * _MAPPED)).astype(
-            np.int64
-        )
-        return sizes
+        share = max(_SMALLEST_SHARE, plan.stored_share(self.contents, keys)) if keys else 0.0
+        sizes = self.contents.blocks["size"][blocks] * share
+        if not copied:
+            sizes *= np.where(self.contents.blocks["rows"][blocks] * _MAPPED > 1, _MAPPED, 1)
+        counted: Ints = sizes.astype(np.int64)
+        return counted
 
     def download_bytes(self, blocks: Ints, *, rows: bool = True) -> plan.DownloadBytes:
         return plan.download_bytes(self.contents, self._source.projection, blocks, rows=rows)

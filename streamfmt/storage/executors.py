@@ -115,7 +115,8 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], item_bytes: int = 1)
         while queue:
             yield _first_result(queue)
     finally:
-        stopped.set()
+        if queue:  # after a success, what the work left running on purpose goes on
+            stopped.set()
         concurrent.futures.wait([future for future in queue if not future.cancel()])
 
 
@@ -126,7 +127,9 @@ def _first_result(queue: deque[Future[T]]) -> T:
         done, running = concurrent.futures.wait(running, return_when=concurrent.futures.FIRST_COMPLETED)
         for future in done:
             future.result()
-    return queue.popleft().result()
+    result = queue[0].result()
+    queue.popleft()
+    return result
 
 
 def _raise_if_cancelled() -> None:

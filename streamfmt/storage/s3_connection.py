@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import email.utils
+import functools
 import threading
 import time
 from typing import Any
 
 import fsspec
+from aiobotocore.session import AioSession
+from botocore.loaders import create_loader
 from botocore.utils import parse_timestamp
 from fsspec.asyn import sync
 
@@ -52,10 +55,11 @@ class S3Connection:
         filesystem = FileSystem(**self._options)
         filesystem.retries = 1
         connections.close_only_here(filesystem)
+        if filesystem.session is None:  # the user's own session may serve other clients
+            filesystem.session = session = AioSession(**filesystem.kwargs)
+            session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+            session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
         filesystem.connect()
-        if "session" not in self._options:  # the user's own session may serve other clients
-            parsers = filesystem.session.get_component("response_parser_factory")
-            parsers.set_parser_defaults(timestamp_parser=_parse_time)
         return filesystem
 
     def renew(self, since: float) -> bool:
@@ -70,6 +74,10 @@ class S3Connection:
                     self.direct = self.direct and DirectReader(fresh)
                 self._looked = time.monotonic()
             return self._renewed >= since
+
+
+# It keeps botocore's parsed description of S3, which a forked worker then need not read again.
+_loader = functools.cache(create_loader)
 
 
 def _parse_time(text: str) -> object:

@@ -73,6 +73,14 @@ def test_a_transform_that_shrinks_large_samples_sees_them_a_few_at_a_time(place,
         ]
 
 
+def test_a_sparse_view_does_not_keep_the_blocks_of_its_waiting_rows(tmp_path):
+    data = np.random.default_rng(0).bytes(4000)
+    with sf.Writer(tmp_path, block_bytes=100_000, compression=None) as writer:
+        writer.write_batch({"data": [data] * 10_000})
+    with at_most(10 * MB):
+        assert all(sample["data"] == data for sample in sf.StreamingDataset(tmp_path)[::25])
+
+
 def peak_so_far(samples):
     return tracemalloc.get_traced_memory()[1]
 

@@ -159,9 +159,17 @@ def test_the_next_blocks_are_downloaded_before_any_row_needs_them(s3, proxy):
     assert len({request.path for request in chunk_requests(proxy)}) == 8
 
 
-def test_on_a_slow_link_the_first_batches_come_by_range_and_their_blocks_after_them(s3, proxy):
-    remote = Remote.write(s3, 64 * 32, 32_000, 32)
-    loader = sf.StreamingDataLoader(remote.open(proxy), 24, shuffle=True, shuffle_blocks=64)
+@pytest.fixture(scope="module")
+def photos(s3_server):
+    return Remote.write(s3_server.place(), 64 * 32, 32_000, 32)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_on_a_slow_link_the_first_batches_come_by_range_and_their_blocks_after_them(photos, proxy, mixed):
+    remote, dataset = photos, photos.open(proxy)
+    if mixed:
+        dataset = sf.CombinedStreamingDataset([dataset[:1024], dataset[1024:]])
+    loader = sf.StreamingDataLoader(dataset, 24, shuffle=True, shuffle_blocks=64)
     link = threading.Event()
 
     def hold_whole_blocks(request):
