@@ -125,7 +125,7 @@ class Job:
         """
         steps, order = self.steps, self.steps.order
         count = min(steps.count(start), self._size * self.readers)
-        self._size = min(self._size * (_GROWTH if self.blend.caches else _GROWTH**3), self._longest)
+        self._size = min(self._size * (_GROWTH if self.blend.caches else _GROWTH**4), self._longest)
         dealt = steps.take(epoch, start, 0, count)
         clock, stop = epoch * order.length, steps.position(start, count)
         # A block that is in use is met again within a few rounds of all lanes. For local data that will do.

@@ -46,7 +46,7 @@ class PackedTable:
         self._documents = stored = stored.with_documents(list(packing.keys.values()))
         self.url, self.version, self.metadata = stored.url, stored.version, stored.metadata
         self.fingerprint, self.cache = stored.fingerprint, stored.cache
-        self.stored_bytes = stored.stored_bytes
+        self.stored_bytes, self.gains_from_threads = stored.stored_bytes, stored.gains_from_threads
         self._packing, seq_len = packing, packing.seq_len
         types: dict[Key, ValueType | None] = {
             name: ValueType("array", dtype.str, (seq_len,)) for name, dtype in packing.dtypes.items()

@@ -31,8 +31,8 @@ BUDGET_BYTES = 64 << 20
 # A fetch costs a fixed time for each open block, which many rows should share.
 _FETCHES_IN_THE_BUDGET = 4
 
-# A window should stay in the processor's cache, and still be worth a thread's while.
-_WINDOW_BYTES = 2 << 20
+# A window should stay in the processor's cache. But on threads, each hands the GIL over dozens of times.
+_WINDOW_BYTES, _THREADED_WINDOW_BYTES = 2 << 20, 8 << 20
 _WINDOW_ROWS = 8192
 
 
@@ -142,7 +142,9 @@ class Prefetcher(Generic[T]):
     def _begin_fetches(self) -> None:
         while self._waiting:
             idle = not self._fetching and not self._gathering and not self._taken
-            if not idle and (not self._threads or self._held + self._waiting[0].size > BUDGET_BYTES):
+            # Windows come first, and two fetches are enough to keep them coming.
+            full = len(self._fetching) > 1 or self._held + self._waiting[0].size > BUDGET_BYTES
+            if not idle and (full or not self._threads):
                 break
             fetch = self._waiting.popleft()
             fetch.future = self._submit(self._fetcher, functools.partial(self._fetch, fetch.span, fetch.rows))
@@ -156,14 +158,13 @@ class Prefetcher(Generic[T]):
             return False
         fetched = future.result()
         if fetch.windows is None:
-            least = _WINDOW_BYTES // _WINDOW_ROWS
-            fetch.windows = deque(_cut(np.maximum(fetched.sizes, least), fetch.edges, _WINDOW_BYTES))
-            if fetch.span.by_source:
-                fetch.windows = deque(_cut(fetched.sizes + 1, fetch.edges, 0))
+            most = _THREADED_WINDOW_BYTES if self._threads > 1 else _WINDOW_BYTES
+            sizes = np.maximum(fetched.sizes, most // _WINDOW_ROWS)
+            fetch.windows = deque(_cut(sizes, fetch.edges, 0 if fetch.span.by_source else most))
         start, stop, size = fetch.windows[0]
         # The last window takes over from its fetch, and a large value is the same object in both.
         growth = max(0, size - fetch.size) if len(fetch.windows) == 1 else size
-        if (self._gathering or self._taken) and self._held + growth > BUDGET_BYTES + 2 * _WINDOW_BYTES:
+        if (self._gathering or self._taken) and self._held + growth > BUDGET_BYTES:
             return False
         fetch.windows.popleft()
         rows = slice(fetch.rows.start + start, fetch.rows.start + stop)
@@ -208,7 +209,9 @@ def threads_for(blend: Blend, *, worker: bool = False) -> int:
     Handing the GIL back and forth costs up to a third of the time. That pays while downloading, and while
     zstd runs without the GIL, unless other workers are there to use the cores.
     """
-    return (1 if blend.caches else 0) if worker else 2
+    if not worker and any(view.table.gains_from_threads for view in blend.drawn):
+        return 2
+    return 1 if blend.caches else 0
 
 
 def _wait(future: Future[Any] | None, timeout: float | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -47,7 +47,7 @@ def checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
-def checksums(frames: Sequence[Data]) -> NDArray[np.uint32]:
+def checksums(frames: Collection[Buffer]) -> NDArray[np.uint32]:
     """Return the low 32 bits of each frame's checksum."""
     return np.fromiter(map(xxhash.xxh3_64_intdigest, frames), np.uint64, len(frames)).astype(np.uint32)
 
@@ -66,6 +66,13 @@ def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) ->
     Many small slices are best taken of bytes or an mmap: the garbage collector tracks every memoryview.
     """
     return [data[a:b] for data, a, b in zip(buffers, starts.tolist(), (starts + sizes).tolist())]
+
+
+def checked(parts: Iterable[Any]) -> tuple[list[Data], NDArray[np.uint32]]:
+    """Return parts and their `checksums`. Each is hashed as soon as the iterable gives it."""
+    hashed, kept = itertools.tee(parts)
+    sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64)
+    return list(kept), sums.astype(np.uint32)
 
 
 class Encoder:

@@ -25,9 +25,12 @@ def unpack(data: memoryview | bytes, extension: Callable[[int, bytes], Any] = ms
 
 def unpack_all(parts: Collection[Any], extension: Callable[[int, bytes], Any]) -> list[Any]:
     """Return the object that each part holds. A lone surrogate raises a ValueError too."""
-    if max(map(len, parts), default=0) > _LARGEST_UNCHECKED:
-        return [unpack(part, extension) for part in parts]
-    return [msgpack.unpackb(part, strict_map_key=False, ext_hook=extension) for part in parts]
+    return [
+        unpack(part, extension)
+        if len(part) > _LARGEST_UNCHECKED
+        else msgpack.unpackb(part, strict_map_key=False, ext_hook=extension)
+        for part in parts
+    ]
 
 
 def fault(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Plan:
         self._planned: deque[Step] = deque()
         self._at = self._place = place  # of the next step to deliver, and of the next to plan
         self._endless, self._first_epoch = endless, place.epoch
+        self._all_planned = not self._steps.count(place.position)
         self._spans: deque[int] = deque()  # the steps in each span that is not yet wholly delivered
 
     def deliver(self) -> Step:
@@ -43,26 +45,32 @@ class Plan:
 
     def continues(self, steps: Steps, place: Place) -> bool:
         """Tell whether the next step to deliver is the one at that place."""
-        return place == self._at and steps.order is self._steps.order and steps.cluster == self._steps.cluster
+        alike = steps is self._steps or (
+            steps.order is self._steps.order and steps.cluster == self._steps.cluster
+        )
+        return alike and place == self._at
 
     def next_span(self, step_seconds: float | None) -> Span | None:
         """Return another span, if the readers should have one now. `step_seconds` is the trainer's pace."""
-        steps, (epoch, start) = self._steps, self._place
         if self._at.position == 0 and self._planned and self._at.epoch != self._first_epoch:
             return None  # a later epoch's first batch is waiting, and planning can follow it
         # Little is planned before the trainer's pace is known.
-        if len(self._spans) >= SPANS_AHEAD - (step_seconds is None) or not (left := steps.count(start)):
+        if self._all_planned or len(self._spans) >= SPANS_AHEAD - (step_seconds is None):
             return None
+        steps, (epoch, start) = self._steps, self._place
+        left = steps.count(start)
         span = self._job.next_span(epoch, start, step_seconds)
         self._spans.append(len(span.sizes))
-        afters = [*span.positions[1:].tolist(), steps.position(start, len(span.sizes))]
-        ends = np.cumsum(span.sizes).tolist()
-        for step, (after, size, end, padding) in enumerate(
-            zip(afters, span.sizes.tolist(), ends, span.padding.tolist()), 1
-        ):
-            place = Place(epoch, steps.order.length if step == left else after)
-            self._planned.append(Step(place, step == left, padding, span.sources[end - size : end - padding]))
+        after = steps.order.length if len(span.sizes) == left else steps.position(start, len(span.sizes))
+        places = map(Place, itertools.repeat(epoch), [*span.positions[1:].tolist(), after])
+        lasts = (np.arange(len(span.sizes)) == left - 1).tolist()
+        starts = np.cumsum(span.sizes) - span.sizes
+        real = map(slice, starts.tolist(), (starts + span.sizes - span.padding).tolist())
+        self._planned.extend(
+            map(Step, places, lasts, span.padding.tolist(), map(span.sources.__getitem__, real))
+        )
         self._place = self._planned[-1].after
+        self._all_planned = len(span.sizes) == left and not self._endless
         if len(span.sizes) == left and self._endless:
             self._place = Place(epoch + 1, 0)
             self._job.restart()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from streamfmt.format import frames
 from streamfmt.format.frames import Data
 from streamfmt.order.permutation import Ints
-from streamfmt.storage.files import OpenFile
+from streamfmt.storage.files import OpenFile, read_parts
 
 Bytes = NDArray[np.uint8]
 
@@ -48,13 +49,26 @@ class Buffers:
         """Return each run as `bytes` of its own."""
         return frames.slices(self._owners[numbers].tolist(), starts, sizes)
 
+    def hashed_slices(
+        self, numbers: Ints, starts: Ints, sizes: Ints
+    ) -> tuple[list[Data], NDArray[np.uint32]]:
+        """Return `slices` and their checksums. Each is hashed as it comes, from the processor's cache."""
+        owners = self._owners[numbers].tolist()
+        if self._sizes[numbers].any():
+            bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
+            return frames.checked(map(operator.getitem, owners, bounds))
+        # With no Python between the reads, threads seldom wait for each other's turn at the GIL.
+        return frames.checked(read_parts(owners, starts.tolist(), sizes.tolist()))
+
     def rows(self, numbers: Ints, starts: Ints, width: int) -> Bytes:
         """Return [runs, width]: runs of one size."""
         if (starts + width > self._sizes[numbers]).any():
-            return frames.join(self.slices(numbers, starts, np.full(len(starts), width))).reshape(-1, width)
+            found = self.slices(numbers, starts, np.full(len(starts), width))
+            # A file may have been cut short, which the checksums then show.
+            return frames.join([bytes(run).ljust(width) for run in found]).reshape(-1, width)
         return _read(self._addresses[numbers] + starts, width).reshape(-1, width)
 
-    def spaced(self, numbers: Ints, starts: Ints, sizes: Ints, gap: int = 0) -> tuple[Bytes, Ints]:
+    def spaced(self, numbers: Ints, starts: Ints, sizes: Ints, gap: int) -> tuple[Bytes, Ints]:
         """Return the runs in one array, with at least `gap` spare bytes before each, and where each starts.
 
         NumPy copies only items of one size. So each run is copied in equal slots, and the last slot takes

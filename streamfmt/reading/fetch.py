@@ -89,7 +89,7 @@ class _BlockFetch:
         tags = segment.tags[values.rows] if len(types) > 1 else None
         if segment.frame_per_value and values.first is None:
             table = segment.frames.take(values.rows, 0)
-            if self._data.in_file:  # reading it by position gives each value its own `bytes`
+            if self._is_checked_later(segment, table):
                 return Piece(types, tags, *self._data.first, table, decoder, unchecked=True)
             return Piece(types, tags, *self._checked(table), decoder)
         starts, lengths = plan.value_bytes(segment, values)
@@ -107,6 +107,16 @@ class _BlockFetch:
             return Piece(types, tags, buffer, origin, table, decoder, spread=(within, lengths))
         starts = starts + segment.start if buffer is self._data.first[0] else within
         return Piece(types, tags, buffer, origin, _as_frames(starts, lengths))
+
+    def _is_checked_later(self, segment: Segment, table: FrameTable) -> bool:
+        """Tell whether frames are checked as they are gathered, which spares large ones a second read.
+
+        That is for local data alone, since a damaged copy in the cache must be fetched again.
+        """
+        if self._data.in_file:
+            return True
+        large = segment.size >= _FRAME_COST_BYTES / 2 * len(segment.raw_sizes)
+        return self._source.is_local and large and self._may_stay(table[:, STORED])
 
     def _checked(self, table: FrameTable) -> tuple[Buffer, int, FrameTable]:
         """Check some frames. Return a buffer that has them, its place in the block, and their table."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
-from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data, Decoder
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Decoder
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
     decoder: Decoder | None = None
     #: For values that share frames or span several: their starts in the frames' content, and their lengths.
     spread: tuple[Ints, Ints] | None = None
-    #: Whether the frames have yet to be checked, as those in a file are when they are read.
+    #: Whether the frames have yet to be checked, which is then done as they are gathered.
     unchecked: bool = False
 
 
@@ -171,18 +171,32 @@ class _Frames:
         starts, sizes = table[:, START] - self._origins[pieces], table[:, STORED].astype(np.int64)
         unchecked = self._unchecked[pieces]
         # A few frames are not worth the arrays below, and a large one is best copied straight into its bytes.
-        if len(sizes) < 16 or unchecked.any() or sizes.sum() > LARGE_FRAME_BYTES * len(sizes):
-            found = self._buffers.slices(pieces, starts, sizes)
-            if unchecked.any() and (unchecked & (frames.checksums(found) != table[:, CHECKSUM])).any():
-                raise CorruptDataError("checksum mismatch")
-            return decoder.decompress(found, table[:, RAW]) if decoder else found
-        if decoder is None and sizes.min() == sizes.max():
-            return self._buffers.rows(pieces, starts, int(sizes[0]))
-        copied, places = self._buffers.spaced(pieces, starts, sizes, frames.MAGIC_BYTES)
-        if decoder:
+        together = len(sizes) >= 16 and sizes.sum() < LARGE_FRAME_BYTES * len(sizes)
+        if together and decoder:
+            copied, places = self._buffers.spaced(pieces, starts, sizes, frames.MAGIC_BYTES)
+            if unchecked.any():
+                _compare(
+                    frames.checksums(frames.slices(itertools.repeat(copied.data), places, sizes)),
+                    table,
+                    unchecked,
+                )
             return decoder.decompress_within(copied, table[:, RAW], places, sizes)
-        source: Data = copied.tobytes() if sizes.mean() < LARGE_FRAME_BYTES / 4 else copied.data
-        return frames.slices(itertools.repeat(source), places, sizes)
+        if together and sizes.min() == sizes.max():
+            rows = self._buffers.rows(pieces, starts, int(sizes[0]))
+            if unchecked.any():
+                _compare(frames.checksums(rows), table, unchecked)
+            return rows
+        if unchecked.any():
+            found, checksums = self._buffers.hashed_slices(pieces, starts, sizes)
+            _compare(checksums, table, unchecked)
+        else:
+            found = self._buffers.slices(pieces, starts, sizes)
+        return decoder.decompress(found, table[:, RAW]) if decoder else found
+
+
+def _compare(checksums: NDArray[np.uint32], table: FrameTable, unchecked: NDArray[np.bool_]) -> None:
+    if (unchecked & (checksums != table[:, CHECKSUM])).any():
+        raise CorruptDataError("checksum mismatch")
 
 
 def _join_types(pieces: Sequence[Piece], order: Ints) -> tuple[list[ValueType], Ints | None]:

@@ -30,6 +30,8 @@ _SMALLEST_MAP = 128 << 10
 class LocalSource(BlockSource):
     """Maps each block from its chunk. Large frames, and files that cannot be mapped, are read by position."""
 
+    is_local = True
+
     def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
         blocks = self._state(forecast).blocks
         chunk = size = -1

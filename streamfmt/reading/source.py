@@ -36,6 +36,8 @@ class Opened(NamedTuple):
 class BlockSource(ABC):
     """Opens the blocks of one version, for some of its columns."""
 
+    is_local = False
+
     def __init__(self, store: Store, contents: Contents, projection: Projection) -> None:
         self.store, self.contents, self.projection = store, contents, projection
         self._decoders: dict[Coding, frames.Decoder | None] = {None: None, "": frames.PLAIN}

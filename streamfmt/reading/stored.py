@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from streamfmt import catalog
 from streamfmt.cache import Cache
 from streamfmt.errors import ColumnError, CorruptDataError
+from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.format.rows import Key
 from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import plan
-from streamfmt.reading.blocks import Projection
+from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Projection
 from streamfmt.reading.downloads import Downloader
 from streamfmt.reading.fetch import fetch
 from streamfmt.reading.forecast import Forecast
@@ -35,7 +36,7 @@ _VALUE_BYTES = 48
 _SMALLEST_SHARE = 1 / 16
 
 # Values that wait in a map or a file count this much, if their block has many and so is open anyway.
-_MAPPED = 1 / 4
+_MAPPED = 1 / 16
 
 
 class StoredTable:
@@ -144,6 +145,13 @@ class StoredTable:
         return self._downloader.counts() if self._downloader else {}
 
     def _project(self, projection: Projection) -> None:
+        columns = [self.contents.columns[key] for key in projection.keys]
+        self.gains_from_threads = any(
+            column.stored_bytes < 0.95 * column.raw_bytes
+            or column.raw_bytes > LARGE_FRAME_BYTES * column.count
+            for column in columns
+            if column.raw_bytes >= NARROW_BYTES * column.count
+        )
         self._source: BlockSource
         if self._downloader:
             self._source = RemoteSource(self._downloader, projection)

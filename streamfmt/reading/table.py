@@ -40,6 +40,8 @@ class Table(Protocol):
     #: None if the data is read in place.
     cache: Cache | None
     stored_bytes: int
+    #: Whether `gather` spends most of its time without the GIL: in zstd, or in reading large values.
+    gains_from_threads: bool
 
     @property
     def block_rows(self) -> NDArray[np.integer]:

@@ -7,7 +7,7 @@ import errno
 import os
 import resource
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from streamfmt.errors import StorageError
 
@@ -37,10 +37,7 @@ class OpenFile:
 
     def __getitem__(self, part: slice) -> bytes:
         """Return those bytes, or as many of them as the file has."""
-        try:
-            return os.pread(self.descriptor, part.stop - part.start, part.start)
-        except OSError as error:
-            raise StorageError(f"Could not read {self._path}: {error.strerror}.") from error
+        return next(read_parts([self], [part.start], [part.stop - part.start]))
 
     def will_need(self, start: int, size: int) -> None:
         """Have the kernel read these bytes ahead, unless they seem to be in memory: asking is slow."""
@@ -49,6 +46,15 @@ class OpenFile:
             return
         with contextlib.suppress(OSError, AttributeError):
             os.posix_fadvise(self.descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+
+def read_parts(files: Sequence[OpenFile], starts: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes]:
+    """Yield one part of each file, all of which lie in one folder."""
+    try:
+        yield from map(os.pread, [file.descriptor for file in files], sizes, starts)
+    except OSError as error:
+        where = files[0]._path if len(set(files)) == 1 else f"a file in {os.path.dirname(files[0]._path)}"
+        raise StorageError(f"Could not read {where}: {error.strerror}.") from error
 
 
 def write_parts(descriptor: int, parts: Sequence[bytes | memoryview], start: int) -> None:
