@@ -23,7 +23,7 @@ SPANS_AHEAD = 3
 _SPAN_ROWS = 1 << 16
 _SPAN_POSITIONS = 1 << 20
 # A span's rows of remote blocks stand for at most this many of their bytes, and this part of their cache.
-_REMOTE_SPAN_BYTES = 64 << 20
+_REMOTE_SPAN_BYTES = 256 << 20
 _SPANS_IN_A_CACHE = 16
 # Spans start at one step and grow by this factor, so that the first batches wait for little.
 _GROWTH = 4
@@ -192,9 +192,7 @@ class Job:
                 # A block that is evicted before the order comes back to it is not worth downloading whole.
                 self._whole[source] &= not self._scattered[source]
                 self._early[source] = self._whole[source] and 2 * appetite.open < cache.limit
-                if (
-                    appetite.open < 2 * cache.limit
-                ):  # else the cache is of little use, and long spans save more
+                if appetite.open <= cache.limit:  # else the cache is of little use, and long spans save more
                     rows = min(
                         rows, cache.limit / (_SPANS_IN_A_CACHE * self._node_readers * appetite.per_row)
                     )

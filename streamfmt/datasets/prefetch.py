@@ -96,9 +96,10 @@ class Prefetcher(Generic[T]):
 
     def add(self, span: Span) -> None:
         """Queue a span."""
-        costs = self._blend.row_bytes(
-            span.sources, span.blocks, copied=not (span.forecast.roomy and span.forecast.whole.all())
-        )
+        # For a slow trainer, rows whose blocks are late come by range.
+        forecast = span.forecast
+        in_place = forecast.roomy and forecast.whole.all() and forecast.demand > BUDGET_BYTES
+        costs = self._blend.row_bytes(span.sources, span.blocks, copied=not in_place)
         most = BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
         ends, totals = span.sizes.cumsum(), np.concatenate([[0], costs.cumsum()])
         if self._split_steps:

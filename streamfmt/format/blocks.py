@@ -122,9 +122,11 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     _require(type(entries) is list, "is no list")
     _require(len(entries) <= min(limits.MAX_COLUMNS, limits.MAX_BLOCK_CELLS // rows), "has too many columns")
     segments: dict[Key, Segment] = {}
-    start, known = len(header), _LastTypes(None, [])
+    start, segment, described = len(header), None, None
     for entry in entries:
-        segment = _parse_segment(entry, rows, start, known)
+        _require(type(entry) is list and len(entry) >= 8, "has a malformed segment")
+        alike = _like(segment, entry, start) if segment and entry[1:6] == described else None
+        segment, described = alike or _parse_segment(entry, rows, start), entry[1:6]
         segments[segment.key] = segment
         start += segment.size
     _require(len(segments) == len(entries), "names a column twice")
@@ -133,16 +135,34 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     return segments
 
 
-@dataclass
-class _LastTypes:
-    """The types of the previous segment, which in a wide table are mostly those of the next."""
+def _like(previous: Segment, entry: list[Any], start: int) -> Segment | None:
+    """Return a segment of one frame whose entry describes its values as the previous one did, if it is sound.
 
-    stored: Any
-    parsed: list[ValueType]
+    That is most of a wide table's header, and needs few checks.
+    """
+    key, size, checksum = entry[0], previous.raw_size if previous.coding is None else entry[6], entry[7]
+    sound = type(key) is str and type(size) is int and type(checksum) is bytes
+    if not (sound and len(checksum) == len(previous.checksums) == 4):
+        return None
+    if not 0 < previous.raw_size <= size * limits.MAX_EXPANSION or size >= 1 << 32:
+        return None
+    return Segment(
+        key,
+        previous.types,
+        previous.tags,
+        previous.lengths,
+        previous.coding,
+        _repeated(size, 1),
+        previous.raw_sizes,
+        checksum,
+        previous.frame_per_value,
+        start,
+        size,
+        previous.raw_size,
+    )
 
 
-def _parse_segment(entry: Any, rows: int, start: int, known: _LastTypes) -> Segment:
-    _require(type(entry) is list and len(entry) >= 8, "has a malformed segment")
+def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
     key, types, tags, lengths, coding, raw_sizes, stored_sizes, checksums = entry[:8]
     _require(key is None or type(key) in (str, int), "has a malformed key")
     _require(type(types) is list and type(checksums) is bytes and len(checksums) % 4 == 0, "is malformed")
@@ -156,11 +176,10 @@ def _parse_segment(entry: Any, rows: int, start: int, known: _LastTypes) -> Segm
     _require(len(raw) == count and framed == raw_size, "has frames that do not cover the values")
     _require(raw_sizes is None or count <= raw_size, "has empty frames")
     _require(raw_size <= min(limits.MAX_BLOCK_BYTES, size * limits.MAX_EXPANSION), "claims too many bytes")
-    if types != known.stored:
-        known.stored, known.parsed = types, [parse_type(kind) for kind in types]
+    kinds = [parse_type(kind) for kind in types]
     per_value = raw_sizes is None
     return Segment(
-        key, known.parsed, tags, lengths, coding, stored, raw, checksums, per_value, start, size, raw_size
+        key, kinds, tags, lengths, coding, stored, raw, checksums, per_value, start, size, raw_size
     )
 
 

@@ -117,8 +117,9 @@ class Block:
         segments = parse_header(header, self.rows, self.size)
         for key, segment in segments.items():
             column = contents.columns.get(key)
-            if column is None or not column.kinds.issuperset([kind.kind for kind in segment.types]):
-                raise unlike_the_index(key)
+            for kind in segment.types:
+                if column is None or kind.kind not in column.kinds:
+                    raise unlike_the_index(key)
         #: For each group of fixed columns, by its width. A wide table would not want a `Segment` for each.
         self.narrow: dict[int, FrameRun] = {}
         self.segments = {key: segments[key] for key in projection.variable if key in segments}

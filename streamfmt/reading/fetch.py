@@ -22,6 +22,7 @@ from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.gather import FetchedRows, Piece
 from streamfmt.reading.plan import BlockRequest, Values
 from streamfmt.reading.source import BlockSource, Opened
+from streamfmt.storage.executors import raise_if_cancelled
 
 #: One reader keeps this many bytes of narrow columns decoded, and several on a machine keep fewer between
 #: them. Past that, each fetch decodes them again.
@@ -47,6 +48,7 @@ def fetch(
         damaged = []
         with contextlib.closing(source.open(requests, forecast)) as blocks:
             for opened in blocks:
+                raise_if_cancelled()
                 try:
                     found.append(_BlockFetch(source, opened, forecast).run())
                 except CorruptDataError as error:

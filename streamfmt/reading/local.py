@@ -71,11 +71,8 @@ class LocalSource(BlockSource):
         for segment in block.segments.values() if request.whole else ():
             if segment.size >= _SMALLEST_MAP:  # or else a cold disk would be read a page at a time
                 file.will_need(start + segment.start, segment.size)
-        sizes = [
-            (own.size, own.size >= LARGE_FRAME_BYTES * len(own.raw_sizes)) for own in block.segments.values()
-        ]
-        mostly_large = sum(size if large else -size for size, large in sizes) >= 0
-        if not (mostly_large and may_stay_open):
+        large = (own for own in block.segments.values() if own.size >= LARGE_FRAME_BYTES * len(own.raw_sizes))
+        if 2 * sum(segment.size for segment in large) < size or not may_stay_open:
             with contextlib.suppress(OSError):
                 region = map_pages(file.descriptor, start, size)
                 block.data = BlockBytes([region], [-(start % mmap.ALLOCATIONGRANULARITY)], whole=True)

@@ -80,7 +80,7 @@ class Executor:
             future, function, context, weight = self._admitted.popleft()
         if future.set_running_or_notify_cancel():
             try:
-                context.run(_raise_if_cancelled)
+                context.run(raise_if_cancelled)
                 future.set_result(context.run(function))
             except BaseException as error:  # noqa: BLE001 - whoever waits for the future gets it
                 future.set_exception(error)
@@ -94,7 +94,7 @@ class Executor:
 
 def wait_for_any(futures: Iterable[Future[T]]) -> set[Future[T]]:
     """Return the futures that are done, which after a short wait may be none. It heeds cancellation."""
-    _raise_if_cancelled()
+    raise_if_cancelled()
     return concurrent.futures.wait(futures, retry.TICK, concurrent.futures.FIRST_COMPLETED).done
 
 
@@ -132,6 +132,7 @@ def _first_result(queue: deque[Future[T]]) -> T:
     return result
 
 
-def _raise_if_cancelled() -> None:
+def raise_if_cancelled() -> None:
+    """End work that nobody wants any longer."""
     if retry.is_cancelled():
         raise StorageError("The request was cancelled.")
