@@ -202,10 +202,10 @@ class Job:
         """Return the stored bytes that this machine's trainers take in a second."""
         step_bytes = self._row_bytes * self.steps.batch_size * len(self.steps.cluster.node_ranks)
         if step_seconds is not None:
-            return step_bytes / step_seconds if step_seconds > 0 else math.inf
+            return step_bytes / step_seconds if step_bytes and step_seconds else math.inf
         # Before the first step, take them to be slow, if a mistake would cost little.
         stored = sum(table.stored_bytes for table in self.blend.tables if table.cache)
-        return 0 if 64 * step_bytes * self.readers < stored else math.inf
+        return 0 if step_bytes and 64 * step_bytes * self.readers < stored else math.inf
 
     def _upcoming(self, epoch: int, positions: Ints, stop: int) -> list[Upcoming]:
         """Return the blocks at these positions, and those of the generation after `stop`."""

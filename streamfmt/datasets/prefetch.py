@@ -96,16 +96,16 @@ class Prefetcher(Generic[T]):
 
     def add(self, span: Span) -> None:
         """Queue a span."""
-        # For a slow trainer, rows whose blocks are late come by range.
-        forecast = span.forecast
-        in_place = forecast.roomy and forecast.whole.all() and forecast.demand > BUDGET_BYTES
+        forecast, most = span.forecast, BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
+        # For a slow trainer, rows whose blocks are late come by range. It should not wait for many at once.
+        slow = forecast.demand < BUDGET_BYTES
+        in_place = forecast.roomy and forecast.whole.all() and not slow
         costs = self._blend.row_bytes(span.sources, span.blocks, copied=not in_place)
-        most = BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
         ends, totals = span.sizes.cumsum(), np.concatenate([[0], costs.cumsum()])
         if self._split_steps:
             large = (np.diff(totals[ends], prepend=0) > most).repeat(span.sizes)
             ends = np.union1d(ends, np.flatnonzero(large) + 1) if large.any() else ends
-        for start, stop, size in _cut(costs, ends, most):
+        for start, stop, size in _cut(costs, ends, min(most, forecast.demand / 2) if slow else most):
             edges = ends[ends.searchsorted(start, "right") : ends.searchsorted(stop, "right")] - start
             self._waiting.append(_Fetch(span, slice(start, stop), size, edges))
         if self._threads:
@@ -220,7 +220,7 @@ def _wait(future: Future[Any] | None, timeout: float | None) -> None:
         raise NotReadyError
 
 
-def _cut(sizes: Ints, edges: Ints, most: int) -> list[tuple[int, int, int]]:
+def _cut(sizes: Ints, edges: Ints, most: float) -> list[tuple[int, int, int]]:
     """Cut rows at some of the `edges`, into runs of up to `most` bytes. Return each start, stop and size."""
     totals = np.concatenate([[0], sizes.cumsum()[edges - 1]])
     cuts = [0]
