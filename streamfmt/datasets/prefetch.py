@@ -105,7 +105,8 @@ class Prefetcher(Generic[T]):
         if self._split_steps:
             large = (np.diff(totals[ends], prepend=0) > most).repeat(span.sizes)
             ends = np.union1d(ends, np.flatnonzero(large) + 1) if large.any() else ends
-        for start, stop, size in _cut(costs, ends, min(most, forecast.demand / 2) if slow else most):
+        most = int(min(most, max(_WINDOW_BYTES, forecast.demand / 2)))
+        for start, stop, size in _cut(costs, ends, most):
             edges = ends[ends.searchsorted(start, "right") : ends.searchsorted(stop, "right")] - start
             self._waiting.append(_Fetch(span, slice(start, stop), size, edges))
         if self._threads:
@@ -220,7 +221,7 @@ def _wait(future: Future[Any] | None, timeout: float | None) -> None:
         raise NotReadyError
 
 
-def _cut(sizes: Ints, edges: Ints, most: float) -> list[tuple[int, int, int]]:
+def _cut(sizes: Ints, edges: Ints, most: int) -> list[tuple[int, int, int]]:
     """Cut rows at some of the `edges`, into runs of up to `most` bytes. Return each start, stop and size."""
     totals = np.concatenate([[0], sizes.cumsum()[edges - 1]])
     cuts = [0]
