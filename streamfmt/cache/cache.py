@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import shutil
 import socket
@@ -56,6 +57,8 @@ class Cache:
         self._space = Space(self.folder)
         # What was just in vain is not tried again before these times: a search for room, and a wait for it.
         self._next_search = self._next_wait = 0.0
+        # If this process's own pins left no room, searching again is in vain until it has fewer.
+        self._pins_when_full = math.inf
 
     def __reduce__(self) -> tuple[type[Cache], tuple[str, int | None]]:
         return Cache, (os.path.dirname(self.folder), self._limit)
@@ -129,7 +132,7 @@ class Cache:
         if entry.size + EMPTY_SIZE > self.limit:  # there may be no room for the folder either
             self._note_refusal(entry, "has no room for", optional)
             return None
-        if optional and time.monotonic() < self._next_search:
+        if time.monotonic() < self._next_search and (optional or entries.pin_count() >= self._pins_when_full):
             return None
         with contextlib.ExitStack() as cleanup:
             try:
@@ -170,6 +173,8 @@ class Cache:
                 if waited >= patience > 0:
                     self._next_wait = time.monotonic() + PATIENCE
                 self._next_search = time.monotonic() + min(10 * (time.monotonic() - began), ROOM_PATIENCE)
+                by_own = outcome is Refusal.FULL and not optional
+                self._pins_when_full = entries.pin_count() if by_own else math.inf
                 self._note_refusal(entry, "is too full of blocks in use to take", optional)
                 return None
             if retry.is_cancelled():

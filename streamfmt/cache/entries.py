@@ -84,6 +84,11 @@ def next_use(status: os.stat_result, job: int) -> int | None:
     return position if owner == job % _JOBS else None
 
 
+def pin_count() -> int:
+    """Return how many files this process pins."""
+    return len(_pins)
+
+
 def own_pins(folder: str) -> dict[int, int]:
     """Return the size of each file of a folder that this process pins, by inode. Some may be deleted."""
     maps = (reference() for reference in _pins.keyrefs())  # a copy, which no thread can disturb

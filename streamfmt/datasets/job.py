@@ -14,7 +14,7 @@ from streamfmt.datasets.view import View
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints, derive
 from streamfmt.order.steps import Cluster, Steps
-from streamfmt.reading import Forecast, ranges
+from streamfmt.reading import MEMORY_BYTES, Forecast, ranges
 
 #: How many spans a reader is given ahead of time.
 SPANS_AHEAD = 3
@@ -83,7 +83,7 @@ class Span:
         return replace(self, **by_step, **by_row)
 
 
-class _Appetite(NamedTuple):
+class _WorkingSet(NamedTuple):
     """What a job asks of one cache, in stored bytes: in all, at a time, and for each row that it reads."""
 
     total: float = 0
@@ -109,7 +109,8 @@ class Job:
         self._row_bytes = 0.0  # what a row stands for of remote blocks
         # For each source: whether its blocks are worth downloading whole, and also before they are needed.
         self._whole = np.array([not _is_glimpse(view) for view in blend.views])
-        self._early = self._whole.copy()
+        self._early = np.ones(len(blend.views), bool)
+        self._roomy = True
         rows = min(_SPAN_ROWS, _SPAN_POSITIONS / (cluster.world_size * readers), self._rows_for_the_caches())
         self._longest = max(1, int(rows / steps.batch_size))
 
@@ -148,7 +149,7 @@ class Job:
             end=clock + stop,
             readers=self._node_readers,
             demand=self._demand(step_seconds),
-            roomy=bool(self._early.all()),
+            roomy=self._roomy,
         )
         runs = 1 if self.blend.recipe is None else self.blend.recipe.run_length
         return Span(
@@ -173,28 +174,35 @@ class Job:
     def _rows_for_the_caches(self) -> float:
         """Return how many rows a reader's span may have, so that all readers stay within the same blocks."""
         order, cluster = self.steps.order, self.steps.cluster
-        appetites: dict[str, _Appetite] = defaultdict(_Appetite)  # by folder
+        working_sets: dict[str, _WorkingSet] = defaultdict(_WorkingSet)  # by folder
         for view, share, lanes in zip(self.blend.views, self.blend.shares, order.lanes_in_use.tolist()):
             if share and len(view) and view.table.cache:
                 blocks = np.flatnonzero(view.selection.layout.sizes)
                 sample = blocks[:: len(blocks) // 1000 + 1]
                 total = float(view.table.download_bytes(sample).whole.mean()) * len(blocks)
                 own_lanes = min(len(blocks), math.ceil(lanes * len(cluster.node_ranks) / cluster.world_size))
-                own = _Appetite(total, total * own_lanes / len(blocks), share * total / len(view))
-                appetites[view.table.cache.folder] = _Appetite(
-                    *np.add(appetites[view.table.cache.folder], own)
+                own = _WorkingSet(total, total * own_lanes / len(blocks), share * total / len(view))
+                working_sets[view.table.cache.folder] = _WorkingSet(
+                    *np.add(working_sets[view.table.cache.folder], own)
                 )
                 self._generation += len(view) * min(1, lanes / len(blocks))
                 self._row_bytes += own.per_row
         rows = _REMOTE_SPAN_BYTES / max(self._row_bytes, 1)
         for source, view in enumerate(self.blend.views):
-            if (cache := view.table.cache) and (appetite := appetites[cache.folder]).total > cache.limit:
+            if (cache := view.table.cache) and (
+                working_set := working_sets[cache.folder]
+            ).total > cache.limit:
                 # A block that is evicted before the order comes back to it is not worth downloading whole.
                 self._whole[source] &= not self._scattered[source]
-                self._early[source] = self._whole[source] and 2 * appetite.open < cache.limit
-                if appetite.open <= cache.limit:  # else the cache is of little use, and long spans save more
+                self._early[source] = not self._scattered[source] and 2 * working_set.open < cache.limit
+                # If all blocks are open at once, and can stay so, none waits for another's room.
+                all_stay = working_set.total <= min(working_set.open, cache.limit + MEMORY_BYTES)
+                self._roomy &= bool(self._early[source] or (all_stay and not self._scattered[source]))
+                if (
+                    working_set.open <= cache.limit
+                ):  # else the cache is of little use, and long spans save more
                     rows = min(
-                        rows, cache.limit / (_SPANS_IN_A_CACHE * self._node_readers * appetite.per_row)
+                        rows, cache.limit / (_SPANS_IN_A_CACHE * self._node_readers * working_set.per_row)
                     )
         return rows
 
@@ -219,7 +227,7 @@ class Job:
             )
         found = order.locate(epoch, positions)
         upcoming = []
-        wanted = self.steps.at_home(found) & self._early[found.source]
+        wanted = self.steps.at_home(found) & (self._whole & self._early)[found.source]
         for source in np.unique(found.source[wanted]).tolist():
             rows = np.flatnonzero(wanted & (found.source == source))
             firsts = rows[np.sort(np.unique(found.block[rows], return_index=True)[1])]

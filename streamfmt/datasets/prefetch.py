@@ -33,7 +33,7 @@ _FETCHES_IN_THE_BUDGET = 4
 
 # A window should stay in the processor's cache. But on threads, each hands the GIL over dozens of times.
 _WINDOW_BYTES, _THREADED_WINDOW_BYTES = 2 << 20, 8 << 20
-_WINDOW_ROWS = 8192
+_FEW_ROWS, _WINDOW_ROWS = 256, 8192
 
 
 class NotReadyError(Exception):
@@ -41,10 +41,8 @@ class NotReadyError(Exception):
 
 
 class Ready(NamedTuple, Generic[T]):
-    """What was made of some rows of a span."""
+    """What was made of a window."""
 
-    span: Span
-    rows: slice
     result: T
     #: The time that gathering them took.
     seconds: float
@@ -78,8 +76,10 @@ class Prefetcher(Generic[T]):
         *,
         split_steps: bool = True,
     ) -> None:
-        """With no `threads`, each window is read when it is taken. It holds whole steps, unless a step is too
-        large for the budget and `split_steps` allows it."""
+        """With no `threads`, each window is read when it is taken.
+
+        A window holds whole steps, unless a step is too large for the budget and `split_steps` allows it.
+        """
         _keep_freed_memory()
         self._blend, self._finish, self._threads, self._split_steps = blend, finish, threads, split_steps
         self._fetcher = Executor(1, "streamfmt-fetch")
@@ -88,24 +88,18 @@ class Prefetcher(Generic[T]):
         self._fetching: deque[_Fetch] = deque()
         self._gathering: deque[tuple[Future[Ready[T]], int]] = deque()  # with the bytes that each frees
         self._held = self._taken = 0  # bytes; those of the latest window count until the next is taken
+        self._started = False
         self._open_blocks = [OpenBlocks() for _ in blend.views]
         self.cancelled = threading.Event()
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting or self._fetching or self._gathering)
-
     def add(self, span: Span) -> None:
         """Queue a span."""
-        forecast, most = span.forecast, BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
-        # For a slow trainer, rows whose blocks are late come by range. It should not wait for many at once.
-        slow = forecast.demand < BUDGET_BYTES
-        in_place = forecast.roomy and forecast.whole.all() and not slow
-        costs = self._blend.row_bytes(span.sources, span.blocks, copied=not in_place)
-        ends, totals = span.sizes.cumsum(), np.concatenate([[0], costs.cumsum()])
+        costs, most = self._costs(span)
+        ends = span.sizes.cumsum()
         if self._split_steps:
-            large = (np.diff(totals[ends], prepend=0) > most).repeat(span.sizes)
-            ends = np.union1d(ends, np.flatnonzero(large) + 1) if large.any() else ends
-        most = int(min(most, max(_WINDOW_BYTES, forecast.demand / 2)))
+            large = np.add.reduceat(costs, ends - span.sizes) > BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
+            if large.any():
+                ends = np.union1d(ends, np.flatnonzero(large.repeat(span.sizes)) + 1)
         for start, stop, size in _cut(costs, ends, most):
             edges = ends[ends.searchsorted(start, "right") : ends.searchsorted(stop, "right")] - start
             self._waiting.append(_Fetch(span, slice(start, stop), size, edges))
@@ -121,7 +115,7 @@ class Prefetcher(Generic[T]):
             self._begin()
         _wait(self._gathering[0][0], timeout)
         ready = self._gathering[0][0].result()
-        self._taken = self._gathering.popleft()[1]
+        self._taken, self._started = self._gathering.popleft()[1], True
         if self._threads:
             self._begin()
         return ready
@@ -134,6 +128,17 @@ class Prefetcher(Generic[T]):
         for blocks in self._open_blocks:
             blocks.clear()
 
+    def _costs(self, span: Span) -> tuple[Ints, int]:
+        """Return the memory that each row takes when it is fetched, and the most that one fetch may take."""
+        forecast, most = span.forecast, BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
+        if forecast.demand < BUDGET_BYTES:
+            costs = self._blend.row_bytes(span.sources, span.blocks, copied=True)
+            # Large rows come by range if their blocks are late. A slow trainer should not wait for many.
+            if costs.mean() > _WINDOW_BYTES / _FEW_ROWS:
+                return costs, int(np.clip(forecast.demand / 2, _WINDOW_BYTES, most))
+        in_place = forecast.roomy and bool(forecast.whole.all())
+        return self._blend.row_bytes(span.sources, span.blocks, copied=not in_place), most
+
     def _begin(self) -> None:
         """Begin the windows, and then the fetches, that the budget allows. The next one always begins."""
         depth = self._threads + 1
@@ -144,9 +149,9 @@ class Prefetcher(Generic[T]):
     def _begin_fetches(self) -> None:
         while self._waiting:
             idle = not self._fetching and not self._gathering and not self._taken
-            # Windows come first, and two fetches are enough to keep them coming.
+            # Two fetches keep the windows coming. The first window does not share the GIL with a second.
             full = len(self._fetching) > 1 or self._held + self._waiting[0].size > BUDGET_BYTES
-            if not idle and (full or not self._threads):
+            if not idle and (full or not self._threads or not self._started):
                 break
             fetch = self._waiting.popleft()
             fetch.future = self._submit(self._fetcher, functools.partial(self._fetch, fetch.span, fetch.rows))
@@ -202,14 +207,14 @@ class Prefetcher(Generic[T]):
     def _gather(self, span: Span, rows: slice, fetched: FetchedBlend, start: int, stop: int) -> Ready[T]:
         began = time.perf_counter()
         result = self._finish(span, rows, fetched.gather(start, stop))
-        return Ready(span, rows, result, time.perf_counter() - began)
+        return Ready(result, time.perf_counter() - began)
 
 
 def threads_for(blend: Blend, *, worker: bool = False) -> int:
     """Return how many gathering threads help: in the training process two, so that one is always in zstd.
 
     Handing the GIL back and forth costs up to a third of the time. That pays while downloading, and while
-    zstd runs without the GIL, unless other workers are there to use the cores.
+    zstd or a read runs without the GIL, unless other workers are there to use the cores.
     """
     if not worker and any(view.table.gains_from_threads for view in blend.drawn):
         return 2

@@ -3,6 +3,7 @@
 from streamfmt.reading.column import Column
 from streamfmt.reading.forecast import Forecast, OpenBlocks
 from streamfmt.reading.plan import DownloadBytes, ranges
+from streamfmt.reading.remote import MEMORY_BYTES
 from streamfmt.reading.samples import Samples, Schema, check_columns
 from streamfmt.reading.stored import StoredTable
 from streamfmt.reading.summary import summarise_dataset
@@ -10,6 +11,7 @@ from streamfmt.reading.table import Fetched, Table
 from streamfmt.reading.verification import verify
 
 __all__ = [
+    "MEMORY_BYTES",
     "Column",
     "DownloadBytes",
     "Fetched",

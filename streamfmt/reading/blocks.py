@@ -99,8 +99,14 @@ class BlockBytes:
 
     def checked_frames(self, table: FrameTable) -> list[Data]:
         """Return some frames, if their checksums are right."""
-        found = self.slices(table[:, START], table[:, STORED])
-        if not self.verified and frames.checksums(found).tobytes() != table[:, CHECKSUM].tobytes():
+        if len(table) == len(self.buffers) == 1:  # as in most narrow columns, where arrays would take longest
+            [(start, size, _, checksum)] = table.tolist()
+            found = [self.buffers[0][start - self.origins[0] : start - self.origins[0] + size]]
+            sound = self.verified or frames.checksum(found[0]) & 0xFFFFFFFF == checksum
+        else:
+            found = self.slices(table[:, START], table[:, STORED])
+            sound = self.verified or frames.checksums(found).tobytes() == table[:, CHECKSUM].tobytes()
+        if not sound:
             raise CorruptDataError("checksum mismatch")
         return found
 
@@ -160,9 +166,8 @@ def is_sound(contents: Contents, number: int, data: Any) -> bool:
 def run_of(segments: Sequence[Segment]) -> FrameRun:
     """Return all the frames of some segments."""
     if all(len(segment.checksums) == 4 for segment in segments):  # far quicker than a table for each
-        table = np.array([(s.start, s.size, s.raw_size, 0) for s in segments], np.uint32)
-        table[:, CHECKSUM] = np.frombuffer(b"".join([segment.checksums for segment in segments]), "<u4")
-        return FrameRun(table, [segment.coding for segment in segments])
+        rows = [(s.start, s.size, s.raw_size, int.from_bytes(s.checksums, "little")) for s in segments]
+        return FrameRun(np.array(rows, np.uint32), [segment.coding for segment in segments])
     codings = [coding for segment in segments for coding in [segment.coding] * len(segment.frames)]
     return FrameRun(np.concatenate([segment.frames for segment in segments]), codings)
 

@@ -15,7 +15,7 @@ import torch
 
 import streamfmt as sf
 from streamfmt.cache import cache
-from streamfmt.datasets import prefetch
+from streamfmt.datasets import job, prefetch
 from streamfmt.reading import remote as remote_source
 from tests.support.caches import watch_disk
 from tests.support.remote import Remote, caught_warnings
@@ -38,6 +38,7 @@ def folder_in(cache_dir):
 def limit_memory(monkeypatch, size, span_bytes):
     """Scale a process's budgets down to these datasets."""
     monkeypatch.setattr(remote_source, "MEMORY_BYTES", size)
+    monkeypatch.setattr(job, "MEMORY_BYTES", size)
     monkeypatch.setattr(prefetch, "BUDGET_BYTES", 4 * span_bytes)
 
 
