@@ -122,7 +122,8 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     _require(type(entries) is list, "is no list")
     _require(len(entries) <= min(limits.MAX_COLUMNS, limits.MAX_BLOCK_CELLS // rows), "has too many columns")
     segments: dict[Key, Segment] = {}
-    start, segment, described = len(header), None, None
+    segment: Segment | None = None
+    start, described = len(header), None
     for entry in entries:
         _require(type(entry) is list and len(entry) >= 8, "has a malformed segment")
         alike = _like(segment, entry, start) if segment and entry[1:6] == described else None

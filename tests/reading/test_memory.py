@@ -10,8 +10,15 @@ import pytest
 import streamfmt as sf
 from streamfmt.format import frames, values
 from tests.support.folders import run
+from tests.support.loading import numbers
 
 MB = 1_000_000
+
+
+@pytest.fixture(autouse=True)
+def after_a_first_read(tmp_path_factory):
+    """A process's first read allocates a large, untouched buffer, which tracemalloc would count."""
+    list(numbers(tmp_path_factory.mktemp("first"), 1))
 
 
 @contextlib.contextmanager
@@ -91,12 +98,14 @@ def test_the_workers_of_a_node_hold_one_decoded_copy_of_a_table_between_them(tmp
         writer.write_batch({"row": rows})
     # The budgets are scaled down with the table, which has a tenth of the bytes that a shuffle keeps open.
     monkeypatch.setattr("streamfmt.reading.fetch.DECODED_BYTES", 38 * MB)
+    monkeypatch.setattr("streamfmt.datasets.prefetch.BUDGET_BYTES", 6 * MB)
+    monkeypatch.setattr("streamfmt.datasets.job._SPAN_ROWS", 6500)
     options = {"num_workers": 4, "collate_fn": peak_so_far, "worker_init_fn": lambda _: tracemalloc.start()}
     loader = sf.StreamingDataLoader(
         sf.StreamingDataset(tmp_path), 256, True, multiprocessing_context="fork", **options
     )
-    peaks = [peak for peak, _ in zip(loader, range(8))]
-    assert 4 * max(peaks) < 1.25 * rows.nbytes
+    peaks = [peak for peak, _ in zip(loader, range(40))]
+    assert 4 * max(peaks) < rows.nbytes
 
 
 def test_a_thousand_columns_are_decompressed_in_one_call(tmp_path, monkeypatch):

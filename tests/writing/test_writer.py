@@ -49,7 +49,7 @@ def test_compression_changes_the_size_and_nothing_else(tmp_path):
         StoredTable(store_of(write(tmp_path / str(number), samples, compression=compression)))
         for number, compression in enumerate([None, "zstd", "zstd:9"])
     ]
-    assert all(list(reader.scan()) == samples for reader in readers)
+    assert all(read(reader.url) == samples for reader in readers)
     assert len({reader.root.fingerprint for reader in readers}) == 1
     raw, *compressed = (reader.contents.stored_bytes for reader in readers)
     assert max(compressed) < raw / 2
