@@ -1,0 +1,1 @@
+"""Decoders, which turn stored images, sounds and videos into arrays."""
