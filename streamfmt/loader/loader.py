@@ -183,19 +183,34 @@ class StreamingDataLoader:
         return state.save(self._dataset._blend, self._shuffling, self._order, self._progress.shown)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a state, which any ranks, workers and batch size may have saved."""
+        """Go on from a state at the next batch. Any ranks, workers and batch size may have saved it."""
         self._order, place = state.restore(self._dataset._blend, self._shuffling, state_dict)
-        self._progress.move(place)
+        self._progress.load(place)
 
-    def batch_at(self, step: int, *, epoch: int | None = None) -> Any:
-        """Return this rank's batch at a step of an epoch, by default the present one. It changes nothing."""
+    def skip(self, steps: int) -> None:
+        """Pass over the next steps without reading them, also inside a loop. Call it on every rank.
+
+        Steps past the epoch's end are taken from the following epochs.
+        """
+        if count := check_int("steps", steps):
+            self._progress.skip(self._steps(), count)
+
+    def batch_at(
+        self, step: int | None = None, *, epoch: int | None = None, position: int | None = None
+    ) -> Any:
+        """Return this rank's batch at a step of an epoch, by default the present one. It changes nothing.
+
+        In place of the step, give the `position` at which it starts, as a state saved before it shows.
+        """
         with contextlib.closing(Builder(self._dataset._blend, self._batching, threads=0)) as builder:
-            builder.add(self._span_at(step, epoch))
+            builder.add(self._span_at(step, epoch, position))
             return builder.next_parcel().unpack(pin=False)[0]
 
-    def indices_at(self, step: int, *, epoch: int | None = None) -> list[Any]:
+    def indices_at(
+        self, step: int | None = None, *, epoch: int | None = None, position: int | None = None
+    ) -> list[Any]:
         """Return that batch's indices, or for a mixture (source, index) pairs. It reads no sample."""
-        span, blend = self._span_at(step, epoch), self._dataset._blend
+        span, blend = self._span_at(step, epoch, position), self._dataset._blend
         indices: list[int] = span.indices.tolist()
         return (
             indices if blend.recipe is None else list(zip(map(blend.label, span.sources.tolist()), indices))
@@ -217,15 +232,23 @@ class StreamingDataLoader:
         cluster = find_cluster(self._given_place, self._ranks_per_node)
         return Steps(self._order, cluster, self._batch_size, self._remainder)
 
-    def _span_at(self, step: int, epoch: int | None) -> Span:
+    def _span_at(self, step: int | None, epoch: int | None, position: int | None) -> Span:
+        if (step is None) == (position is None):
+            raise OptionError("Give either a step or position=, the sample of the epoch at which it starts.")
         steps = self._steps()
-        count = steps.count()
-        if not -count <= check_int("step", step, None) < count:
-            raise OutOfRangeError(f"Step {step} is outside an epoch of {count:,} steps.")
+        if step is not None:
+            count = steps.count()
+            if not -count <= check_int("step", step, None) < count:
+                raise OutOfRangeError(f"Step {step} is outside an epoch of {count:,} steps.")
+            position = steps.position(0, int(step) % count)
+        start = check_int("position", position, None)
+        if start < 0 or not steps.count(start):
+            raise OutOfRangeError(
+                f"No step starts at position {start} of an epoch of {steps.order.length:,} samples."
+            )
         epoch = self._progress.shown.epoch if epoch is None else check_int("epoch", epoch)
-        span = Job(self._dataset._blend, steps, self._shuffling.seed).next_span(
-            epoch, steps.position(0, int(step) % count), step_seconds=0
-        )
+        job = Job(self._dataset._blend, steps, self._shuffling.seed)
+        span = job.next_span(epoch, start, step_seconds=0)
         return replace(span, upcoming=[])
 
     def _begin(self) -> Steps:

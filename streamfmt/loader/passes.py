@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
+from streamfmt.errors import OutOfRangeError
 from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
 from streamfmt.loader.supply import Supply
@@ -24,6 +25,9 @@ class Progress:
         self.next = Place(0, 0)
         #: How many rows at the end of the latest batch are repeats.
         self.padding = 0
+        #: After a load or a skip, until a pass asks for a batch: where one that is under way goes on, and
+        #: the value of `next` that it then uses up.
+        self.jump: tuple[Place, Place | None] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch."""
@@ -37,17 +41,44 @@ class Progress:
         """Make the next pass begin at `place`."""
         self.shown = self.next = place
 
+    def load(self, place: Place) -> None:
+        """Make the next batch the one at `place`, whichever pass asks for it."""
+        self.move(place)
+        self.jump = place, place
+
+    def skip(self, steps: Steps, count: int) -> None:
+        """Pass over the next `count` steps. If they reach into a later epoch, a pass under way ends."""
+        epoch, place = self.shown.epoch, _after(steps, self.shown, count)
+        # After a peek the next pass begins before `shown`, and so do the steps that it passes over.
+        self.next = _after(steps, self.next, count) if self.next.epoch == epoch else place
+        self.shown = place
+        self.jump = (place, self.next) if place.epoch == epoch else (Place(epoch, steps.order.length), None)
+
+
+def _after(steps: Steps, place: Place, count: int) -> Place:
+    """Return the place that a state would show `count` steps later."""
+    if count > (left := steps.count(place.position)):
+        if not steps.count():
+            raise OutOfRangeError(f"{count:,} steps cannot be skipped, because an epoch has none.")
+        epochs, last = divmod(count - left - 1, steps.count())
+        return _after(steps, Place(place.epoch + 1 + epochs, 0), last + 1)
+    position = steps.order.length if count == left else steps.position(place.position, count)
+    return Place(place.epoch, position)
+
 
 class Pass:
     """One iteration over a loader. Nothing is decided before its first `next`.
 
-    After an error it stands where it stood, so another `next` tries the same step again.
+    After an error it stands where it stood, so another `next` tries the same step again. Until it has
+    ended, it follows `load_state_dict` and `skip`.
     """
 
     def __init__(self, progress: Progress, supply: Supply, stats: Stats, begin: Callable[[], Steps]) -> None:
         self._progress, self._supply, self._stats, self._begin = progress, supply, stats, begin
         self._steps: Steps | None = None
-        self._start = self._place = progress.next
+        self._place = progress.next
+        self._start: Place | None = None
+        self._ended = False
         self._delivered = self._left = 0
         self._owner = object()
         # Unlike __del__, this also runs at exit, while the threads that it stops still can.
@@ -62,8 +93,15 @@ class Pass:
             self._steps = self._begin()
             self._start = self._place = progress.shown = progress.next
             self._left, progress.padding = self._steps.count(self._place.position), 0
+            progress.jump = None
             self._supply.release_all()
+        elif progress.jump is not None and not self._ended:
+            self._steps = self._begin()
+            (self._place, self._start), progress.jump = progress.jump, None
+            self._left = self._steps.count(self._place.position)
         if not self._left:
+            self._ended = True
+            self._supply.release(self._owner)
             self._use_up_epoch()
             if progress.shown is self._place:
                 progress.shown = progress.next
@@ -72,7 +110,7 @@ class Pass:
         self._place = progress.shown = step.after
         progress.padding = step.padding
         self._delivered, self._left = self._delivered + 1, self._left - 1
-        if self._delivered == 2 or not self._left:
+        if self._delivered >= 2 or not self._left:
             self._use_up_epoch()
         # Trainers that know the length never ask for the batch after the last.
         if not self._left:
@@ -87,4 +125,4 @@ class Pass:
     def _use_up_epoch(self) -> None:
         # By identity: whatever the user or another pass has chosen since stands, even if it is equal.
         if self._progress.next is self._start:
-            self._progress.next = Place(self._start.epoch + 1, 0)
+            self._progress.next = Place(self._place.epoch + 1, 0)
