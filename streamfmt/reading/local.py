@@ -14,9 +14,10 @@ from typing import cast
 import numpy as np
 
 from streamfmt import catalog
-from streamfmt.errors import AccessError, StorageError
+from streamfmt.errors import AccessError, CorruptDataError, StorageError
 from streamfmt.format.contents import chunk_path
-from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, BlockBytes, has_sound_header
+from streamfmt.format.frames import Data
+from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, BlockBytes, FrameTable, has_sound_header
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.plan import BlockRequest
 from streamfmt.reading.source import BlockSource, Opened
@@ -49,6 +50,13 @@ class LocalSource(BlockSource):
         nothing = np.zeros(0, np.int64)
         requests = [BlockRequest(number, nothing, nothing, False, 0, 0) for number in numbers]
         return [opened.block for opened in self.open(requests, None)]
+
+    def read_frames(self, block: Block, table: FrameTable) -> list[Data]:
+        [block] = self.headers([block.number])  # which notices a file that has since been cut short
+        try:
+            return cast(BlockBytes, block.data).checked_frames(table)
+        except CorruptDataError as error:
+            raise self.damaged(block.number, error) from error
 
     def _forget(self) -> None:
         super()._forget()

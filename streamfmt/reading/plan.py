@@ -185,10 +185,15 @@ def byte_ranges(table: FrameTable, gap: float = 0, *, awaited: bool = False) -> 
     small = 4 * np.median(table[:, STORED]) < LARGE_FRAME_BYTES and len(table) < 4 * len(cuts)
     if len(cuts) >= MANY_RANGES and (awaited or small):
         cuts = []
-    return [
-        ByteRange(int(starts[first]), int(ends[last - 1] - starts[first]), table[first:last])
-        for first, last in itertools.pairwise([0, *cuts, len(table)])
-    ]
+    return _ranges_between(table, cuts)
+
+
+def frame_ranges(table: FrameTable) -> list[ByteRange]:
+    """Return the ranges for neighbouring frames of a file.
+
+    Each large frame has its own, so that the cache knows it again whichever others it is next read with.
+    """
+    return _ranges_between(table, (np.flatnonzero(table[:-1, STORED] >= LARGE_FRAME_BYTES) + 1).tolist())
 
 
 def stored_share(contents: Contents, keys: Sequence[Key]) -> float:
@@ -219,6 +224,15 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
     ends = counts.cumsum()
     joined: Ints = (starts - ends + counts).repeat(counts) + np.arange(ends[-1] if len(ends) else 0)
     return joined
+
+
+def _ranges_between(table: FrameTable, cuts: list[int]) -> list[ByteRange]:
+    starts = table[:, START].astype(np.int64)
+    ends = starts + table[:, STORED]
+    return [
+        ByteRange(int(starts[first]), int(ends[last - 1] - starts[first]), table[first:last])
+        for first, last in itertools.pairwise([0, *cuts, len(table)])
+    ]
 
 
 def _touched(edges: NDArray[np.uint32], low: Ints, high: Ints) -> tuple[Ints, Ints]:

@@ -9,14 +9,15 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from streamfmt import catalog
 from streamfmt.cache import Entry, Use
 from streamfmt.errors import CorruptDataError
+from streamfmt.format.frames import Data
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import downloads, plan
-from streamfmt.reading.blocks import Allowance, Block, BlockBytes, Projection, has_sound_header
+from streamfmt.reading.blocks import Allowance, Block, BlockBytes, FrameTable, Projection, has_sound_header
 from streamfmt.reading.downloads import Downloader, Part
 from streamfmt.reading.forecast import Forecast, TableState
 from streamfmt.reading.plan import BlockRequest
@@ -72,6 +73,17 @@ class RemoteSource(BlockSource):
         begun = [self._downloader.anyhow(self._downloader.header(number), None, 1) for number in numbers]
         return [self._with_header(number, _result(future)) for number, future in zip(numbers, begun)]
 
+    def read_frames(self, block: Block, table: FrameTable) -> list[Data]:
+        downloader, whole = self._downloader, self._downloader.block(block.number)
+        if (content := downloader.cached(whole, None)) is not None:
+            try:
+                return BlockBytes([content], [0]).checked_frames(table)
+            except CorruptDataError:
+                downloader.discard(whole)
+        parts = [Part(block.number, *own) for own in plan.frame_ranges(table)]
+        begun = [downloader.anyhow(part, None, 1) for part in parts]
+        return [frame for part, future in zip(parts, begun) for frame in self._frames_in(part, future)]
+
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
         if self._selective:
             return
@@ -103,6 +115,19 @@ class RemoteSource(BlockSource):
             except CorruptDataError:
                 self._cache.discard(name)
         return download()
+
+    def _with_projection(self, projection: Projection) -> RemoteSource:
+        return RemoteSource(self._downloader, projection)
+
+    def _frames_in(self, part: Part, future: Future[Any]) -> list[Data]:
+        """Return the frames of a range. If the cache's copy of it is damaged, it is downloaded again."""
+        content, table = _result(future), cast(FrameTable, part.frames)
+        try:
+            return BlockBytes([content], [part.start]).checked_frames(table)
+        except CorruptDataError:
+            self._downloader.discard(part)
+        content = _result(self._downloader.into_memory(part, 1))
+        return BlockBytes([content], [part.start]).checked_frames(table)
 
     def _open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Iterator[Opened]:
         # Threads that read by index share the open blocks, but each cancels its own downloads.

@@ -14,8 +14,9 @@ from streamfmt.format import frames
 from streamfmt.format.blocks import Coding
 from streamfmt.format.contents import Contents
 from streamfmt.format.frames import Data
+from streamfmt.format.rows import Key
 from streamfmt.order.permutation import Ints
-from streamfmt.reading.blocks import Block, BlockBytes, Projection
+from streamfmt.reading.blocks import Block, BlockBytes, FrameTable, Projection
 from streamfmt.reading.forecast import Forecast, TableState
 from streamfmt.reading.plan import BlockRequest
 from streamfmt.storage.store import Store
@@ -41,6 +42,7 @@ class BlockSource(ABC):
     def __init__(self, store: Store, contents: Contents, projection: Projection) -> None:
         self.store, self.contents, self.projection = store, contents, projection
         self._decoders: dict[Coding, frames.Decoder | None] = {None: None, "": frames.PLAIN}
+        self._columns: dict[Key, BlockSource] = {}
         self._forget()
         _SOURCES.add(self)
 
@@ -54,6 +56,16 @@ class BlockSource(ABC):
     @abstractmethod
     def headers(self, numbers: list[int]) -> list[Block]:
         """Return some blocks, of which only the headers are read."""
+
+    @abstractmethod
+    def read_frames(self, block: Block, table: FrameTable) -> list[Data]:
+        """Return some frames of a block, checked and still compressed. No other frame is read."""
+
+    def of_column(self, key: Key) -> BlockSource:
+        """Return the source that opens the same blocks for just one column, frame by frame."""
+        if key not in self._columns:
+            self._columns.setdefault(key, self._with_projection(Projection([key], [], [key])))
+        return self._columns[key]
 
     def discard(self, opened: Opened, forecast: Forecast | None) -> bool:
         """Forget a block that was found damaged, and tell whether opening it again may help."""
@@ -76,6 +88,9 @@ class BlockSource(ABC):
     def damaged(self, number: int, fault: object) -> CorruptDataError:
         """Return the error that names a block and its file."""
         return catalog.damaged_block(self.store, self.contents, number, fault)
+
+    def _with_projection(self, projection: Projection) -> BlockSource:
+        return type(self)(self.store, self.contents, projection)
 
     def _parse(self, number: int, header: Data) -> Block:
         try:
