@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import threading
 from collections.abc import Iterable, Sequence
 
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 from streamfmt import catalog
 from streamfmt.cache import Cache
 from streamfmt.errors import ColumnError, CorruptDataError
+from streamfmt.format.blocks import Segment
 from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.format.rows import Key
+from streamfmt.format.types import MISSING, ValueType
 from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import plan
@@ -38,6 +41,11 @@ _SMALLEST_SHARE = 1 / 16
 # Values that wait in a map or a file count this much, if their block has many and so is open anyway.
 _MAPPED = 1 / 16
 
+_HEADERS_AT_A_TIME = 256
+
+# Their length is the number of their stored bytes.
+_RUNS_OF_BYTES = ("str", "bytes", "bytearray", "image", "none", "missing")
+
 
 class StoredTable:
     """The samples as they were written, or some columns of them. It is a `Table`."""
@@ -56,7 +64,8 @@ class StoredTable:
         self.version, self.metadata = self.root.version, self.root.metadata
         self.fingerprint = f"{self.root.fingerprint:032x}"
         self.stored_bytes = self.contents.stored_bytes
-        self.cache = None if store.local_root else cache or Cache()
+        self.derived_cache = cache or Cache()
+        self.cache = None if store.local_root else self.derived_cache
         self._downloader = self.cache and Downloader(store, self.contents, self.cache)
         self.schema = Schema.of(self.root, columns, self.url)
         self._project(Projection.of(self.contents, self.schema.keys))
@@ -78,6 +87,26 @@ class StoredTable:
         table.schema = Schema.of(self.root, columns, self.url)
         table._project(Projection.of(self.contents, table.schema.keys))
         return table
+
+    def column_id(self, key: Key) -> str:
+        return f"{self.fingerprint}/{key!r}"
+
+    def value_types(self, key: Key) -> list[ValueType]:
+        column = self.root.columns.get(key)
+        if column is None:
+            return [MISSING]
+        return [*column.types, *([MISSING] if column.count < self.root.samples else [])]
+
+    def lengths(self, key: Key, blocks: Ints) -> Ints:
+        kind = self.root.columns[key].stacked(self.root.samples) if key in self.root.columns else None
+        if kind is not None:
+            return np.full(self.block_rows[blocks].sum(), kind.shape[0] if kind.shape else -1)
+        source, lengths = self.with_documents([key])._source, [np.zeros(0, np.int64)]
+        for first in range(0, len(blocks), _HEADERS_AT_A_TIME):
+            for block in source.headers(blocks[first : first + _HEADERS_AT_A_TIME].tolist()):
+                segment = block.segments.get(key)
+                lengths.append(np.zeros(block.rows, np.int64) if segment is None else _lengths(segment))
+        return np.concatenate(lengths)
 
     def with_documents(self, keys: Sequence[Key]) -> StoredTable:
         """Return the table for `fetch_elements` of some columns, whose values are runs of numbers."""
@@ -166,3 +195,21 @@ class StoredTable:
         finally:
             if forecast is None:  # a reader with a forecast leaves downloads running for its next fetch
                 ended.set()
+
+
+def _lengths(segment: Segment) -> Ints:
+    """Return what `Table.lengths` gives for one block."""
+    lengths = np.empty(len(segment.lengths), np.int64)
+    for tag, kind in enumerate(segment.types):
+        rows = segment.tags == tag if len(segment.types) > 1 else slice(None)
+        shape = (None,) if kind.kind == "ints" else kind.shape
+        if kind.kind in _RUNS_OF_BYTES:
+            lengths[rows] = segment.lengths[rows]
+        elif kind.dtype is None or not shape:
+            lengths[rows] = -1
+        elif shape[0] is None:
+            item_bytes = kind.dtype.itemsize * math.prod(size or 1 for size in shape[1:])
+            lengths[rows] = segment.lengths[rows].astype(np.int64) // item_bytes
+        else:
+            lengths[rows] = shape[0]
+    return lengths

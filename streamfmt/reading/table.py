@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from streamfmt.cache import Cache
 from streamfmt.format.rows import Key
+from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints
 from streamfmt.reading.column import Column
 from streamfmt.reading.forecast import Forecast
@@ -39,6 +40,8 @@ class Table(Protocol):
     noun: str
     #: None if the data is read in place.
     cache: Cache | None
+    #: Keeps what a pass over a column yields, also for data that is read in place.
+    derived_cache: Cache
     stored_bytes: int
     #: Whether `gather` spends most of its time without the GIL: in zstd, or in reading large values.
     gains_from_threads: bool
@@ -46,6 +49,25 @@ class Table(Protocol):
     @property
     def block_rows(self) -> NDArray[np.integer]:
         """The number of rows in each block."""
+
+    def with_columns(self, columns: Iterable[Key] | None) -> Table:
+        """Return the same rows with these columns, which need not be among the present ones, or with all."""
+
+    def column_id(self, key: Key) -> str:
+        """Return a name for a column's values, row by row: its dataset's fingerprint and its stored name."""
+
+    def value_types(self, key: Key) -> list[ValueType]:
+        """Return the types that a column's values may have, with MISSING if some rows lack it.
+
+        An array's shape tells only its rank. The list is empty if only the values can tell.
+        """
+
+    def lengths(self, key: Key, blocks: Ints) -> Ints:
+        """Return the length of each row's value in these blocks, one block after another, from headers alone.
+
+        That is an array's first dimension, the items of a list of ints, the bytes of a text or a file, and 0
+        for None or no value. It is -1 for any other value, such as a list of floats.
+        """
 
     def row_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
         """Return about how much memory a fetched row of each of these blocks takes, from the index alone.

@@ -1,0 +1,182 @@
+"""One stored column of a view as an array: its values, their lengths, or their groups.
+
+None of these decodes media or calls the view's functions. A machine reads numbers, lengths and groups once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime as dt
+import decimal
+import uuid
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.column_parts import Part, in_view_order, narrowest, parts, view_of_blocks
+from streamfmt.datasets.scanning import scan_windows
+from streamfmt.datasets.view import View
+from streamfmt.errors import ColumnError
+from streamfmt.format import values
+from streamfmt.format.rows import Key
+from streamfmt.format.types import ValueType, parse_type
+from streamfmt.order.permutation import Ints
+from streamfmt.reading import Table
+
+_GROUP_TYPES = (int, float, str, bytes, dt.date, dt.time, dt.timedelta, decimal.Decimal, uuid.UUID)
+
+
+class Groups(NamedTuple):
+    """The distinct values of a column, and which of them each sample has."""
+
+    #: [samples], into `values`, in the narrowest unsigned dtype.
+    codes: NDArray[Any]
+    #: Sorted. A list or an array is a tuple here.
+    values: list[Any]
+
+
+def one_column(view: View, key: Key) -> tuple[View, Key]:
+    """Return the view's samples with just one column as it is stored, and that column's key."""
+    if view.table.schema.form == "value":  # as for pack, any name stands for the one value
+        return View(view.table, view.selection, view.fingerprint), None
+    table = view.table.with_columns([key])
+    return View(table, view.selection, view.fingerprint), key
+
+
+def column(view: View, key: Key) -> NDArray[Any]:
+    """Return a column: [samples, *shape] of numbers if its values are all alike, and else objects."""
+    view, key = one_column(view, key)
+    if (dtype := number_dtype(view.table, key)) is not None:
+        arrays = [part.numbers.astype(dtype, copy=False) for part in parts(view, key, _numbers)]
+        return in_view_order(view, arrays).astype(dtype, copy=False)
+    kind = view.table.schema.columns.get(key)
+    shape: Any = kind.shape if kind else ()
+    array, done = np.empty((len(view), *shape), kind.dtype if kind else object), 0
+    for read in _read(view, key, kind):
+        array[done : done + len(read)] = read if kind else np.fromiter(read, object, len(read))
+        done += len(read)
+    return array
+
+
+def lengths(view: View, key: Key) -> NDArray[Any]:
+    """Return the length of each sample's value, as `Table.lengths` has it, in the narrowest dtype.
+
+    Values whose headers do not tell, such as lists of floats, are read.
+    """
+    view, key = one_column(view, key)
+    if len(view) and number_dtype(view.table, key) is not None:
+        raise ColumnError(f"The column {key!r} holds single numbers, which have no length. Use column.")
+    found = in_view_order(view, [part.numbers for part in parts(view, key, _lengths)])
+    if found.min(initial=0) < 0:
+        raise ColumnError(
+            f"{view.name_of(int(found.argmin()))} has a value with no length in the column {key!r}. "
+            "Name a column of arrays, lists, texts or bytes."
+        )
+    return found
+
+
+def groups(view: View, key: Key, most: int) -> Groups:
+    """Return the groups of samples that have equal values in a column. More than `most` are refused."""
+    view, key = one_column(view, key)
+    numbers: dict[Any, int] = {}
+    arrays = []
+    for codes, encoded in parts(view, key, _codes):
+        used = np.flatnonzero(np.bincount(codes))
+        renumbered = np.zeros(len(encoded), np.int64)
+        for code in used.tolist():
+            kind, data = encoded[code]
+            value = _group_of(values.decode(parse_type(kind), data, open_images=False), key)
+            renumbered[code] = numbers.setdefault(value, len(numbers))
+            if len(numbers) > most:
+                raise ColumnError(
+                    f"The column {key!r} has more than {most:,} distinct values, which is the limit for "
+                    "groups. Round it or cut it into ranges with compute, and zip the result."
+                )
+        arrays.append(narrowest(renumbered)[codes])
+    codes = in_view_order(view, arrays)
+    if None in numbers:
+        raise ColumnError(
+            f"{view.name_of(int((codes == numbers[None]).argmax()))} has no group: its {key!r} is None, NaN "
+            "or missing. Leave such samples out with filter, or give them a value with compute and zip."
+        )
+    try:
+        ordered = sorted(numbers)
+    except TypeError:
+        ordered = sorted(numbers, key=repr)
+    return Groups(narrowest(np.argsort([numbers[value] for value in ordered]))[codes], ordered)
+
+
+def order_marks(view: View, key: Key) -> list[str]:
+    """Return what a fingerprint or a state must cover, beside the view's own, if this column decides order.
+
+    That is nothing for a column of the view's own dataset under its stored name.
+    """
+    return []
+
+
+def number_dtype(table: Table, key: Key) -> np.dtype[Any] | None:
+    """Return the dtype that holds a column, if every row has one number in it."""
+    kinds = table.value_types(key)
+    if kinds and all(kind.is_numeric and kind.kind != "ints" and not kind.shape for kind in kinds):
+        return np.result_type(*(np.dtype(kind.dtype) for kind in kinds))
+    return None
+
+
+def _read(view: View, key: Key, kind: ValueType | None) -> Iterator[Any]:
+    """Yield a column a window at a time: as arrays if it has a `kind`, and else as lists."""
+    with contextlib.closing(scan_windows(Blend([view]))) as windows:
+        for window in windows:
+            yield window.column(key, kind)
+
+
+def _numbers(table: Table, key: Key, blocks: Ints) -> Part:
+    dtype, read = (
+        number_dtype(table, key),
+        _read(view_of_blocks(table, blocks), key, table.schema.columns[key]),
+    )
+    return Part(np.concatenate([np.asarray(own, dtype) for own in read]))
+
+
+def _lengths(table: Table, key: Key, blocks: Ints) -> Part:
+    found = np.array(table.lengths(key, blocks))
+    if len(unknown := np.flatnonzero(found < 0)):
+        read = _read(view_of_blocks(table, blocks).picked(unknown), key, None)
+        found[unknown] = [_length_of(value) for own in read for value in own]
+    return Part(found)
+
+
+def _length_of(value: Any) -> int:
+    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) else -1
+
+
+def _codes(table: Table, key: Key, blocks: Ints) -> Part:
+    """Return a code for each row, and the type and the bytes of each code's value."""
+    if number_dtype(table, key) is not None:
+        distinct, codes = np.unique(_numbers(table, key, blocks).numbers, return_inverse=True)
+        return Part(codes, list(map(values.encode, distinct.tolist())))
+    numbers: dict[Any, int] = {}
+    arrays = []
+    for read in _read(view_of_blocks(table, blocks), key, None):
+        if not set(map(type, read)) <= {str, int, type(None)}:
+            read = [_group_of(value, key) for value in read]
+        for value in dict.fromkeys(read):
+            numbers.setdefault(value, len(numbers))
+        arrays.append(narrowest(np.fromiter(map(numbers.__getitem__, read), np.int64, len(read))))
+    return Part(np.concatenate(arrays), list(map(values.encode, numbers)))
+
+
+def _group_of(value: Any, key: Key) -> Any:
+    """Return a value in a form that can be compared and hashed, and None for NaN."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return tuple(_group_of(item, key) for item in value)
+    if value is not None and not isinstance(value, _GROUP_TYPES):
+        raise ColumnError(
+            f"The column {key!r} holds a {type(value).__name__}, which cannot name a group. "
+            "Name a column of numbers, texts or short lists of those."
+        )
+    return value if value == value else None
