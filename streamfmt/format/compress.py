@@ -31,6 +31,10 @@ _RUN_BYTES = 4096
 _SMALLEST_RUN_BYTES = 256
 _RUNS_PER_BLOCK = 32
 
+# A value past the first size is cut into frames of the second, so that a part of it can be read alone.
+_LARGEST_UNCUT_BYTES = 2 << 20
+_PART_BYTES = 256 << 10
+
 _DICTIONARY_BYTES = 256 << 10
 _LARGEST_DICTIONARY_FRAME = 16 << 10
 # Fixed parameters spare zstd its search for them: 0.1 s for a dictionary, and no larger frames.
@@ -126,6 +130,9 @@ class Compressor:
         if not whole.any():
             return whole[:0], []
         if not any(kind.is_vector for kind in segment.types):
+            # Arrays are only ever read whole, which takes a copy less from one frame.
+            if lengths.max() > _LARGEST_UNCUT_BYTES and not any(kind.shape for kind in segment.types):
+                return _cut_large(segment)
             return (whole, [segment.data]) if _is_narrow(segment) else (lengths, segment.values)
         if lengths.min() < lengths.max():  # documents, which are mostly read packed
             sizes = _even_parts(whole, self._run_bytes // 2)
@@ -167,6 +174,15 @@ class Compressor:
         helped = _size(frames.Encoder(self._level or 0, dictionary).compress(held_out))
         saved = (alone - helped) * _PROBE_STRIDE
         return dictionary if helped < 0.99 * alone and (more or saved > len(dictionary)) else None
+
+
+def _cut_large(segment: RawSegment) -> tuple[NDArray[np.int64], list[Data]]:
+    """Return the sizes and the bytes of one frame for each value, and of several for a large one."""
+    parts: list[Data] = []
+    for value in filter(len, segment.values):
+        step = _PART_BYTES if len(value) > _LARGEST_UNCUT_BYTES else len(value)
+        parts += [memoryview(value)[start : start + step] for start in range(0, len(value), step)]
+    return np.fromiter(map(len, parts), np.int64, len(parts)), parts
 
 
 def _even_parts(sizes: NDArray[np.int64], most: int) -> NDArray[np.int64]:

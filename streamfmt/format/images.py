@@ -6,6 +6,8 @@ import functools
 import io
 import numbers
 import os
+import struct
+import sys
 from typing import TYPE_CHECKING, Any
 
 from streamfmt.errors import (
@@ -17,12 +19,15 @@ from streamfmt.errors import (
     import_extra,
 )
 from streamfmt.format.limits import MAX_EMPTY_IMAGE_SIDE, MAX_SAMPLE_BYTES
+from streamfmt.options import check_int
 
 if TYPE_CHECKING:
     import PIL.Image
 
 # Pillow hands these to another program, or to whichever decoder they name.
 _UNSAFE_FORMATS = ("EPS", "IPTC", "WMF")
+_LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF")
+_DEFAULT_QUALITY = 90
 
 _PIXEL_BITS = {
     mode: bits
@@ -41,12 +46,26 @@ class Image:
     """An image file, stored byte for byte. It reads back as a PIL image.
 
     >>> writer.write({"image": sf.Image("cat.jpg"), "label": 3})
+    >>> writer.write({"image": sf.Image(pil_image, format="jpeg", quality=90), "label": 3})
+
+    Args:
+        source: A file's path or bytes, or a PIL image to encode.
+        format: For a PIL image: "jpeg", "png", "webp" or another format that Pillow writes.
+        quality: From 1 to 100, for JPEG, WebP and AVIF; 90 by default. Given alone, it means JPEG.
     """
 
     __slots__ = ("data",)
 
-    def __init__(self, source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> None:
-        if isinstance(source, bytes | bytearray | memoryview):
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | bytes | bytearray | memoryview | PIL.Image.Image,
+        *,
+        format: str | None = None,
+        quality: int | None = None,
+    ) -> None:
+        if format is not None or quality is not None:
+            self.data = _encode_file(source, "jpeg" if format is None else format, quality)
+        elif isinstance(source, bytes | bytearray | memoryview):
             self.data = bytes(source)
         elif isinstance(source, str | os.PathLike):
             try:
@@ -61,7 +80,8 @@ class Image:
         else:
             raise OptionError(
                 f"Image takes a path or a file's bytes, not {type(source).__name__}. "
-                "A PIL image or an array can be written as it is."
+                'To encode a PIL image, give format="jpeg" or format="png". '
+                "To keep its pixels, it can be written as it is, like an array."
             )
 
     def __eq__(self, other: object) -> bool:
@@ -74,6 +94,53 @@ class Image:
         return f"Image(<{len(self.data)} bytes>)"
 
 
+def _encode_file(image: Any, format: Any, quality: Any) -> bytes:
+    """Return a PIL image as a file, with its EXIF tags and colour profile."""
+    if not is_pil_image(image):
+        raise OptionError(
+            f"format= and quality= encode a PIL image, and this is a {type(image).__name__}. A file is "
+            "stored unchanged, so leave them out, or give PIL.Image.open(file) or PIL.Image.fromarray(array)."
+        )
+    name = str(format).upper().replace("JPG", "JPEG")
+    if name not in _formats() or name not in _pillow().SAVE:
+        raise OptionError(f'format={format!r} is not allowed. Give one such as "jpeg", "png" or "webp".')
+    _check_one_frame(image)
+    options = {key: image.info[key] for key in ("exif", "icc_profile") if image.info.get(key)}
+    if name in _LOSSY_FORMATS:
+        options["quality"] = _DEFAULT_QUALITY if quality is None else check_int("quality", quality, 1, 100)
+    elif quality is not None:
+        raise OptionError(f'format={format!r} has no quality. Leave it out, or give format="jpeg".')
+    if name in _LOSSY_FORMATS and image.mode[0] in "IF":  # Pillow would clip the values to 8 bits
+        raise UnsupportedValueError(
+            f'{name} has 8 bits a channel, and the image has the mode {image.mode}. Give format="tiff".'
+        )
+    if name == "JPEG" and image.mode in ("P", "PA", "LA", "RGBA") and _is_opaque(image):
+        image = image.convert("L" if image.mode == "LA" else "RGB")
+    try:
+        image.save(file := io.BytesIO(), name, **options)
+    except (OSError, ValueError, struct.error) as error:
+        raise UnsupportedValueError(
+            f"A PIL image of mode {image.mode} and {image.width} x {image.height} pixels cannot be encoded "
+            f'as {name} ({error}). Give image.convert("RGB"), or another format, such as "png".'
+        ) from error
+    return file.getvalue()
+
+
+def _is_opaque(image: PIL.Image.Image) -> bool:
+    return image.convert("RGBA").getchannel("A").getextrema() == (255, 255)
+
+
+def _check_one_frame(image: PIL.Image.Image) -> None:
+    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+        raise UnsupportedValueError("the image has several frames. Store its file with streamfmt.Image.")
+
+
+def is_pil_image(value: Any) -> bool:
+    """Tell whether a value is a PIL image, without importing Pillow for one that cannot be."""
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
 def open_image(data: memoryview | bytes) -> PIL.Image.Image:
     """Decode an image file. EXIF orientation is kept as a tag, and not applied."""
     image: PIL.Image.Image = _pillow().open(io.BytesIO(data), formats=_formats())
@@ -83,8 +150,7 @@ def open_image(data: memoryview | bytes) -> PIL.Image.Image:
 
 def to_pixels(image: PIL.Image.Image) -> list[Any]:
     """Return an image as plain values: mode, width, height, palette mode, palette, info and pixels."""
-    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-        raise UnsupportedValueError("the image has several frames. Store its file with streamfmt.Image.")
+    _check_one_frame(image)
     if _pixel_bytes(image.mode, image.width, image.height) is None:
         raise UnsupportedValueError(
             f"a PIL image of mode {image.mode} and {image.width} x {image.height} pixels cannot be stored. "

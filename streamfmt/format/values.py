@@ -70,7 +70,7 @@ def encode(value: Any, depth: int = 0) -> Encoded:
     # Neither library is imported for a value that cannot be theirs.
     if (torch := sys.modules.get("torch")) and cls is torch.Tensor:
         return arrays.encode_tensor(value)
-    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+    if images.is_pil_image(value):
         return ValueType("pixels"), _pack(_load_pixels(value), depth)
     raise UnsupportedValueError(_refusal(value))
 

@@ -121,3 +121,42 @@ def test_image_says_what_it_takes(tmp_path):
         sf.Image(tmp_path / "absent.png")
     with pytest.raises(OptionError, match="can be written as it is"):
         sf.Image(noise("L"))
+
+
+@pytest.mark.parametrize(
+    ("options", "format"),
+    [
+        ({"format": "jpg"}, "JPEG"),
+        ({"quality": 50}, "JPEG"),
+        ({"format": "PNG"}, "PNG"),
+        ({"format": "webp"}, "WEBP"),
+    ],
+)
+def test_a_pil_image_is_encoded_with_its_orientation(store, options, format):
+    exif = PIL.Image.Exif()
+    exif[ORIENTATION] = 6
+    opened = PIL.Image.open(io.BytesIO(file_of(noise("RGB"), "JPEG", exif=exif)))
+    (read,) = sf.StreamingDataset(store([sf.Image(opened, **options)]))
+    assert (read.format, read.size, read.getexif()[ORIENTATION]) == (format, (9, 5), 6)
+
+
+def test_quality_is_pillows_and_90_by_default():
+    image = noise("RGB")
+    assert sf.Image(image, format="jpeg").data == file_of(image, "JPEG", quality=90)
+    assert sf.Image(image.convert("RGBA"), quality=30).data == file_of(image, "JPEG", quality=30)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (noise("RGBA"), {"format": "jpeg"}, r'mode RGBA .* image\.convert\("RGB"\)'),
+        (noise("I;16"), {"format": "webp"}, "8 bits a channel"),
+        (noise("RGB"), {"format": "png", "quality": 9}, "has no quality"),
+        (noise("RGB"), {"format": "eps"}, "format='eps' is not allowed"),
+        (noise("RGB"), {"quality": 101}, "from 1 to 100"),
+        (b"a file", {"quality": 80}, "stored unchanged"),
+    ],
+)
+def test_an_encoding_that_cannot_be_done_as_asked_is_refused(source, options, message):
+    with pytest.raises(sf.errors.StreamfmtError, match=message):
+        sf.Image(source, **options)
