@@ -8,6 +8,7 @@ from streamfmt.reading.samples import Samples, Schema, check_columns
 from streamfmt.reading.stored import StoredTable
 from streamfmt.reading.summary import summarise_dataset
 from streamfmt.reading.table import Fetched, Table
+from streamfmt.reading.value_files import holds_large_values, open_gathered
 from streamfmt.reading.verification import verify
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "StoredTable",
     "Table",
     "check_columns",
+    "holds_large_values",
+    "open_gathered",
     "ranges",
     "summarise_dataset",
     "verify",

@@ -6,6 +6,7 @@ import copy
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,7 @@ from streamfmt.reading.local import LocalSource
 from streamfmt.reading.remote import RemoteSource
 from streamfmt.reading.samples import Schema
 from streamfmt.reading.source import BlockSource
+from streamfmt.reading.value_files import open_stored
 from streamfmt.storage import retry
 from streamfmt.storage.store import Store
 
@@ -138,6 +140,10 @@ class StoredTable:
     def fetch(self, rows: Ints, forecast: Forecast | None = None) -> FetchedRows:
         blocks = self.block_starts.searchsorted(rows, "right") - 1
         return self._fetch(blocks, rows - self.block_starts[blocks], forecast)
+
+    def open(self, row: int, key: Key) -> BinaryIO | None:
+        block = int(self.block_starts.searchsorted(row, "right")) - 1
+        return open_stored(self._source, block, row - int(self.block_starts[block]), key)
 
     def fetch_elements(self, blocks: Ints, low: Ints, high: Ints, forecast: Forecast | None) -> FetchedRows:
         """Return runs of elements from `low` to `high`, which are counted through a block's documents."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,6 +80,12 @@ class Table(Protocol):
 
     def fetch(self, rows: Ints, forecast: Forecast | None = None) -> Fetched:
         """Return these rows, downloading what they need. Random access has no forecast."""
+
+    def open(self, row: int, key: Key) -> BinaryIO | None:
+        """Return the file that a value holds, read-only and seekable, or None if there is no value.
+
+        Where the table can, a read fetches only what it touches. A value that is no file raises InputError.
+        """
 
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
         """Begin to download blocks that are needed soon, in order, into this share of the spare cache."""
