@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.cache import Cache
+from streamfmt.datasets.column_map import ColumnMap, by_column
+from streamfmt.datasets.decoding import DecodedSamples, DecodeThreads
 from streamfmt.datasets.overriding import call_with_row
 from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import ColumnError, StreamfmtWarning, blame
@@ -55,7 +57,18 @@ class Blend:
     @cached_property
     def transformed(self) -> bool:
         """Whether samples come out of the user's code, so that the index cannot know their form."""
-        return bool(self.maps) or any(view.functions or view.schema.form == "any" for view in self.drawn)
+        return not by_column(self.maps) or any(view.final_schema is None for view in self.drawn)
+
+    @cached_property
+    def mapped(self) -> set[Key]:
+        """The columns, or a tuple's places, that have a function of their own."""
+        functions = itertools.chain(self.maps, *(view.functions for view in self.drawn))
+        return {key for function in functions if isinstance(function, ColumnMap) for key in function}
+
+    @cached_property
+    def decodes(self) -> bool:
+        """Whether any source has a decoder."""
+        return any(view.decoding for view in self.views)
 
     @cached_property
     def schema(self) -> Schema:
@@ -96,10 +109,10 @@ class Blend:
 
     def row_bytes(self, sources: Ints, blocks: Ints, *, copied: bool) -> Ints:
         """Return about how much memory each of some rows takes when it is fetched, given their blocks."""
-        sizes = np.empty(len(blocks), np.int64)
+        sizes = np.zeros(len(blocks), np.int64)
         for source, rows in self._by_source(sources):
-            table = self.views[source].table
-            sizes[rows] = table.row_bytes(blocks[rows], copied=copied and table.cache is not None)
+            if (table := self.views[source].prefetched) is not None:
+                sizes[rows] = table.row_bytes(blocks[rows], copied=copied and table.cache is not None)
         return sizes
 
     def fetch(
@@ -111,13 +124,14 @@ class Blend:
     ) -> FetchedBlend:
         """Fetch these samples, remote sources side by side. A forecast comes with each source's blocks."""
 
-        def fetch_own(group: tuple[int, Ints]) -> Fetched:
+        def fetch_own(group: tuple[int, Ints]) -> Fetched | None:
             source, rows = group
             view, own = (
                 self.views[source],
                 forecast and replace(forecast[rows], open_blocks=open_blocks[source]),
             )
-            return view.table.fetch(view.selection.take(indices[rows]), own)
+            table = view.prefetched
+            return None if table is None else table.fetch(view.selection.take(indices[rows]), own)
 
         groups = self._by_source(sources)
         fetched = list((in_parallel if self.caches and len(groups) > 1 else map)(fetch_own, groups))
@@ -125,9 +139,12 @@ class Blend:
             self, sources, indices, {source: (rows, own) for (source, rows), own in zip(groups, fetched)}
         )
 
-    def read(self, sources: Ints, indices: Ints) -> Window:
-        """Read some samples by random access."""
-        return self.fetch(sources, indices).gather(0, len(indices))
+    def read(self, sources: Ints, indices: Ints, seeds: Sequence[int] | None = None) -> Window:
+        """Read some samples by random access. The decoders' `seeds` are by default the indices."""
+        window = self.fetch(sources, indices).gather(0, len(indices))
+        if not self.decodes:
+            return window
+        return window.decode(indices.tolist() if seeds is None else seeds, DecodeThreads(0))
 
     def counts(self) -> Counter[str]:
         """Return this process's downloads so far."""
@@ -153,24 +170,24 @@ class FetchedBlend:
     """Some rows of a blend, fetched but not yet gathered."""
 
     def __init__(
-        self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Fetched]]
+        self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Fetched | None]]
     ) -> None:
         self._blend, self._sources, self._indices, self._parts = blend, sources, indices, parts
         #: [rows]: the bytes that gathering each row takes.
-        self.sizes = np.empty(len(indices), np.int64)
+        self.sizes = np.zeros(len(indices), np.int64)
         for rows, fetched in parts.values():
-            self.sizes[rows] = fetched.sizes
+            if fetched is not None:
+                self.sizes[rows] = fetched.sizes
 
     def gather(self, start: int, stop: int) -> Window:
-        """Return some of the rows. It runs none of the user's code, and any thread may call it."""
+        """Return some rows, before their decoders. It runs none of the user's code, so any thread may."""
         parts = {}
         for source, (rows, fetched) in self._parts.items():
             first, last = rows.searchsorted((start, stop)).tolist()
             if last > first:
                 view = self._blend.views[source]
-                samples = Samples(
-                    view.table.schema, fetched.gather(first, last), open_images=view.open_images
-                )
+                columns = {} if fetched is None else fetched.gather(first, last)
+                samples = Samples(view.table.schema, columns, open_images=view.open_images)
                 parts[source] = (rows[first:last] - start, samples)
         return Window(self._blend, self._sources[start:stop], self._indices[start:stop], parts)
 
@@ -179,11 +196,18 @@ class Window:
     """Some rows of a blend, checked and decompressed."""
 
     def __init__(
-        self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Samples]]
+        self,
+        blend: Blend,
+        sources: Ints,
+        indices: Ints,
+        parts: Mapping[int, tuple[Ints, Samples]],
+        seeds: Sequence[int] = (),
     ) -> None:
         self.sources = sources
         self.indices = indices
-        self._blend = blend
+        #: What each row's decoders were seeded with. It is empty if there are none.
+        self.seeds = seeds
+        self.blend = blend
         self._parts = parts  # each source's rows, and their columns
 
     def __len__(self) -> int:
@@ -196,6 +220,11 @@ class Window:
         for rows, _ in self._parts.values():
             own[rows] = np.arange(len(rows))
         return list(zip(self.sources.tolist(), own.tolist()))
+
+    @property
+    def complete(self) -> bool:
+        """Whether no decoder has failed, or found no value for its row of an array."""
+        return all(samples.complete for _, samples in self._parts.values())
 
     def sizes(self) -> Ints:
         """Return the bytes of each row's values."""
@@ -211,7 +240,20 @@ class Window:
             first, last = rows.searchsorted((start, stop)).tolist()
             if last > first:
                 parts[source] = (rows[first:last] - start, samples.part(first, last))
-        return Window(self._blend, self.sources[start:stop], self.indices[start:stop], parts)
+        own = slice(start, stop)
+        return Window(self.blend, self.sources[own], self.indices[own], parts, self.seeds[own])
+
+    def decode(self, seeds: Sequence[int], threads: DecodeThreads) -> Window:
+        """Return these rows after their decoders, which draw on one seed for each row."""
+        parts, tasks = dict(self._parts), []
+        for source, (rows, samples) in self._parts.items():
+            if (view := self.blend.views[source]).decoding:
+                stored, own = view.selection.take(self.indices[rows]), [seeds[row] for row in rows.tolist()]
+                decoded, own_tasks = DecodedSamples.begin(view, samples.columns, stored, own)
+                parts[source] = (rows, decoded)
+                tasks += own_tasks
+        threads.run(tasks)
+        return Window(self.blend, self.sources, self.indices, parts, seeds)
 
     def sample(self, row: int) -> Any:
         """Return one sample, after its transforms. An error names it."""
@@ -220,18 +262,18 @@ class Window:
     def decoded(self, row: int, *, plain: bool = False) -> Any:
         """Return one sample before its transforms. `plain` is as for `values.decode`."""
         source, own = self._homes[row]
-        view, samples = self._blend.views[source], self._parts[source][1]
+        view, samples = self.blend.views[source], self._parts[source][1]
         try:
             if view.getitem is None:
                 return samples.sample(own, plain=plain)
             index = int(view.selection.take(self.indices[row : row + 1])[0])
             return call_with_row(view.getitem, view.table, index, samples, own)
         except Exception as error:
-            raise self._blame(error, row) from error
+            raise blame(error, self.name_of(row)) from error
 
     def transform(self, row: int, sample: Any) -> Any:
         """Return what the transforms make of a row's decoded sample."""
-        blend, source = self._blend, self._homes[row][0]
+        blend, source = self.blend, self._homes[row][0]
         try:
             for function in blend.views[source].functions:
                 sample = function(sample)
@@ -240,17 +282,20 @@ class Window:
             for function in blend.maps:
                 sample = function(sample)
         except Exception as error:
-            raise self._blame(error, row) from error
+            raise blame(error, self.name_of(row)) from error
         return sample
 
     def column(self, key: Key, kind: ValueType | None, *, plain: bool = False) -> NDArray[Any] | list[Any]:
-        """Return a column: an array if the schema gives its `kind`, and else a list."""
-        if key is not None and key == self._blend.source_key:
-            return self.sources.copy() if kind else list(map(self._blend.label, self.sources.tolist()))
+        """Return a column: an array if the schema gives its `kind`, and else a list.
+
+        Unless the rows are `complete`, those that were not decoded are left for the caller to fill.
+        """
+        if key is not None and key == self.blend.source_key:
+            return self.sources.copy() if kind else list(map(self.blend.label, self.sources.tolist()))
         parts: list[tuple[Ints, Any]] = [
             (rows, samples.array(key, kind) if kind else samples.objects(key, plain=plain))
             for source, (rows, samples) in self._parts.items()
-            if key in self._blend.views[source].schema.columns
+            if key in self.blend.views[source].schema.columns
         ]
         if len(parts) == 1 and len(parts[0][0]) == len(self):
             whole: NDArray[Any] | list[Any] = parts[0][1]
@@ -265,8 +310,9 @@ class Window:
             listed[row] = value
         return listed
 
-    def _blame(self, error: Exception, row: int) -> Exception:
-        return blame(error, self._blend.name_of(int(self.sources[row]), int(self.indices[row])))
+    def name_of(self, row: int) -> str:
+        """Return a row's name in messages."""
+        return self.blend.name_of(int(self.sources[row]), int(self.indices[row]))
 
 
 def warn_of(troubles: Mapping[str, str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -16,8 +17,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from streamfmt.datasets.blend import Blend, FetchedBlend, Window
+from streamfmt.datasets.decoding import DecodeThreads
 from streamfmt.datasets.job import Span
-from streamfmt.order.permutation import Ints
+from streamfmt.datasets.view import View
+from streamfmt.order.permutation import Ints, derive
 from streamfmt.reading import OpenBlocks
 from streamfmt.storage import retry
 from streamfmt.storage.executors import Executor
@@ -25,7 +28,7 @@ from streamfmt.storage.executors import Executor
 T = TypeVar("T")
 R = TypeVar("R")
 
-#: The most bytes of rows that a reader holds ahead of time, fetched or gathered.
+#: The most bytes of rows that a reader holds ahead of time, fetched, gathered or decoded.
 BUDGET_BYTES = 64 << 20
 
 # A fetch costs a fixed time for each open block, which many rows should share.
@@ -34,6 +37,9 @@ _FETCHES_IN_THE_BUDGET = 4
 # A window should stay in the processor's cache. But on threads, each hands the GIL over dozens of times.
 _WINDOW_BYTES, _THREADED_WINDOW_BYTES = 2 << 20, 8 << 20
 _FEW_ROWS, _WINDOW_ROWS = 256, 8192
+
+# Where a decoder's results vary in size, a row is taken to grow to this until a window has shown more.
+_FIRST_DECODED_BYTES = 4 << 20
 
 
 class NotReadyError(Exception):
@@ -75,8 +81,10 @@ class Prefetcher(Generic[T]):
         threads: int,
         *,
         split_steps: bool = True,
+        decode_threads: int = 0,
+        seed: int = 0,
     ) -> None:
-        """With no `threads`, each window is read when it is taken.
+        """With no `threads`, each window is read when it is taken. Decoders draw on `seed` and a row's time.
 
         A window holds whole steps, unless a step is too large for the budget and `split_steps` allows it.
         """
@@ -84,6 +92,11 @@ class Prefetcher(Generic[T]):
         self._blend, self._finish, self._threads, self._split_steps = blend, finish, threads, split_steps
         self._fetcher = Executor(1, "streamfmt-fetch")
         self._gatherers = Executor(threads, "streamfmt-gather")
+        self._decoders, self._seed = DecodeThreads(decode_threads), derive("decode", seed) << 64
+        # For each source: the bytes of a row's decoded columns, where their shapes are fixed.
+        self._fixed_bytes = np.array([_fixed_bytes(view) for view in blend.views])
+        self._varies = any(own.shape is None for view in blend.drawn for own in view.decoding.values())
+        self._seen_bytes = _FIRST_DECODED_BYTES if self._varies else 0  # of a row of the latest windows
         self._waiting: deque[_Fetch] = deque()
         self._fetching: deque[_Fetch] = deque()
         self._gathering: deque[tuple[Future[Ready[T]], int]] = deque()  # with the bytes that each frees
@@ -96,7 +109,9 @@ class Prefetcher(Generic[T]):
         """Queue a span."""
         costs, most = self._costs(span)
         ends = span.sizes.cumsum()
-        if self._split_steps:
+        if self._split_steps and self._blend.decodes:
+            ends = np.arange(1, len(costs) + 1)
+        elif self._split_steps:
             large = np.add.reduceat(costs, ends - span.sizes) > BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
             if large.any():
                 ends = np.union1d(ends, np.flatnonzero(large.repeat(span.sizes)) + 1)
@@ -167,11 +182,16 @@ class Prefetcher(Generic[T]):
         if fetch.windows is None:
             most = _THREADED_WINDOW_BYTES if self._threads > 1 else _WINDOW_BYTES
             sizes = np.maximum(fetched.sizes, most // _WINDOW_ROWS)
-            fetch.windows = deque(_cut(sizes, fetch.edges, 0 if fetch.span.by_source else most))
+            if self._blend.decodes:
+                sizes += np.maximum(self._fixed_bytes[fetch.span.sources[fetch.rows]], self._seen_bytes)
+            single_steps = fetch.span.by_source and not self._split_steps
+            fetch.windows = deque(_cut(sizes, fetch.edges, 0 if single_steps else most))
         start, stop, size = fetch.windows[0]
         # The last window takes over from its fetch, and a large value is the same object in both.
         growth = max(0, size - fetch.size) if len(fetch.windows) == 1 else size
-        if (self._gathering or self._taken) and self._held + growth > BUDGET_BYTES:
+        # However large a decoded step is, the next is decoded while the trainer has it.
+        busy = self._gathering or (self._taken and (self._split_steps or not self._blend.decodes))
+        if busy and self._held + growth > BUDGET_BYTES:
             return False
         fetch.windows.popleft()
         rows = slice(fetch.rows.start + start, fetch.rows.start + stop)
@@ -201,12 +221,18 @@ class Prefetcher(Generic[T]):
         for source, blocks, times in span.upcoming:
             later = times >= end
             own = replace(forecast, again=times[later].astype(float), open_blocks=self._open_blocks[source])
-            self._blend.views[source].table.preload(blocks[later], own, self._blend.shares[source])
+            if (table := self._blend.views[source].prefetched) is not None:
+                table.preload(blocks[later], own, self._blend.shares[source])
         return fetched
 
     def _gather(self, span: Span, rows: slice, fetched: FetchedBlend, start: int, stop: int) -> Ready[T]:
         began = time.perf_counter()
-        result = self._finish(span, rows, fetched.gather(start, stop))
+        window = fetched.gather(start, stop)
+        if self._blend.decodes:
+            window = window.decode([self._seed | own for own in span.times[rows].tolist()], self._decoders)
+        if self._varies:
+            self._seen_bytes = max(int(window.sizes().mean()), self._seen_bytes // 2)
+        result = self._finish(span, rows, window)
         return Ready(result, time.perf_counter() - began)
 
 
@@ -216,9 +242,16 @@ def threads_for(blend: Blend, *, worker: bool = False) -> int:
     Handing the GIL back and forth costs up to a third of the time. That pays while downloading, and while
     zstd or a read runs without the GIL, unless other workers are there to use the cores.
     """
+    if blend.decodes:  # so that the decoding threads pass from one window to the next without a pause
+        return 2
     if not worker and any(view.table.gains_from_threads for view in blend.drawn):
         return 2
     return 1 if blend.caches else 0
+
+
+def _fixed_bytes(view: View) -> int:
+    shaped = [(own.shape, own.dtype) for own in view.decoding.values() if own.shape is not None]
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shaped)
 
 
 def _wait(future: Future[Any] | None, timeout: float | None) -> None:

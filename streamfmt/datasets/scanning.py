@@ -11,21 +11,22 @@ from typing import Any
 from streamfmt.datasets.blend import Blend, Window, warn_of
 from streamfmt.datasets.job import SPANS_AHEAD, Job
 from streamfmt.datasets.prefetch import Prefetcher, threads_for
+from streamfmt.writing.parallel.crews import usable_cpus
 
 
-def scan(blend: Blend) -> Iterator[Any]:
-    """Yield every sample in order, reading ahead."""
-    with contextlib.closing(scan_windows(blend)) as windows:
+def scan(blend: Blend, seed: int = 0) -> Iterator[Any]:
+    """Yield every sample in order, reading ahead. The decoders' random choices follow from `seed`."""
+    with contextlib.closing(scan_windows(blend, seed)) as windows:
         for window in windows:
             yield from map(window.sample, range(len(window)))
             del window
 
 
-def scan_windows(blend: Blend) -> Generator[Window, None, None]:
+def scan_windows(blend: Blend, seed: int = 0) -> Generator[Window, None, None]:
     """Yield every row in order, a window at a time."""
     done = 0
     while done < len(blend):
-        with contextlib.closing(_windows(blend, done)) as windows:
+        with contextlib.closing(_windows(blend, done, seed)) as windows:
             for window in windows:
                 warn_of(blend.troubles())
                 done += len(window)
@@ -33,10 +34,16 @@ def scan_windows(blend: Blend) -> Generator[Window, None, None]:
                 del window
 
 
-def _windows(blend: Blend, start: int) -> Generator[Window, None, None]:
+def _windows(blend: Blend, start: int, seed: int) -> Generator[Window, None, None]:
     """Yield the rows from `start` on. They end early in a forked child, which lacks the reading threads."""
     job, process = Job.in_order(blend), os.getpid()
-    prefetcher = Prefetcher[Window](blend, lambda span, rows, window: window, min(1, threads_for(blend)))
+    prefetcher = Prefetcher[Window](
+        blend,
+        lambda span, rows, window: window,
+        min(1, threads_for(blend)),
+        decode_threads=usable_cpus(),
+        seed=seed,
+    )
     ends: deque[int] = deque()  # of the spans that are not wholly delivered
     try:
         while process == os.getpid() and start < len(blend):

@@ -29,7 +29,7 @@ class SampleSequence(torch.utils.data.Dataset[Any]):
         return len(self._blend)
 
     def __iter__(self) -> Iterator[Any]:
-        return scan(self._blend)
+        return scan(self._blend, *_draw_seeds(self._blend, 1))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """Return many samples at once, which is faster than one by one."""
@@ -54,11 +54,16 @@ def fetch(blend: Blend, sources: Ints, indices: Ints) -> list[Any]:
     """Return some samples by random access."""
     if not len(indices):
         return []
-    window = blend.read(sources, indices)
+    window = blend.read(sources, indices, _draw_seeds(blend, len(indices)))
     # One of a stock loader's workers speaks for all.
     if not getattr(torch.utils.data.get_worker_info(), "id", 0):
         warn_of(blend.troubles())
     return list(map(window.sample, range(len(indices))))
+
+
+def _draw_seeds(blend: Blend, count: int) -> list[int]:
+    """Return seeds for the decoders from torch's generator, which is left alone if there are no decoders."""
+    return torch.randint(1 << 62, (count,), device="cpu").tolist() if blend.decodes else []
 
 
 def check_index(index: Any, length: int) -> Ints:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from streamfmt.datasets.column_map import Transform as Transform
+from streamfmt.datasets.column_map import by_column
 from streamfmt.datasets.selections import Selection
+from streamfmt.format.rows import Key
+from streamfmt.format.types import ValueType
+from streamfmt.lazy import cached_property
+from streamfmt.media.decoder import Decoder
 from streamfmt.order.lanes import Layout
 from streamfmt.order.permutation import Ints
-from streamfmt.reading import Schema, Table
-
-Transform = Callable[[Any], Any]
+from streamfmt.reading import Schema, Table, holds_large_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,8 @@ class View:
     getitem: Callable[[int], Any] | None = None
     #: If False, an image file stays an `Image`.
     open_images: bool = True
+    #: They come before the functions. One whose column the table lacks has no effect.
+    decoders: Mapping[Key, Decoder] = field(default_factory=dict)
 
     @classmethod
     def of(cls, table: Table) -> View:
@@ -40,10 +46,38 @@ class View:
     def __len__(self) -> int:
         return self.selection.layout.length
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
-        """The form of the samples, before the functions."""
-        return self.table.schema if self.getitem is None else Schema("any", {})
+        """The form of the samples, after the decoders and before the functions."""
+        if self.getitem is not None:
+            return Schema("any", {})
+        decoded = {
+            key: None if own.shape is None else ValueType("array", own.dtype.str, own.shape)
+            for key, own in self.decoding.items()
+        }
+        return Schema(self.table.schema.form, {**self.table.schema.columns, **decoded})
+
+    @property
+    def final_schema(self) -> Schema | None:
+        """The form and keys of the samples after the functions, if the index can tell."""
+        return self.schema if self.getitem is None and by_column(self.functions) else None
+
+    @cached_property
+    def decoding(self) -> dict[Key, Decoder]:
+        """The decoders of the table's columns."""
+        return {key: self.decoders[key] for key in self.table.schema.columns if key in self.decoders}
+
+    @cached_property
+    def prefetched(self) -> Table | None:
+        """The table without the large values that their decoders read as files, or None if that is all."""
+        table = self.table
+        files = [
+            key for key, own in self.decoding.items() if own.takes_file and holds_large_values(table, key)
+        ]
+        if not files:
+            return table
+        others = [key for key in table.schema.columns if key not in files]
+        return table.with_columns(others) if others else None
 
     @property
     def functions(self) -> tuple[Transform, ...]:

@@ -14,14 +14,16 @@ from typing import Any, cast
 import numpy as np
 from torch.utils.data import default_collate
 
+from streamfmt.datasets.batch import Columns, Filled
 from streamfmt.datasets.blend import Blend, Window
 from streamfmt.datasets.job import Span
 from streamfmt.datasets.prefetch import Prefetcher
 from streamfmt.errors import CorruptDataError, MissingExtraError, StorageError, StreamfmtError, blame
 from streamfmt.format.codecs import UnknownCodecError
-from streamfmt.loader.parcels import Columns, Parcel
+from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.seeding import seeded
-from streamfmt.order.permutation import Ints, derive, permute
+from streamfmt.order.permutation import derive, permute
+from streamfmt.reading import Schema
 
 # These say nothing about one sample: skipping would hide an outage, damage or a missing part of the program.
 _NEVER_SKIPPED = (StorageError, CorruptDataError, UnknownCodecError, MissingExtraError, MemoryError)
@@ -44,17 +46,23 @@ class Builder:
     """Takes spans, and gives their batches in order.
 
     Where no sample needs the user's code, torch or Pillow, a gathering thread turns a whole window into
-    columns. Else the caller's thread builds one step at a time, under that step's seed.
+    columns. Else the caller's thread builds one step at a time, under that step's seed. Either way, the
+    decoders have run before, on threads of their own.
     """
 
-    def __init__(self, blend: Blend, batching: Batching, threads: int) -> None:
+    def __init__(self, blend: Blend, batching: Batching, threads: int, decode_threads: int = 0) -> None:
         self._blend, self._batching = blend, batching
         self._by_column = not blend.transformed and batching.collate_fn is None
         finish = (
             functools.partial(_plain_columns, blend) if self._by_column else lambda span, rows, window: window
         )
         self._prefetcher = Prefetcher[Columns | Window](
-            blend, finish, threads, split_steps=not self._by_column
+            blend,
+            finish,
+            threads,
+            split_steps=not self._by_column,
+            decode_threads=decode_threads,
+            seed=batching.seed,
         )
         self._steps: deque[tuple[Span, int, int]] = deque()  # still to build: their position and their size
         self._window: Window | None = None  # the latest, while it has rows from `_row` on
@@ -119,15 +127,18 @@ class Builder:
         return window, row
 
     def _step_by_column(self, span: Span, size: int, parcel: Parcel) -> Columns:
-        """Return one step whose values may fail to decode, as an image may."""
+        """Return one step whose values may fail to decode, as an image may, or go through functions."""
         window, first = self._advance(size)
         rows, began = window.part(first, first + size), time.perf_counter()
-        with contextlib.suppress(Exception):  # one at a time, the samples tell which it was
-            columns = _columns(self._blend, span, [size], rows, plain=False)
-            parcel.counts["decode_seconds"] += time.perf_counter() - began
-            return columns
-        indices = np.array([self._sample(rows, row, parcel)[0] for row in range(size)])
-        return _columns(self._blend, span, [size], self._blend.read(rows.sources, indices), plain=False)
+        schema = _schema(self._blend, span, rows)
+        if not self._blend.mapped and rows.complete:
+            with contextlib.suppress(Exception):  # one at a time, the samples tell which it was
+                columns = Columns.of(rows, schema, [size], plain=False)
+                parcel.counts["decode_seconds"] += time.perf_counter() - began
+                return columns
+        return Columns.of_samples(
+            rows, schema, [self._fill(rows, row, schema, parcel) for row in range(size)]
+        )
 
     def _step_by_sample(self, size: int, parcel: Parcel, timeout: float | None) -> Any:
         samples: list[Any] = []
@@ -138,12 +149,12 @@ class Builder:
             window, row = self._advance(count)
             if not samples:
                 first = window.sources[row], window.indices[row]
-            samples += [self._sample(window, own, parcel)[1] for own in range(row, row + count)]
+            samples += [self._fill(window, own, None, parcel).sample for own in range(row, row + count)]
             del window  # a large sample is freed before the next is read
         return self._collate(samples, first, parcel)
 
-    def _sample(self, rows: Window, row: int, parcel: Parcel) -> tuple[int, Any]:
-        """Return the index and the sample that fill a row: its own, or a stand-in if that is skipped."""
+    def _fill(self, rows: Window, row: int, schema: Schema | None, parcel: Parcel) -> Filled:
+        """Return the sample that fills a row: its own, or a stand-in if that is skipped."""
         try:
             began = time.perf_counter()
             sample = rows.decoded(row)
@@ -151,20 +162,21 @@ class Builder:
             sample = rows.transform(row, sample)
             parcel.counts["decode_seconds"] += decoded - began
             parcel.counts["transform_seconds"] += time.perf_counter() - decoded
-            return rows.indices[row], sample
+            return Filled.of(rows, row, sample, schema)
         except StreamfmtError as error:
             if not self._batching.skip or isinstance(error, _NEVER_SKIPPED):
                 raise
             parcel.skipped.append(str(error))
-            return self._stand_in(rows.sources[row : row + 1], int(rows.indices[row]), error)
+            return self._stand_in(rows.part(row, row + 1), schema, error)
 
-    def _stand_in(self, source: Ints, index: int, failure: StreamfmtError) -> tuple[int, Any]:
+    def _stand_in(self, skipped: Window, schema: Schema | None, failure: StreamfmtError) -> Filled:
+        source, index = skipped.sources, int(skipped.indices[0])
         length = len(self._blend.views[source[0]])
         scattered = permute(np.arange(min(length, _REFILL_TRIES)), length, derive("refill", index))
         for other in [*range(index + 1, min(length, index + 1 + _NEIGHBOURS)), *scattered.tolist()]:
-            rows = self._blend.read(source, np.array([other]))
+            rows = self._blend.read(source, np.array([other]), skipped.seeds)
             try:
-                return other, rows.sample(0)
+                return Filled.of(rows, 0, rows.sample(0), schema)
             except StreamfmtError as error:
                 if isinstance(error, _NEVER_SKIPPED):
                     raise
@@ -193,12 +205,12 @@ def _plain_columns(blend: Blend, span: Span, rows: slice, window: Window) -> Col
     """
     first, last = span.sizes.cumsum().searchsorted([rows.start, rows.stop], "right").tolist()
     with contextlib.suppress(Exception):
-        return _columns(blend, span, span.sizes[first:last].tolist(), window, plain=True)
+        return Columns.of(window, _schema(blend, span, window), span.sizes[first:last].tolist(), plain=True)
     return window
 
 
-def _columns(blend: Blend, span: Span, sizes: list[int], window: Window, *, plain: bool) -> Columns:
-    schema = blend.schema
+def _schema(blend: Blend, span: Span, window: Window) -> Schema:
+    """Return the form of a window's batches."""
     if span.by_source and (window.sources == window.sources[0]).all():
-        schema = blend.schema_of([blend.views[window.sources[0]]])
-    return Columns.of(window, schema, sizes, plain=plain)
+        return blend.schema_of([blend.views[window.sources[0]]])
+    return blend.schema

@@ -28,7 +28,8 @@ from streamfmt.loader.stats import Stats
 from streamfmt.loader.worker import Setup
 from streamfmt.options import check_choice
 from streamfmt.order.permutation import derive
-from streamfmt.order.steps import Steps
+from streamfmt.order.steps import Cluster, Steps
+from streamfmt.writing.parallel.crews import usable_cpus
 
 # The owner of persistent workers between passes.
 _NOBODY = object()
@@ -45,6 +46,8 @@ class Workers:
     init_fn: Callable[[int], object] | None
     pin_memory: bool
     timeout: float | None
+    #: The decoding threads of each process that builds batches, or None for its share of the cores.
+    threads: int | None = None
 
 
 def check_start_method(context: BaseContext | str | None) -> str | None:
@@ -125,19 +128,28 @@ class Supply:
         workers, seed = self._workers, self._batching.seed
         unpack = _unpacker(workers.pin_memory, on_own_thread=workers.count > 0)
         plan = Plan(Job(self._blend, steps, seed, max(1, workers.count)), place, endless=workers.persistent)
+        threads = workers.threads or _share_of_cores(steps.cluster, workers.count)
         if not workers.count:
             if old is not None:
                 old.close()
-            builder = Builder(self._blend, self._batching, threads_for(self._blend))
+            builder = Builder(self._blend, self._batching, threads_for(self._blend), threads)
             return LocalFeed(plan, builder, unpack, self._stats, workers.timeout)
         if isinstance(old, WorkerFeed):
             old.halt()
             pool = old.pool
         else:
             own_seed = derive(seed, place.epoch, steps.cluster.rank)
-            setup = Setup(self._dataset, self._batching, workers.count, workers.init_fn, own_seed)
+            setup = Setup(self._dataset, self._batching, workers.count, workers.init_fn, own_seed, threads)
             pool = Pool(multiprocessing.get_context(workers.start_method), setup, workers.prefetch, unpack)
         return WorkerFeed(plan, pool, workers.count, self._stats, workers.timeout)
+
+
+def _share_of_cores(cluster: Cluster, workers: int) -> int:
+    """Return the cores for each of this node's readers, rounded up so that none is left idle."""
+    # Launchers count the processes of a machine even where those do not deal as one node.
+    counted = [os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE")]
+    ranks = max([len(cluster.node_ranks), *(int(count) for count in counted if count.isdecimal())])
+    return -(-usable_cpus() // (ranks * max(1, workers)))
 
 
 _SUPPLIES: weakref.WeakSet[Supply] = weakref.WeakSet()

@@ -48,6 +48,7 @@ class Setup:
     workers: int
     worker_init_fn: Callable[[int], object] | None
     seed: int
+    decode_threads: int
 
 
 class Shipped:
@@ -156,7 +157,9 @@ class _Worker:
                 if builder is not None:
                     builder.close()
                 generation, blend = message[0], setup.dataset._blend
-                self._builder = Builder(blend, setup.batching, threads_for(blend, worker=True))
+                self._builder = Builder(
+                    blend, setup.batching, threads_for(blend, worker=True), setup.decode_threads
+                )
             if self._builder is not None and message[1] is not None:
                 self._trim()
                 self._builder.add(message[1])

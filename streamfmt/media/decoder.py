@@ -14,12 +14,12 @@ from streamfmt.format.images import Image
 
 
 class Decoder(ABC):
-    """Turns one stored value into an array. Several threads call it at once, and workers get a pickled copy."""
+    """Turns one stored value into an array. Several threads call it at once, and workers get a copy."""
 
     #: The shape of every result, if it is fixed. A batch of the column is then a tensor, and else a list.
     shape: tuple[int, ...] | None = None
     dtype: np.dtype[Any] = np.dtype(np.uint8)
-    #: Whether `decode` gets a read-only, seekable file in place of bytes. Such a column is not read ahead.
+    #: Whether `decode` also takes a read-only, seekable file. Large values are then not read ahead.
     takes_file: bool = False
 
     @abstractmethod
@@ -27,7 +27,7 @@ class Decoder(ABC):
         """Return what a value decodes to. An array reaches the user as a tensor, and anything else as it is.
 
         Args:
-            value: What `unwrap` returns, or with `takes_file` an open file.
+            value: What `unwrap` returns, or with `takes_file` perhaps an open file.
             random: The only source of random choices. It is seeded for the sample's place in the order.
             out: A contiguous row of the batch, of `shape` and `dtype`. Returning it, filled, saves a copy.
         """

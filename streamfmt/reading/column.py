@@ -28,6 +28,12 @@ class Column(NamedTuple):
         """Return one value's type."""
         return self.types[0 if self.tags is None else self.tags.item(row)]
 
+    def value(self, row: int, *, open_images: bool = True, plain: bool = False) -> Any:
+        """Return one value, or None for a missing one. The options are as for `values.decode`."""
+        data = self.data[row]
+        data = data if type(data) is bytes else memoryview(data)
+        return values.decode(self.type_of(row), data, open_images=open_images, plain=plain)
+
     def part(self, start: int, stop: int) -> Column:
         """Return some of the rows."""
         data = (

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,25 +67,34 @@ class Samples:
     """Gathered columns of some rows. With `plain`, decoding a value is as `values.decode` has it."""
 
     def __init__(self, schema: Schema, columns: Mapping[Key, Column], *, open_images: bool = True) -> None:
-        self._form, self._columns, self._open_images = schema.form, columns, open_images
+        self._form, self.columns, self._open_images = schema.form, columns, open_images
+
+    @property
+    def complete(self) -> bool:
+        """Whether `array` fills every row."""
+        return True
 
     def sizes(self) -> Any:
         """Return the bytes of each row's values, or 0 if there is no column."""
-        return sum(column.lengths for column in self._columns.values())
+        return sum(column.lengths for column in self.columns.values())
 
-    def part(self, start: int, stop: int) -> Samples:
+    def part(self, start: int, stop: int) -> Self:
         """Return some of the rows."""
         part = copy.copy(self)
-        part._columns = {key: column.part(start, stop) for key, column in self._columns.items()}
+        part.columns = {key: column.part(start, stop) for key, column in self.columns.items()}
         return part
+
+    def fields(self, row: int, *, plain: bool = False) -> dict[Key, Any]:
+        """Return the values that one row has, by column."""
+        return {
+            key: column.value(row, open_images=self._open_images, plain=plain)
+            for key, column in self.columns.items()
+            if column.type_of(row) != MISSING
+        }
 
     def sample(self, row: int, *, plain: bool = False) -> Any:
         """Return one row as the sample that was written."""
-        sample = {
-            key: values.decode(kind, _as_data(column.data[row]), open_images=self._open_images, plain=plain)
-            for key, column in self._columns.items()
-            if (kind := column.type_of(row)) != MISSING
-        }
+        sample = self.fields(row, plain=plain)
         form = form_of(list(sample)) if self._form == "mixed" else self._form
         if form == "dict":
             return sample
@@ -99,16 +109,17 @@ class Samples:
 
     def objects(self, key: Key, *, plain: bool = False) -> list[Any]:
         """Return a column as a list, with None for a missing value."""
-        return self._columns[key].objects(plain=plain)
+        column = self.columns[key]
+        if self._open_images:
+            return column.objects(plain=plain)
+        with contextlib.suppress(values.NotPlainError):  # only the values that may hold an image
+            return column.objects(plain=True)
+        return [column.value(row, open_images=False, plain=plain) for row in range(len(column.lengths))]
 
     def array(self, key: Key, kind: ValueType) -> NDArray[Any]:
         """Return [rows, *shape]: a column that the schema says is a tensor."""
-        column = self._columns[key]
+        column = self.columns[key]
         if column.tags is not None or (column.lengths != width_of(kind)).any():
             raise CorruptDataError(f"the column {key!r} is not what the index says")
         shape: Any = kind.shape
         return np.frombuffer(column.joined(), kind.dtype).reshape(len(column.lengths), *shape)
-
-
-def _as_data(buffer: Any) -> Any:
-    return buffer if type(buffer) is bytes else memoryview(buffer)

@@ -1,0 +1,56 @@
+"""Functions that change some columns of a sample, and leave the others as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from streamfmt.errors import ColumnError, blame
+from streamfmt.options import check_callable
+from streamfmt.reading import Schema, check_columns
+
+Transform = Callable[[Any], Any]
+
+
+class ColumnMap(dict[Any, Transform]):
+    """A function for each of some columns: a dict's keys, or a tuple's places. It is called with a sample."""
+
+    #: Whether the index showed these columns. A sample that lacks one is then passed on without it.
+    checked = False
+
+    def __call__(self, sample: Any) -> Any:
+        if not isinstance(sample, Mapping | tuple):
+            raise ColumnError(
+                f"it is a {type(sample).__name__}, which has no columns. Give one function, not a dict."
+            )
+        columns = dict(sample) if isinstance(sample, Mapping) else dict(enumerate(sample))
+        if not self.checked:
+            check_columns(self, list(columns), "it")
+        for key, function in self.items():
+            if key in columns:
+                try:
+                    columns[key] = function(columns[key])
+                except Exception as error:
+                    raise blame(error, f"column {key!r}") from error
+        return columns if isinstance(sample, Mapping) else tuple(columns.values())
+
+
+def by_column(functions: Iterable[Transform]) -> bool:
+    """Tell whether all these functions keep a sample's form."""
+    return all(isinstance(function, ColumnMap) for function in functions)
+
+
+def check_transform(name: str, transform: Any, schema: Schema | None, *, optional: bool = True) -> Any:
+    """Return a function of a sample, given one or a dict of them by column.
+
+    `schema` is the form of the samples that it will get, if the index can tell.
+    """
+    if callable(transform) or not isinstance(transform, Mapping):
+        return check_callable(name, transform, optional)
+    mapped = ColumnMap({key: check_callable(f"{name}[{key!r}]", fn, False) for key, fn in transform.items()})
+    mapped.checked = not mapped
+    if mapped and schema is not None and schema.columns and schema.form in ("dict", "tuple", "value"):
+        known = {"dict": schema.keys, "tuple": list(range(len(schema.keys))), "value": []}[schema.form]
+        check_columns(mapped, known, "The dataset")
+        mapped.checked = True
+    return mapped
