@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.column_map import check_transform
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.streaming import StreamingDataset
 from streamfmt.datasets.view import Transform
 from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
-from streamfmt.options import check_callable, check_choice, check_int, suggest
+from streamfmt.options import check_choice, check_int, suggest
 from streamfmt.order.recipe import Recipe
 
 Weights = Sequence[float] | Mapping[str, float]
@@ -89,11 +90,12 @@ class CombinedStreamingDataset(SampleSequence):
         self._warn()
         return fetch(self._blend, *address(self._blend, check_indices(indices, len(self))))
 
-    def map(self, fn: Transform) -> CombinedStreamingDataset:
-        """Return the same mixture, whose samples go through `fn` when they are read."""
-        check_callable("fn", fn, optional=False)
+    def map(self, fn: Transform | Mapping[Any, Transform]) -> CombinedStreamingDataset:
+        """Return the same mixture, whose samples go through `fn`, or some columns through a dict's."""
+        schema = None if self._blend.transformed else self._blend.schema
+        function = check_transform("fn", fn, schema, optional=False)
         mapped = object.__new__(type(self))
-        vars(mapped).update(vars(self), _blend=replace(self._blend, maps=(*self._blend.maps, fn)))
+        vars(mapped).update(vars(self), _blend=replace(self._blend, maps=(*self._blend.maps, function)))
         return mapped
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -20,7 +20,7 @@ def matching(view: View, predicate: Callable[[Any], object], columns: Iterable[s
     """Return the indices of the accepted samples."""
     steps: tuple[Callable[[Any], Any], ...] = ()
     if columns is not None and isinstance(view.table, StoredTable) and not view.maps and not view.getitem:
-        view = replace(view, table=view.table.with_columns(columns), transform=None)
+        view = replace(view, table=view.table.with_columns(columns), transform=None, decoders={})
     elif columns is not None:
         # Only the samples can tell what a function makes of the columns.
         known = None if view.functions or view.schema.form == "any" else view.schema.keys

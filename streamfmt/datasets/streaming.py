@@ -10,6 +10,8 @@ from typing import Any, overload
 
 from streamfmt.cache import Cache
 from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.column_map import check_transform
+from streamfmt.datasets.decoding import check_decoders
 from streamfmt.datasets.filtering import matching
 from streamfmt.datasets.overriding import row_at_hand
 from streamfmt.datasets.packing import pack
@@ -18,6 +20,7 @@ from streamfmt.datasets.splitting import split
 from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import OptionError
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
+from streamfmt.media.decoder import Decoder
 from streamfmt.options import check_callable
 from streamfmt.reading import StoredTable
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
@@ -41,7 +44,9 @@ class StreamingDataset(SampleSequence):
     Args:
         url: The dataset's folder: a path, or any fsspec URL.
         columns: Read only these columns.
-        transform: A function that each sample goes through.
+        transform: A function that each sample goes through, or a dict of functions by column.
+        decode: A decoder for each of some columns, such as `DecodeImage`. It runs before `transform`, on the
+            loader's threads. With False, image files stay `Image`s, so that writing them keeps their bytes.
         version: Open this version, not the newest.
         cache_dir: Where downloaded blocks are kept. A local dataset is read in place.
         max_cache_size: A hard limit on the cache's use of the disk, such as "50GB".
@@ -54,15 +59,16 @@ class StreamingDataset(SampleSequence):
         self,
         url: str | os.PathLike[str],
         columns: Iterable[str] | Iterable[int] | None = None,
-        transform: Transform | None = None,
+        transform: Transform | Mapping[Any, Transform] | None = None,
         *,
+        decode: Mapping[Any, Decoder] | bool | None = None,
         version: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         max_cache_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
     ) -> None:
-        check_callable("transform", transform)
+        check_transform("transform", transform, None)
         for name in () if self._is_overridden else ("__iter__", "__getitems__", "transform"):
             if getattr(type(self), name) is not getattr(StreamingDataset, name):
                 raise OptionError(
@@ -73,7 +79,9 @@ class StreamingDataset(SampleSequence):
             early = vars(self).pop("transform", None)
             transform = early if transform is None else transform
         store, cache = Store(url, storage_options, retry_seconds), Cache(cache_dir, max_cache_size)
-        self._adopt(replace(View.of(StoredTable(store, version, cache, columns)), transform=transform))
+        view = View.of(StoredTable(store, version, cache, columns))
+        view = replace(view, decoders=check_decoders(decode, view.table), open_images=decode is not False)
+        self._adopt(replace(view, transform=check_transform("transform", transform, view.schema)))
 
     def __repr__(self) -> str:
         url = self._view.table.url
@@ -125,14 +133,15 @@ class StreamingDataset(SampleSequence):
         return own if "transform" in vars(self) else self._direct.views[0].transform
 
     @transform.setter
-    def transform(self, transform: Transform | None) -> None:
+    def transform(self, transform: Any) -> None:
         if self._is_overridden:
             # Such a subclass calls what it stores here itself, so applying it too would do it twice.
             vars(self)["transform"] = transform
         elif "_direct" not in vars(self):  # a subclass has yet to call __init__, which takes it from here
-            vars(self)["transform"] = check_callable("transform", transform)
+            vars(self)["transform"] = check_transform("transform", transform, None)
         else:
-            self._adopt(replace(self._direct.views[0], transform=check_callable("transform", transform)))
+            view = self._direct.views[0]
+            self._adopt(replace(view, transform=check_transform("transform", transform, view.schema)))
 
     def select(self, indices: Iterable[int]) -> StreamingDataset:
         """Return a view of these samples, in this order. An index may repeat, or count from the end."""
@@ -160,10 +169,15 @@ class StreamingDataset(SampleSequence):
         check_callable("predicate", predicate, optional=False)
         return _dataset(self._view.picked(matching(self._view, predicate, columns)))
 
-    def map(self, fn: Transform) -> StreamingDataset:
-        """Return a view whose samples go through `fn` when they are read."""
-        check_callable("fn", fn, optional=False)
-        return _dataset(replace(self._view, maps=(*self._view.maps, fn)))
+    def map(self, fn: Transform | Mapping[Any, Transform]) -> StreamingDataset:
+        """Return a view whose samples go through `fn` when they are read.
+
+        With a dict of functions by column, only those columns change, in a sample and in a batch.
+
+        >>> lower = ds.map({"text": str.lower})
+        """
+        function = check_transform("fn", fn, self._view.final_schema, optional=False)
+        return _dataset(replace(self._view, maps=(*self._view.maps, function)))
 
     def pack(
         self,
@@ -193,7 +207,7 @@ class StreamingDataset(SampleSequence):
         self._direct = Blend([view])
         if self._is_overridden:
             # Every way of reading must then go through the subclass.
-            view = View(view.table, view.selection, view.fingerprint, getitem=self.__getitem__)
+            view = replace(view, transform=None, maps=(), getitem=self.__getitem__)
         self._view, self._blend = view, Blend([view])
 
 

@@ -55,6 +55,8 @@ class StreamingDataLoader:
         world_size: The number of data-parallel ranks.
         ranks_per_node: How many consecutive ranks share a cache. By default, what the launcher says.
         on_error: "raise", or "skip" to refill the slot of a sample that fails to decode or transform.
+        num_threads: The threads that run `decode=`, in this process or in each worker. By default, the cores,
+            shared among this node's ranks and workers.
 
     The other options are as in torch's DataLoader.
     """
@@ -78,6 +80,7 @@ class StreamingDataLoader:
         ranks_per_node: int | None = None,
         on_error: str = "raise",
         num_workers: int = 0,
+        num_threads: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pin_memory: bool = False,
         prefetch_factor: int | None = None,
@@ -122,6 +125,7 @@ class StreamingDataLoader:
             init_fn=check_callable("worker_init_fn", worker_init_fn),
             pin_memory=check_flag("pin_memory", pin_memory),
             timeout=check_timeout(timeout),
+            threads=None if num_threads is None else check_int("num_threads", num_threads, 1),
         )
         self._progress = Progress()
         self._stats = Stats(dataset._blend)
