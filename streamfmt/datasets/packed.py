@@ -87,7 +87,8 @@ class PackedTable:
             # Fetching the next block whole, for the few tokens at its head, would double the download.
             forecast = forecast[owners]
             forecast.whole[places != first[owners]] = False
-        items = self._documents.fetch_elements(self._blocks[places], low, high, forecast)
+        heads = self._documents.block_starts[self._blocks[places]]
+        items = self._documents.fetch_elements(heads, low, high, forecast)
         return _Sequences(self._packing, items, items.documents(), counts, ends - begins)
 
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:

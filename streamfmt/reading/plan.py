@@ -29,7 +29,7 @@ class BlockRequest(NamedTuple):
     number: int
     #: Which of the fetch's items these are.
     items: Ints
-    #: [items]: a row. Or [items, 2]: the first element and the end of a run, counted through the block.
+    #: [items]: a row. Or [items, 3]: a row, and the start and the end of a run, counted from that row.
     wanted: Ints
     #: As in `Forecast`.
     whole: bool
@@ -93,7 +93,7 @@ def values_of(contents: Contents, block: Block, request: BlockRequest, keys: Seq
         return Values(request.items, request.wanted)
     segments = parallel_segments(contents, block, keys)
     edges = segments[0].element_starts
-    low, high = request.wanted.T
+    low, high = request.wanted[:, 1:].T + edges[request.wanted[:, 0]]
     first, counts = _touched(edges, low, high)
     lengths, ends = np.diff(edges)[ranges(first, counts)], counts.cumsum()
     lengths[ends - counts] -= (low - edges[first]).astype(np.uint32)

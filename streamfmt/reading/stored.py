@@ -145,10 +145,12 @@ class StoredTable:
         block = int(self.block_starts.searchsorted(row, "right")) - 1
         return open_stored(self._source, block, row - int(self.block_starts[block]), key)
 
-    def fetch_elements(self, blocks: Ints, low: Ints, high: Ints, forecast: Forecast | None) -> FetchedRows:
-        """Return runs of elements from `low` to `high`, which are counted through a block's documents."""
+    def fetch_elements(self, rows: Ints, starts: Ints, stops: Ints, forecast: Forecast | None) -> FetchedRows:
+        """Return the elements [start, stop) of each row. A run may go on into the block's next rows."""
+        blocks = self.block_starts.searchsorted(rows, "right") - 1
+        wanted = np.stack([rows - self.block_starts[blocks], starts, stops], axis=1)
         try:
-            return self._fetch(blocks, np.stack([low, high], axis=1), forecast)
+            return self._fetch(blocks, wanted, forecast)
         except plan.UnequalLengthsError as error:
             raise self.unequal_lengths(*error.args) from None
 
