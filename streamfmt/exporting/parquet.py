@@ -10,9 +10,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamfmt.datasets.arrow_types import IMAGE, Plan, Survey, is_unicode
 from streamfmt.errors import UnsupportedValueError
 from streamfmt.exporting.extract import Extract
-from streamfmt.exporting.parquet_types import IMAGE, Plan, Survey, is_unicode
 from streamfmt.format.images import Image
 from streamfmt.format.rows import Key
 

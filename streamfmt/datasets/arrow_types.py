@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from streamfmt.exporting.json_lines import Note, as_array, image_file, to_json
+from streamfmt.datasets.json_text import Note, as_array, image_file, to_json
 from streamfmt.format.images import Image
 
 #: How Hugging Face keeps an image in Parquet.
