@@ -11,8 +11,9 @@ import numpy as np
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.column_map import check_transform
+from streamfmt.datasets.nesting import flatten
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
-from streamfmt.datasets.streaming import StreamingDataset
+from streamfmt.datasets.tokenizers import mixed_tokenizers
 from streamfmt.datasets.view import Transform
 from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
@@ -24,7 +25,7 @@ Pair = tuple[int | str, int]
 
 _NOT_SETTABLE = {
     "transform": "Use mix.map(fn).",
-    "weights": "Give a schedule, or make a new mixture and load the loader's state.",
+    "weights": "Give a schedule, or make a new mixture and load the loader's state with strict=False.",
     "epoch_size": "Make a new mixture.",
 }
 _ELSEWHERE = {
@@ -41,7 +42,8 @@ class CombinedStreamingDataset(SampleSequence):
     >>> mix = sf.CombinedStreamingDataset({"web": web, "code": code}, weights={"web": 0.7, "code": 0.3})
 
     Args:
-        datasets: StreamingDatasets or their views, in a list or by name.
+        datasets: StreamingDatasets, their views or other mixtures, in a list or by name. An inner mixture's
+            sources become this one's: their weights multiply, and their names join with "/".
         weights: One for each source, or a schedule of these by samples since the start of training.
             Without weights, an epoch holds every sample once.
         epoch_size: A number of samples, "first_exhausted" or "all_exhausted". By default, the summed
@@ -53,7 +55,7 @@ class CombinedStreamingDataset(SampleSequence):
     @explain_keywords(_ELSEWHERE)
     def __init__(
         self,
-        datasets: Iterable[StreamingDataset] | Mapping[str, StreamingDataset],
+        datasets: Iterable[SampleSequence] | Mapping[str, SampleSequence],
         weights: Weights | Mapping[int, Weights | None] | None = None,
         epoch_size: int | str | None = None,
         *,
@@ -63,12 +65,14 @@ class CombinedStreamingDataset(SampleSequence):
         if type(self).__getitem__ is not CombinedStreamingDataset.__getitem__:
             raise OptionError("The loader would bypass a mixture's own __getitem__. Use mix.map(fn) instead.")
         names, sources = _check_sources(datasets)
-        views = [source._view for source in sources]
-        recipe = Recipe(list(map(len, views)), _in_order(weights, names), epoch_size, run_length, names)
+        views, names, weights = flatten(sources, names, _in_order(weights, names), run_length, source_key)
+        recipe = Recipe(list(map(len, views)), weights, epoch_size, run_length, names)
         self._blend = Blend(views, recipe, names, source_key)
         self._warned = False
         if source_key is not None:
             _check_source_key(self._blend, source_key)
+        for note in mixed_tokenizers(self._blend):
+            warnings.warn(note, StreamfmtWarning, stacklevel=3)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self._blend.views)} sources, {len(self):,} samples an epoch>"
@@ -150,7 +154,7 @@ def _source_number(blend: Blend, label: Any) -> int:
     return names.index(check_choice("source", label, names))
 
 
-def _check_sources(datasets: Any) -> tuple[list[str] | None, list[StreamingDataset]]:
+def _check_sources(datasets: Any) -> tuple[list[str] | None, list[Blend]]:
     if isinstance(datasets, SampleSequence | str | Set) or not isinstance(datasets, Iterable):
         raise OptionError(
             f"datasets={datasets!r} is not allowed. Give a list or a dict of StreamingDatasets."
@@ -161,20 +165,17 @@ def _check_sources(datasets: Any) -> tuple[list[str] | None, list[StreamingDatas
         if not isinstance(name, str):
             raise OptionError(f"The source name {name!r} is not a str. Give names, or a list of datasets.")
     for label, source in zip(names or range(len(sources)), sources):
-        if isinstance(source, CombinedStreamingDataset):
+        if not isinstance(source, SampleSequence):
             raise OptionError(
-                f"Source {label!r} is a mixture. List its sources here, with their weights times its own."
+                f"Source {label!r} is a {type(source).__name__}. Give a StreamingDataset, a view of one, "
+                "or a mixture."
             )
-        if not isinstance(source, StreamingDataset):
+        if len(source) != len(source._blend):
             raise OptionError(
-                f"Source {label!r} is a {type(source).__name__}. Give a StreamingDataset, or a view of one."
-            )
-        if len(source) != len(source._view):
-            raise OptionError(
-                f"Source {label!r} has its own __len__ ({len(source)}, not {len(source._view)}). "
+                f"Source {label!r} has its own __len__ ({len(source)}, not {len(source._blend)}). "
                 "Take a view of it, or give weights."
             )
-    return names, sources
+    return names, [source._blend for source in sources]
 
 
 def _in_order(weights: Any, names: list[str] | None) -> Any:

@@ -11,6 +11,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
 from streamfmt.datasets.job import Job, Shuffling, Span
+from streamfmt.datasets.resuming import narrow_sources
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
 from streamfmt.keywords import explain_keywords
@@ -186,9 +187,22 @@ class StreamingDataLoader:
         """Return a small JSON-safe dict, the same on every rank, that counts the batches delivered so far."""
         return state.save(self._dataset._blend, self._shuffling, self._order, self._progress.shown)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a state at the next batch. Any ranks, workers and batch size may have saved it."""
-        self._order, place = state.restore(self._dataset._blend, self._shuffling, state_dict)
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from a state at the next batch. Any ranks, workers and batch size may have saved it.
+
+        With `strict=False`, a mixture's sources may have been added, dropped, reordered or reweighted. Each
+        kept one goes on where it stood, and a warning says which were kept, added and dropped.
+        """
+        blend = self._dataset._blend
+        order, place, notes = state.restore(
+            blend, self._shuffling, state_dict, strict=check_flag("strict", strict)
+        )
+        if order.timeline.change is not None:
+            cluster = find_cluster(self._given_place, self._ranks_per_node)
+            notes = [*notes, *narrow_sources(blend, order, -(-cluster.world_size // cluster.ranks_per_node))]
+        for note in notes:
+            warnings.warn(note, StreamfmtWarning, stacklevel=2)
+        self._order, self._progress.timeline = order, order.timeline
         self._progress.load(place)
 
     def skip(self, steps: int) -> None:
@@ -251,6 +265,7 @@ class StreamingDataLoader:
                 f"No step starts at position {start} of an epoch of {steps.order.length:,} samples."
             )
         epoch = self._progress.shown.epoch if epoch is None else check_int("epoch", epoch)
+        steps.order.timeline.check(epoch, start)
         job = Job(self._dataset._blend, steps, self._shuffling.seed)
         span = job.next_span(epoch, start, step_seconds=0)
         return replace(span, upcoming=[])

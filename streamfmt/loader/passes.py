@@ -13,6 +13,7 @@ from streamfmt.loader.stats import Stats
 from streamfmt.loader.supply import Supply
 from streamfmt.options import check_int
 from streamfmt.order.steps import Steps
+from streamfmt.order.timeline import Timeline
 
 
 class Progress:
@@ -28,11 +29,15 @@ class Progress:
         #: After a load or a skip, until a pass asks for a batch: where one that is under way goes on, and
         #: the value of `next` that it then uses up.
         self.jump: tuple[Place, Place | None] | None = None
+        #: That of the loaded state, which knows no place before a change of the mixture.
+        self.timeline: Timeline | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch."""
         epoch = check_int("epoch", epoch)
         if epoch != self.next.epoch:
+            if self.timeline is not None:
+                self.timeline.check(epoch, 0)
             self.move(Place(epoch, 0))
         elif epoch != self.shown.epoch:
             self.move(self.next)

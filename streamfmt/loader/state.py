@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.job import Shuffling
+from streamfmt.datasets.resuming import resume
+from streamfmt.datasets.saved import SavedState, describe_mixture
 from streamfmt.errors import StateError
 from streamfmt.order.order import ORDER_VERSION, Order
 
@@ -33,72 +35,20 @@ def save(blend: Blend, shuffling: Shuffling, order: Order, place: Place) -> dict
             }
             for view, lanes in zip(blend.views, order.lanes)
         ],
-        "mixture": None if blend.recipe is None else blend.recipe.describe(),
+        "mixture": describe_mixture(blend, order),
     }
 
 
-def restore(blend: Blend, shuffling: Shuffling, state: Any) -> tuple[Order, Place]:
-    """Return the order and the place of a saved state, if this loader can go on from it."""
-    version = _field(state, "order_version", int)
-    if version != ORDER_VERSION:
-        raise StateError(
-            f"The state has order_version={version}, but this release has {ORDER_VERSION}. Upgrade streamfmt."
-        )
-    for name, own in shuffling._asdict().items():
-        if (saved := _field(state, name, type(own))) != own:
+def restore(
+    blend: Blend, shuffling: Shuffling, state: Any, *, strict: bool = True
+) -> tuple[Order, Place, Sequence[str]]:
+    """Return the order and the place at which this loader goes on from a state, and what to warn of."""
+    saved = SavedState(state)
+    for name, before, own in zip(Shuffling._fields, saved.shuffling, shuffling):
+        if before != own:
             raise StateError(
-                f"The state was saved with {name}={saved!r}, but this loader has {name}={own!r}. "
-                f"Give it {name}={saved!r}, or start anew without the state."
+                f"The state was saved with {name}={before!r}, but this loader has {name}={own!r}. "
+                f"Give it {name}={before!r}, or start anew without the state."
             )
-    sources = _field(state, "sources", list)
-    if len(sources) != len(blend.views):
-        raise StateError(
-            f"The state was saved with {len(sources)} sources, but this loader has {len(blend.views)}. "
-            "Give it the same sources; a schedule can take one's weight to 0."
-        )
-    for number, source in enumerate(sources):
-        _check_source(blend, number, source)
-    place = Place(_field(state, "epoch", int), _field(state, "position", int))
-    order = shuffling.order(blend, [_field(source, "lanes", int) for source in sources])
-    if blend.recipe is None and order.lanes != shuffling.order(blend).lanes:
-        raise _malformed("lanes")
-    if min(place) < 0:
-        raise _malformed("epoch or position")
-    if mismatch := order.describe_mismatch(state.get("mixture"), *place):
-        raise StateError(mismatch)
-    if place.position > order.length:
-        raise StateError(f"The state stands at sample {place.position}, but an epoch has {order.length}.")
-    return order, place
-
-
-def _check_source(blend: Blend, number: int, saved: Any) -> None:
-    view, fingerprint, version = (
-        blend.views[number],
-        _field(saved, "fingerprint", str),
-        _field(saved, "version", int),
-    )
-    if fingerprint != view.fingerprint:
-        table = view.table
-        which = table.url if blend.recipe is None else f"source {blend.label(number)!r}, {table.url},"
-        way = "Open the same dataset with the same views"
-        if version != table.version:
-            way = f"If the dataset has been appended to or overwritten, open it with version={version}"
-        raise StateError(
-            f"The state was saved on the fingerprint {fingerprint} ({saved.get('samples')} samples, "
-            f"version {version}), but {which} has {view.fingerprint} ({len(view)} samples, version "
-            f"{table.version}). {way}, or start anew without the state."
-        )
-
-
-def _field(state: Any, name: str, kind: type) -> Any:
-    value = state.get(name) if isinstance(state, Mapping) else None
-    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        raise _malformed(name)
-    return value
-
-
-def _malformed(name: str) -> StateError:
-    return StateError(
-        f"This is not a StreamingDataLoader's state: its {name} is missing or malformed. "
-        "Load what state_dict() returned, unchanged."
-    )
+    order, position, notes = resume(blend, saved, strict=strict)
+    return order, Place(saved.epoch, position), notes

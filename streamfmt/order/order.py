@@ -13,6 +13,7 @@ from streamfmt.errors import OptionError, StateError
 from streamfmt.order.lanes import MAX_LANES, Layout, ShuffledPasses, StoredPasses
 from streamfmt.order.permutation import STRIDE, Ints, derive, subkeys
 from streamfmt.order.recipe import Recipe
+from streamfmt.order.timeline import Change, Timeline
 from streamfmt.order.weights import MAX_POSITION
 
 ORDER_VERSION = 1
@@ -35,7 +36,8 @@ class Order:
     """The order of a dataset's samples, or with a `recipe` of several datasets', in every epoch.
 
     `lanes` takes back the `.lanes` of a saved state: a source must keep its number of lanes once it has
-    been read, whatever its weight becomes. A 0 stands for a source that has never had weight.
+    been read, whatever its weight becomes. A 0 stands for a source that has never had weight. With a
+    `change`, the order goes on from where other mixtures have left the sources, and has no earlier positions.
 
     >>> order = Order([Layout(np.array([3, 2]))], shuffle=False, seed=0, shuffle_blocks=256)
     >>> order.locate(0, np.arange(5)).block.tolist()
@@ -51,29 +53,32 @@ class Order:
         seed: int,
         shuffle_blocks: int,
         lanes: Sequence[int] | None = None,
+        change: Change | None = None,
     ) -> None:
         self.layouts, self.recipe, self.shuffle, self._seed = list(layouts), recipe, shuffle, seed
         self.length = layouts[0].length if recipe is None else recipe.length
+        self.timeline = Timeline(recipe or Recipe([self.length]), shuffle, change)
         most = min(shuffle_blocks, MAX_LANES)
         self.lanes = (
             [most] if recipe is None else [_lanes_for(share, most) for share in recipe.largest_shares()]
         )
         if lanes is not None:
             self.lanes = [saved or new for saved, new in zip(_check_lanes(lanes, len(layouts)), self.lanes)]
-        self._passes = [
-            ShuffledPasses(layout, count, derive("source", seed, source))
+        #: For each source: the sample of each of its draws.
+        self.passes = [
+            ShuffledPasses(layout, count, derive("source", seed, number))
             if shuffle and count and layout.length
             else StoredPasses(layout)
-            for source, (layout, count) in enumerate(zip(layouts, self.lanes))
+            for number, layout, count in zip(self.timeline.numbers, layouts, self.lanes)
         ]
         # A source has no more lanes than samples.
-        self.lanes_in_use = np.array([passes.count for passes in self._passes])
+        self.lanes_in_use = np.array([passes.count for passes in self.passes])
 
     def locate(self, epoch: int, positions: Ints) -> Located:
         """Return the samples at some positions of an epoch."""
         found = Located(*(np.empty_like(positions) for _ in Located._fields))
         for source, rows, draws in self._draws(epoch, positions):
-            passes = self._passes[source]
+            passes = self.passes[source]
             lanes = passes.lanes_of(draws)
             found.source[rows], found.lane[rows] = source, lanes
             found.index[rows], found.block[rows] = passes.locate(draws, lanes)
@@ -83,7 +88,7 @@ class Order:
         """Return a random point in each sample's lane, on an axis across which all sources spread theirs."""
         key, points = derive("bearings", self._seed, epoch), np.empty(len(positions), np.uint16)
         for source, rows, draws in self._draws(epoch, positions):
-            passes = self._passes[source]
+            passes = self.passes[source]
             within = (subkeys(key, positions[rows]) >> np.uint64(48)).view(np.int64)
             points[rows] = ((passes.lanes_of(draws) << 16) + within) // passes.count
         return points
@@ -97,7 +102,7 @@ class Order:
         now = wanted + float(epoch * self.length)
         until, again = np.empty_like(now), np.empty_like(now)
         for source, rows, draws in self._draws(epoch, wanted):
-            ends, returns = self._passes[source].forecast(draws)
+            ends, returns = self.passes[source].forecast(draws)
             pace = self._pace(source, epoch, int(wanted[rows][0]))
             until[rows], again[rows] = now[rows] + ends * pace, now[rows] + returns * pace
             if not self.shuffle:  # every epoch starts the source anew
@@ -107,13 +112,16 @@ class Order:
                 again[rows] = np.where(again[rows] < restart, again[rows], restart + first * pace)
         return until, np.maximum(until, again)
 
-    def describe_mismatch(self, saved: Mapping[str, Any] | None, epoch: int, position: int) -> str | None:
+    def describe_mismatch(
+        self, saved: Mapping[str, Any] | None, epoch: int, position: int, trained: int | None = None
+    ) -> str | None:
         """Return why a state saved with that `Recipe.describe()` cannot go on in this order, if it cannot.
 
         Weights may differ from the saved position on, and so may the epoch size in the first epoch.
+        `trained` is the samples since the start of training, if epochs have had other lengths.
         """
         if self.recipe is not None and saved is not None:
-            return self.recipe.describe_mismatch(saved, epoch, position)
+            return self.recipe.describe_mismatch(saved, epoch, position, trained)
         if self.recipe is None and saved is None:
             return None
         kinds = ("one dataset", "a mixture") if saved is None else ("a mixture", "one dataset")
@@ -123,15 +131,13 @@ class Order:
         """Return the positions that pass for each draw of a source that is being read."""
         if self.recipe is None:
             return 1.0
-        return float(1 / self.recipe.shares(self.shuffle * epoch * self.length + position)[source])
+        return float(1 / self.timeline.shares(epoch, position)[source])
 
     def _draws(self, epoch: int, positions: Ints) -> Iterator[tuple[int, slice | Ints, Ints]]:
         """Yield a source, rows and their draws at a time, in parts that suit the processor's cache."""
         if not len(positions):
             return
-        if not self.shuffle:
-            epoch = 0
-        if not 0 <= epoch < MAX_POSITION // self.length:
+        if not 0 <= self.shuffle * epoch < MAX_POSITION // self.length:
             raise OptionError(
                 f"Epoch {epoch} is not allowed. With {self.length} samples in an epoch, give one from 0 to "
                 f"{MAX_POSITION // self.length - 1}."
@@ -140,9 +146,9 @@ class Order:
         for start in range(0, len(positions), stride):
             part = slice(start, start + stride)
             if self.recipe is None:
-                yield 0, part, positions[part] + epoch * self.length
+                yield 0, part, positions[part] + self.shuffle * epoch * self.length
                 continue
-            for source, rows, draws in self.recipe.draws(epoch, positions[part]):
+            for source, rows, draws in self.timeline.draws(epoch, positions[part]):
                 for first in range(0, len(rows), STRIDE):
                     yield source, rows[first : first + STRIDE] + start, draws[first : first + STRIDE]
 

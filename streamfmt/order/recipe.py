@@ -16,7 +16,7 @@ from streamfmt.order.epochs import epoch_length
 from streamfmt.order.interleave import Share
 from streamfmt.order.permutation import Ints
 from streamfmt.order.runs import Runs, RunsThenTails
-from streamfmt.order.weights import Schedule, parse_count, parse_schedule
+from streamfmt.order.weights import Schedule, Weights, lowest_terms, parse_count, parse_schedule
 
 
 class Recipe:
@@ -47,24 +47,36 @@ class Recipe:
         self.length = epoch_length(
             None if by_rule else epoch_size, self._schedule, self.lengths, self.run_length
         )
-        self._tails = (
-            weights is None
-            and self.length == sum(self.lengths)
-            and any(length % self.run_length for length in self.lengths)
-        )
+        self.epoch_size, self.has_schedule = epoch_size, len(self._schedule) > 1
+        #: Whether no weights were given, and so an epoch holds each sample once.
+        self.each_once = weights is None and self.length == sum(self.lengths)
+        self._tails = self.each_once and any(length % self.run_length for length in self.lengths)
         self._runs = (
             RunsThenTails(self.lengths, self.run_length)
             if self._tails
             else Runs(self._schedule, self.run_length, max(self.length, 1))
         )
 
+    @classmethod
+    def described(cls, lengths: Sequence[int], saved: Mapping[str, Any]) -> Recipe:
+        """Return the recipe of sources of these lengths that gave a `describe()`."""
+        weights = None if saved["tails"] else _as_given(saved["weights"], lengths)
+        return cls(lengths, weights, saved["epoch_size"] or None, saved["run_length"])
+
+    def starting_at(self, trained: int, length: int) -> Recipe:
+        """Return a recipe with epochs of `length`, whose schedule is this one's after `trained` samples."""
+        if not length:
+            return Recipe([0] * len(self.lengths))
+        if length == self.length and not self.has_schedule:
+            return self
+        phases = [(max(start - trained, 0), weights) for start, weights in self._schedule]
+        return Recipe(self.lengths, _as_given(phases, self.lengths), length, self.run_length)
+
     @cached_property
     def covers_all(self) -> bool:
         """Whether there is no schedule, and one epoch shows every sample of every source that has weight."""
         sources = zip(self.counts(self.length), self.lengths, self._schedule[0][1])
-        return len(self._schedule) == 1 and all(
-            count >= size or not weight for count, size, weight in sources
-        )
+        return not self.has_schedule and all(count >= size or not weight for count, size, weight in sources)
 
     def shares(self, position: int = 0) -> list[Fraction]:
         """Return the sources' shares at a position, counted since the start of training."""
@@ -102,14 +114,16 @@ class Recipe:
             "tails": self._tails,
         }
 
-    def describe_mismatch(self, saved: Mapping[str, Any], epoch: int, position: int) -> str | None:
+    def describe_mismatch(
+        self, saved: Mapping[str, Any], epoch: int, position: int, trained: int | None
+    ) -> str | None:
         """Return how a saved `describe()` differs from this recipe before a saved position, if it does."""
         try:
             length, run_length, tails = int(saved["epoch_size"]), saved["run_length"], saved["tails"]
             schedule = [(int(start), tuple(weights)) for start, weights in saved["weights"]]
         except (KeyError, TypeError, ValueError):
             return f"The state does not describe a mixture: it has {saved!r}."
-        done = epoch * length + position
+        done = epoch * length + position if trained is None else trained
         if not done:
             return None
         if run_length != self.run_length:
@@ -137,6 +151,12 @@ class Recipe:
                 f"but this mixture's have {self.length}. Give epoch_size={length}."
             )
         return None
+
+
+def _as_given(schedule: Schedule, lengths: Sequence[int]) -> dict[int, Weights | None]:
+    """Return the schedule that parses to these phases. Weights by length must not be rounded."""
+    by_length = lowest_terms(lengths)
+    return {start: None if tuple(weights) == by_length else weights for start, weights in schedule}
 
 
 def _normalise(weights: Sequence[int]) -> list[Fraction]:

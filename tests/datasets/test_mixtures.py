@@ -197,7 +197,6 @@ def test_200_sources_with_weights_down_to_a_millionth_keep_their_shares(tmp_path
         (lambda a, b, none: Mix({a, b}), "list or a dict"),
         (lambda a, b, none: Mix({1: a}), "name 1"),
         (lambda a, b, none: Mix([a, "s3://bucket/b"]), "Source 1 is a str"),
-        (lambda a, b, none: Mix([a, Mix([b])]), "List its sources here"),
         (lambda a, b, none: Mix([a, b])[:5], "Apply it to each source"),
         (lambda a, b, none: Mix([a, b]).split([0.5, 0.5]), "Apply it to each source"),
         (lambda a, b, none: Mix([a, b]).pack(8), "Apply it to each source"),

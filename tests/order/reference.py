@@ -179,3 +179,53 @@ def seat(positions, bearings, ranks, ranks_per_node, batch_size):
     seats = [position for first in range(0, len(seats), width) for position in sorted(seats[first:][:width])]
     seats += [positions[n % len(positions)] for n in range(len(positions), ranks * batch_size)]
     return [seats[rank * batch_size :][:batch_size] for rank in range(ranks)]
+
+
+def shifted(schedule, trained):
+    """Return a schedule as it goes on after `trained` samples."""
+    return {max(start - trained, 0): weights for start, weights in sorted(schedule.items())}
+
+
+def changed_draws(lengths, schedule, length, run_length, shuffle, change, epochs):
+    """Return the position of a change, and the (source, draw) pairs of the rest of its epoch and later ones.
+
+    `change` has the saved `position`, the samples `trained`, and each source's `draws` and `in_epoch`.
+    """
+    draws = list(change["draws"])
+    if schedule is None and length == sum(lengths):
+        left = [-d % max(n, 1) or (0 if e else n) for n, d, e in zip(lengths, draws, change["in_epoch"])]
+        position = length - sum(left)
+        rest = mixed_sources(left, None, sum(left), run_length, 1) if any(left) else []
+        later = mixed_sources(lengths, None, length, run_length, epochs)
+    else:
+        position, phases = min(change["position"], length), schedule or {0: lengths}
+        size, trained = length - position, change["trained"] if shuffle else position
+        rest = mixed_sources(lengths, shifted(phases, trained), size, run_length, 1) if size else []
+        later = mixed_sources(lengths, shifted(phases, trained + size), length, run_length, epochs)
+    if not shuffle:
+        later = mixed_sources(lengths, schedule, length, run_length, 1) * epochs
+    result = []
+    for sources in [rest, *(later[e * length : (e + 1) * length] for e in range(epochs))]:
+        result.append([])
+        for source in sources:
+            result[-1].append((source, draws[source]))
+            draws[source] += 1
+        if not shuffle:
+            draws = [0] * len(lengths)
+    return position, result
+
+
+def index_of(sizes, lanes, seed, number, shuffle, draw):
+    """Return the index of one draw of a source."""
+    if not shuffle:
+        return draw % sum(sizes)
+    return next(itertools.islice(shuffled_draws(sizes, lanes, derive("source", seed, number)), draw, None))[0]
+
+
+def unseen(sizes, lanes, seed, number, shuffle, draws):
+    """Return the indices that the pass of a source's next draw has yet to deliver, rising."""
+    length = sum(sizes)
+    if not shuffle:
+        return list(range(draws % length, length))
+    chain = shuffled_draws(sizes, lanes, derive("source", seed, number))
+    return sorted(index for index, _ in itertools.islice(chain, draws, (draws // length + 1) * length))

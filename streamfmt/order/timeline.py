@@ -1,0 +1,128 @@
+"""A mixture's draws through all epochs: from the start of training, or from its last change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from streamfmt.errors import OutOfRangeError
+from streamfmt.order.interleave import Share
+from streamfmt.order.permutation import Ints
+from streamfmt.order.recipe import Recipe
+
+
+class Standing(NamedTuple):
+    """How far one source has been read."""
+
+    #: With the seed and the lanes, it fixes the source's shuffle.
+    number: int
+    draws: int = 0
+    #: How many of the draws were made in the present epoch.
+    in_epoch: int = 0
+
+    def left(self, length: int) -> int:
+        """Return what is left of its pass. A pass that ended in this epoch has no next one yet."""
+        return -self.draws % max(length, 1) or (0 if self.in_epoch else length)
+
+
+class Change(NamedTuple):
+    """Where another mixture took over, and how far each of its sources had been read by then."""
+
+    epoch: int
+    position: int
+    #: The samples since the start of training. Earlier epochs may have had other lengths.
+    trained: int
+    #: Whether the rest of the epoch is what is left of each source's pass, and does not follow weights.
+    by_passes: bool
+    sources: Sequence[Standing]
+    #: What a state keeps of sources that may return. It has no effect on this order.
+    dropped: Sequence[Any] = ()
+
+    @classmethod
+    def to(
+        cls, recipe: Recipe, epoch: int, position: int, trained: int, sources: Sequence[Standing]
+    ) -> Change:
+        """Return the change to a recipe. Its position is the given one, unless that cannot end the epoch."""
+        if recipe.each_once:
+            position = recipe.length - sum(map(Standing.left, sources, recipe.lengths))
+        return cls(epoch, min(position, recipe.length), trained, recipe.each_once, sources)
+
+
+class _Stage(NamedTuple):
+    """Some epochs that one interleaving covers: the place of its first slot, and the draws before it."""
+
+    recipe: Recipe
+    epoch: int
+    position: int
+    draws: Sequence[int]
+
+
+class Timeline:
+    """Which source, and which of its draws, is at each position of each epoch.
+
+    After a change, the rest of its epoch and the later epochs each have an interleaving of their own.
+    """
+
+    def __init__(self, recipe: Recipe, shuffle: bool, change: Change | None = None) -> None:
+        self.recipe, self.change, self._shuffle = recipe, change, shuffle
+        count = len(recipe.lengths)
+        self.numbers = list(range(count)) if change is None else [own.number for own in change.sources]
+        self._rest = self._later = _Stage(recipe, 0, 0, [0] * count)
+        if change is None:
+            return
+        size = recipe.length - change.position
+        if change.by_passes:
+            left = list(map(Standing.left, change.sources, recipe.lengths))
+            rest = Recipe(left, run_length=recipe.run_length)
+        else:
+            rest = recipe.starting_at(change.trained if shuffle else change.position, size)
+        self._rest = _Stage(rest, change.epoch, change.position, [own.draws for own in change.sources])
+        if shuffle:
+            later = recipe.starting_at(change.trained + size, recipe.length)
+            self._later = _Stage(later, change.epoch + 1, 0, self.counts(change.epoch, recipe.length))
+
+    def start(self, epoch: int) -> int:
+        """Return an epoch's first position that is known: 0, or that of the change."""
+        return self.change.position if self.change and epoch == self.change.epoch else 0
+
+    def check(self, epoch: int, position: int) -> None:
+        """Refuse a place before the change."""
+        if self.change and (epoch, position) < (self.change.epoch, self.change.position):
+            raise OutOfRangeError(
+                f"Position {position} of epoch {epoch} lies before the mixture was changed, at position "
+                f"{self.change.position} of epoch {self.change.epoch}, and the order up to there is not "
+                "kept. To go back, load an earlier state into a loader of the mixture of that time."
+            )
+
+    def draws(self, epoch: int, positions: Ints) -> Iterator[Share]:
+        """Yield the sources of an epoch's positions, each with its draws."""
+        stage, own_epoch = self._stage(epoch, int(positions.min()))
+        for source, rows, draws in stage.recipe.draws(own_epoch, positions - stage.position):
+            yield Share(source, rows, draws + stage.draws[source])
+
+    def counts(self, epoch: int, position: int) -> list[int]:
+        """Return each source's draws before a position. Unshuffled, they start anew with each epoch."""
+        stage, own_epoch = self._stage(epoch, position)
+        counts = stage.recipe.counts(own_epoch * stage.recipe.length + position - stage.position)
+        return [before + count for before, count in zip(stage.draws, counts)]
+
+    def shares(self, epoch: int, position: int) -> list[Fraction]:
+        """Return the sources' shares at a position."""
+        stage, own_epoch = self._stage(epoch, position)
+        return stage.recipe.shares(own_epoch * stage.recipe.length + position - stage.position)
+
+    def standings(self, epoch: int, position: int) -> list[Standing]:
+        """Return how far each source has been read before a position."""
+        if self.change and epoch == self.change.epoch:
+            earlier = [own.draws - own.in_epoch for own in self.change.sources]
+        else:
+            earlier = self.counts(epoch, 0)
+        counts = zip(self.numbers, self.counts(epoch, position), earlier)
+        return [Standing(number, draws, draws - before) for number, draws, before in counts]
+
+    def _stage(self, epoch: int, position: int) -> tuple[_Stage, int]:
+        """Return the stage of a place, and which of its own epochs that lies in."""
+        self.check(epoch, position)
+        stage = self._rest if self.change and epoch == self.change.epoch else self._later
+        return stage, epoch - stage.epoch if self._shuffle else 0
