@@ -24,8 +24,8 @@ from streamfmt.reading.source import BlockSource
 if TYPE_CHECKING:
     from streamfmt.reading.table import Table
 
-# Below this size, a few requests for parts of a value cost more than reading all of it ahead of time.
-_LARGE_VALUE_BYTES = 1 << 20
+# Up to this size a value is stored in one frame, so all of it is fetched anyway, and best ahead of time.
+_LARGE_VALUE_BYTES = 2 << 20
 
 # A file keeps this much of what it fetched last, and fetches up to half of it ahead of a sequential reader.
 _KEPT_BYTES = 4 << 20
