@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ MAX_RATE = 1 << 20
 
 # After a seek, a codec's output depends for a while on what it has not seen. A resampler's does likewise.
 _LEAD_SECONDS = Fraction(1, 2)
+
+_RUN_SAMPLES = 1 << 14
 
 
 class DecodeAudio(Decoder):
@@ -85,7 +88,10 @@ class DecodeAudio(Decoder):
         _check_size(channels * count)
         length = 0 if self._clip == "start" else math.ceil(track.length() * rate / track.rate)
         while True:
-            start, sound = clip_start(self._clip, draw, length - count), np.zeros((channels, count), np.float32)
+            start, sound = (
+                clip_start(self._clip, draw, length - count),
+                np.zeros((channels, count), np.float32),
+            )
             # Resampling begins at a time that both rates have a sample at, as it does for the whole sound.
             period = (rate / track.rate).numerator
             end = max(0, start - math.ceil(_LEAD_SECONDS * rate)) // period * period
@@ -109,24 +115,35 @@ class DecodeAudio(Decoder):
 
     def _stored_pieces(self, track: Track, start: int) -> Iterator[Sound]:
         """Yield the sound at its own rate, in pieces of at most a second."""
-        second, channels = int(track.rate), self._channels(track)
-        for place, frame in track.frames(start):
-            if place + frame.samples <= start:
-                continue
-            piece = _as_floats(frame)[:, max(0, start - place) :]
+        second = int(track.rate)
+        for place, frames in _runs(track, start):
+            piece = _as_floats(frames)[:, max(0, start - place) :]
             if self._mono and len(piece) > 1:
                 piece = piece.sum(axis=0, keepdims=True) / np.float32(len(piece))
-            if frame.sample_rate != second or len(piece) != channels:
+            if frames[0].sample_rate != second or len(piece) != self._channels(track):
                 raise InputError("the sound's rate or its channels change in mid-file. Encode it anew.")
             for first in range(0, piece.shape[1], second):
                 yield piece[:, first : first + second]
 
 
-def _as_floats(frame: Any) -> Sound:
-    """Return a frame's samples, with integers scaled to [-1, 1)."""
-    samples = frame.to_ndarray()
-    if not frame.format.is_planar:
-        samples = samples.reshape(frame.samples, -1).T
+def _runs(track: Track, start: int) -> Iterator[tuple[int, list[Any]]]:
+    """Yield the frames from `start` on in runs that can be converted together, each with its place."""
+
+    def likeness(placed: tuple[int, Any]) -> tuple[Any, ...]:
+        place, frame = placed
+        return place // _RUN_SAMPLES, frame.sample_rate, frame.format.name, frame.layout.nb_channels
+
+    wanted = ((place, frame) for place, frame in track.frames(start) if place + frame.samples > start)
+    for _, run in itertools.groupby(wanted, likeness):
+        places, frames = zip(*run)
+        yield places[0], list(frames)
+
+
+def _as_floats(frames: list[Any]) -> Sound:
+    """Return the samples of some frames, with integers scaled to [-1, 1)."""
+    samples = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
+    if not frames[0].format.is_planar:
+        samples = samples.reshape(-1, frames[0].layout.nb_channels).T
     floats: Sound = samples.astype(np.float32, order="C", copy=False)
     if samples.dtype.kind == "f":
         return floats

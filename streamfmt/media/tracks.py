@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, Literal
@@ -20,6 +21,8 @@ _TIMED_FORMATS = ("flac", "matroska", "mov")
 # Sound files of these formats often end in a tag or in stray bytes, which do not decode.
 _LOOSE_FORMATS = ("mp3", "wav")
 
+_CLOCK = re.compile(r"(\d{1,6}):(\d\d):(\d\d(?:\.\d{1,9})?)", re.ASCII)
+
 # A file of up to this size is read whole anyway, so its frames are counted and no header is trusted.
 _COUNTED_BYTES = 2 << 20
 
@@ -28,7 +31,7 @@ class Track:
     """A file's first stream of one kind. Its places count frames of a video, or samples of a sound."""
 
     def __init__(self, file: GuardedFile, kind: Literal["audio", "video"]) -> None:
-        self._file, self._kind = file, kind
+        self._file, self._kind, self._av = file, kind, import_av()
         self._container: Any = None
         #: The timestamps of a video's frames, in order, if they have been counted.
         self._times: list[int] | None = None
@@ -45,12 +48,11 @@ class Track:
             else self._stream.average_rate or self._stream.guessed_rate or 0
         )
         #: What the header says, or FFmpeg guesses. It is 0 if neither knows.
-        self.declared_seconds: Fraction = (self._stream.duration or 0) * self._time_base or Fraction(
-            self._container.duration or 0, import_av().time_base
-        )
+        self.declared_seconds = self._declared_seconds()
 
     def close(self) -> None:
         """Free FFmpeg's memory."""
+        self._unread = None
         self._container.close()
 
     def length(self) -> int:
@@ -76,20 +78,35 @@ class Track:
     def _open(self) -> None:
         if self._container is not None:
             self.close()
-        self._container, self._unread = open_container(self._file), None
-        self._format = self._container.format.name.partition(",")[0]
-        cover = import_av().stream.Disposition.attached_pic
-        streams = [own for own in getattr(self._container.streams, self._kind) if cover not in own.disposition]
+        self._container = open_container(self._file)
+        #: The names of the file's format and of the stream's codec.
+        self.format: str = self._container.format.name.partition(",")[0]
+        cover = self._av.stream.Disposition.attached_pic
+        streams = [
+            own for own in getattr(self._container.streams, self._kind) if cover not in own.disposition
+        ]
         if not streams:
             raise InputError(f"the file has no {self._kind} stream.")
         self._stream, codec = streams[0], streams[0].codec_context
         if codec is None:
-            raise InputError(f"FFmpeg has no decoder for the file's {self._kind}. Encode it in a common codec.")
+            raise InputError(
+                f"FFmpeg has no decoder for the file's {self._kind}. Encode it in a common codec."
+            )
         self._time_base: Fraction = self._stream.time_base
+        self.codec: str = codec.codec.canonical_name
         codec.thread_count = 1
         codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-        if codec.name == "flac":
+        if self.codec == "flac":
             codec.options["err_detect"] = "crccheck+explode"
+
+    def _declared_seconds(self) -> Fraction:
+        if self._stream.duration:
+            return Fraction(self._stream.duration) * self._time_base
+        # Matroska's own duration is that of its longest stream. A tag may say where this one ends.
+        if clock := _CLOCK.fullmatch(self._stream.metadata.get("DURATION", "")):
+            end = 3600 * int(clock[1]) + 60 * int(clock[2]) + Fraction(clock[3])
+            return end - Fraction(self.first.pts or 0) * self._time_base
+        return Fraction(self._container.duration or 0, self._av.time_base)
 
     def _count(self) -> list[tuple[int | None, int]]:
         """Read the file through, without decoding it. Return each packet's timestamp and duration."""
@@ -104,14 +121,14 @@ class Track:
         return self._decoded(self._packets())
 
     def _sought(self, start: int) -> tuple[int, Iterator[Any]] | None:
-        """Return the frames from a keyframe at or before `start`, and its place. None means from the start."""
+        """Return a keyframe's place, at or before `start`, and the frames from it, if a seek finds one."""
         # A seek may land too late: in a format with no index, or where frames are stored out of order.
         back = 0
         while start > back and (time := self._time_of(start - back)) is not None:
             self._unread = None
             try:
                 self._container.seek(time, stream=self._stream)
-            except import_av().FFmpegError:
+            except self._av.FFmpegError:
                 return None
             packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, self._packets(sought=True))
             key = next(packets, None)
@@ -137,7 +154,7 @@ class Track:
     def _place_of(self, time: int) -> int:
         if self._times:
             return bisect.bisect_left(self._times, time)
-        return int(round((time - self.first.pts) * self._time_base * self.rate))
+        return round(Fraction(time - self.first.pts) * self._time_base * self.rate)
 
     def _packets(self, *, sought: bool = False) -> Iterator[Any]:
         """Yield the stream's packets from where the file stands. If it ends too early, that is an error."""
@@ -147,14 +164,16 @@ class Track:
             if packet.pts is not None:
                 ends[packet.stream] = max(ends.get(packet.stream, 0), packet.pts + (packet.duration or 0))
             if packet.stream is self._stream and packet.size:
-                if packet.is_corrupt and self._format not in _LOOSE_FORMATS:
+                if packet.is_corrupt and self.format not in _LOOSE_FORMATS:
                     raise damaged("it is cut short, or has a gap")
                 count += 1
                 yield packet
         self._file.check()
-        if self._format not in _TIMED_FORMATS or not self._container.duration:
+        # An MP3 that states its encoder's delay states its length too.
+        timed = self.format in _TIMED_FORMATS or (self.format == "mp3" and self._stream.start_time)
+        if not timed or not self._container.duration:
             return
-        declared = self._container.duration / import_av().time_base
+        declared = self._container.duration / self._av.time_base
         found = float(max((end * stream.time_base for stream, end in ends.items()), default=0))
         # The last packet may not say how long it lasts.
         if declared - found <= min(1, declared / 10) + (0 if sought else declared / max(count, 2)):
@@ -168,13 +187,13 @@ class Track:
         for packet in packets:
             try:
                 yield from codec.decode(packet)
-            except import_av().FFmpegError as error:
-                if self._format not in _LOOSE_FORMATS or next(packets, None) is not None:
+            except self._av.FFmpegError as error:
+                if self.format not in _LOOSE_FORMATS or next(packets, None) is not None:
                     raise self._undecodable(error.strerror) from error
         yield from codec.decode(None)
 
     def _undecodable(self, fault: object) -> InputError:
-        """Return the error for a stream that gives no frame. Past the limit, FFmpeg forgets a video's size."""
+        """Return the error for a stream that gives no frame. FFmpeg forgets a size past the limit."""
         codec = self._stream.codec_context
         if self._kind == "video" and not 0 < codec.width * codec.height <= MAX_FRAME_PIXELS:
             return InputError(
@@ -186,7 +205,7 @@ class Track:
 
 @contextlib.contextmanager
 def open_track(value: Any, kind: Literal["audio", "video"]) -> Iterator[Track]:
-    """Yield the sound or the pictures of a value. Inside, whatever is wrong with the file is an InputError."""
+    """Yield the sound or the pictures of a value. Inside, any fault of the file is an InputError."""
     with as_file(value) as opened:
         file = GuardedFile(opened)
         with file.decoding(), contextlib.closing(Track(file, kind)) as track:

@@ -39,7 +39,7 @@ _MSGPACK_BIN32 = b"\xc6"
 
 
 class ValueFile(io.BufferedIOBase):
-    """A run of the bytes of one block's column. Every frame is checked, and it survives a fork and pickling."""
+    """A run of one column's bytes in a block. Every frame is checked. It survives a fork and pickling."""
 
     mode = "rb"
 

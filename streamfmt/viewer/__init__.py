@@ -1,0 +1,1 @@
+"""Shows samples as a self-contained HTML page, for `streamfmt show` and for notebooks."""

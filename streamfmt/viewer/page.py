@@ -1,0 +1,114 @@
+"""Puts a page together: a heading, the table of columns, and a grid of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamfmt.datasets.blend import Blend
+from streamfmt.order.permutation import Ints
+from streamfmt.viewer.markup import Markup, joined, note, tag
+from streamfmt.viewer.samples import Card, read_cards
+from streamfmt.viewer.style import PAGE_STYLE, STYLE
+from streamfmt.viewer.summary import column_table
+from streamfmt.viewer.values import fields
+
+#: Every page starts so, which tells it from a file that must not be replaced unasked.
+PAGE_START = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="streamfmt">'
+)
+
+_NOTEBOOK_SAMPLES = 8
+
+# The page runs no script and loads nothing, whatever should find its way into it.
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
+
+_MOST_SOURCES = 8
+
+
+class Section(NamedTuple):
+    """Samples that are shown under one heading, by their sources and their indices there."""
+
+    heading: str
+    sources: Ints
+    indices: Ints
+
+    @classmethod
+    def at(cls, heading: str, blend: Blend, indices: Ints) -> Section:
+        """Return the samples that a dataset or a mixture has at these indices."""
+        if blend.recipe is None or not len(indices):
+            return cls(heading, np.zeros_like(indices), indices)
+        return cls(heading, *blend.recipe.unshuffled(indices))
+
+
+def page(blend: Blend, sections: Sequence[Section]) -> str:
+    """Return a whole HTML file, which needs no other."""
+    return joined(
+        Markup(PAGE_START),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", _title(blend)),
+        tag("style", Markup(PAGE_STYLE)),
+        tag("body", _view(blend, sections)),
+        Markup("</html>\n"),
+    )
+
+
+def notebook_view(blend: Blend) -> str:
+    """Return the first samples, as HTML for a notebook's cell."""
+    first = np.arange(min(len(blend), _NOTEBOOK_SAMPLES))
+    return str(_view(blend, [Section.at(f"The first {len(first)}", blend, first)]))
+
+
+def _view(blend: Blend, sections: Sequence[Section]) -> Markup:
+    cards = [list(read_cards(blend, section.sources, section.indices)) for section in sections]
+    grids = (
+        joined(
+            tag("h2", section.heading), tag("div", *(_card(blend, card) for card in own), class_="sf-grid")
+        )
+        for section, own in zip(sections, cards)
+        if own
+    )
+    table = column_table(blend, [card for own in cards for card in own])
+    header = tag("header", tag("h1", _title(blend)), note(_subtitle(blend)))
+    # The last two classes keep a notebook from setting text between dollar signs as a formula.
+    names = "sf-view tex2jax_ignore mathjax_ignore"
+    return tag(
+        "div",
+        tag("style", Markup(STYLE)),
+        header,
+        tag("div", table, class_="sf-columns"),
+        *grids,
+        class_=names,
+    )
+
+
+def _title(blend: Blend) -> str:
+    return blend.views[0].table.url if blend.recipe is None else f"A mixture of {len(blend.views):,} sources"
+
+
+def _subtitle(blend: Blend) -> str:
+    table, count = blend.views[0].table, len(blend)
+    length = f"{count:,} {table.noun.lower()}{'' if count == 1 else 's'}"
+    if blend.recipe is None:
+        return f"{length} · version {table.version}"
+    named = [f"{blend.label(source)}: {view.table.url}" for source, view in enumerate(blend.views)]
+    return " · ".join(
+        [f"{length} an epoch", *named[:_MOST_SOURCES], *(["…"] if named[_MOST_SOURCES:] else [])]
+    )
+
+
+def _card(blend: Blend, card: Card) -> Markup:
+    source = "" if blend.recipe is None else f" of source {blend.label(card.source)}"
+    figures, others = [], {}
+    for key, own in card.previews.items():
+        if own.is_media:
+            figures.append(tag("figure", own.markup, title="" if key is None else key))
+        else:
+            others[key] = own.markup
+    body = others[None] if list(others) == [None] else fields(others)
+    if card.error is not None:
+        body = tag("div", card.error, class_="sf-text sf-error")
+    return tag("article", tag("h3", f"#{card.index}{source}"), *figures, tag("div", body, class_="sf-fields"))
