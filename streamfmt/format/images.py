@@ -141,9 +141,15 @@ def is_pil_image(value: Any) -> bool:
     return pillow is not None and isinstance(value, pillow.Image)
 
 
+def identify_image(data: memoryview | bytes) -> PIL.Image.Image:
+    """Return an image file with its header read, and its pixels not yet decoded."""
+    image: PIL.Image.Image = _pillow().open(io.BytesIO(data), formats=_formats())
+    return image
+
+
 def open_image(data: memoryview | bytes) -> PIL.Image.Image:
     """Decode an image file. EXIF orientation is kept as a tag, and not applied."""
-    image: PIL.Image.Image = _pillow().open(io.BytesIO(data), formats=_formats())
+    image = identify_image(data)
     image.load()
     return image
 
