@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from streamfmt.errors import StreamfmtError, StreamfmtWarning
 
 if TYPE_CHECKING:
+    from streamfmt.datasets.collation import collate
     from streamfmt.datasets.combined import CombinedStreamingDataset
     from streamfmt.datasets.streaming import StreamingDataset
     from streamfmt.format.images import Image
@@ -29,6 +30,7 @@ __all__ = [
     "StreamingDataLoader",
     "StreamingDataset",
     "Writer",
+    "collate",
     "merge",
     "optimize",
     "register_codec",
@@ -42,6 +44,7 @@ _HOMES = {
     "StreamingDataLoader": "loader.loader",
     "StreamingDataset": "datasets.streaming",
     "Writer": "writing.writer",
+    "collate": "datasets.collation",
     "merge": "writing.merge",
     "optimize": "writing.optimize",
     "register_codec": "format.values",

@@ -115,9 +115,9 @@ class Job:
         self._longest = max(1, int(rows / steps.batch_size))
 
     @classmethod
-    def in_order(cls, blend: Blend) -> Job:
-        """Return the job that reads every sample in order, one a step."""
-        return cls(blend, Steps(Shuffling().order(blend), Cluster(0, 1), 1, "short"))
+    def in_order(cls, blend: Blend, batch_size: int = 1) -> Job:
+        """Return the job that reads every sample in order."""
+        return cls(blend, Steps(Shuffling().order(blend), Cluster(0, 1), batch_size, "short"))
 
     def next_span(self, epoch: int, start: int, step_seconds: float | None = None) -> Span:
         """Return the steps from a position on: first one for each reader, and later more.

@@ -22,11 +22,11 @@ def scan(blend: Blend, seed: int = 0) -> Iterator[Any]:
             del window
 
 
-def scan_windows(blend: Blend, seed: int = 0) -> Generator[Window, None, None]:
-    """Yield every row in order, a window at a time."""
+def scan_windows(blend: Blend, seed: int = 0, batch_size: int = 1) -> Generator[Window, None, None]:
+    """Yield every row in order, a window at a time. A window holds whole batches."""
     done = 0
     while done < len(blend):
-        with contextlib.closing(_windows(blend, done, seed)) as windows:
+        with contextlib.closing(_windows(blend, done, seed, batch_size)) as windows:
             for window in windows:
                 warn_of(blend.troubles())
                 done += len(window)
@@ -34,13 +34,14 @@ def scan_windows(blend: Blend, seed: int = 0) -> Generator[Window, None, None]:
                 del window
 
 
-def _windows(blend: Blend, start: int, seed: int) -> Generator[Window, None, None]:
+def _windows(blend: Blend, start: int, seed: int, batch_size: int) -> Generator[Window, None, None]:
     """Yield the rows from `start` on. They end early in a forked child, which lacks the reading threads."""
-    job, process = Job.in_order(blend), os.getpid()
+    job, process = Job.in_order(blend, batch_size), os.getpid()
     prefetcher = Prefetcher[Window](
         blend,
         lambda span, rows, window: window,
         min(1, threads_for(blend)),
+        split_steps=False,
         decode_threads=usable_cpus(),
         seed=seed,
     )
@@ -50,7 +51,7 @@ def _windows(blend: Blend, start: int, seed: int) -> Generator[Window, None, Non
             while len(ends) < SPANS_AHEAD and (planned := ends[-1] if ends else start) < len(blend):
                 span = job.next_span(0, planned, step_seconds=0)
                 prefetcher.add(span)
-                ends.append(planned + len(span.sizes))
+                ends.append(planned + int(span.sizes.sum()))
             window = prefetcher.take().result
             start += len(window)
             if start == ends[0]:
