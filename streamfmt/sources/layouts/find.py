@@ -35,8 +35,8 @@ _MAKERS: tuple[tuple[Sequence[str], Callable[[Layout, Context], None]], ...] = (
 )
 
 
-def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, Reader[Any]]:
-    """Return the layout of the files and their reader, having told what is left out, joined or guessed."""
+def find_layout(found: Sequence[SourceFile], context: Context) -> Layout:
+    """Return the format of the files, and which of them are data."""
     options = context.options
     layout = Layout(found)
     layout.format = _FAMILIES.get(options.format or "", options.format or "")
@@ -58,7 +58,12 @@ def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, 
     if not as_they_are:
         leftovers.refuse_pointers(layout, context)
     choose_format(layout, context)
+    return layout
 
+
+def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, Reader[Any]]:
+    """Return the layout of the files and their reader, having told what is left out, joined or guessed."""
+    options, layout = context.options, find_layout(found, context)
     if layout.file_columns:
         reader = _open_manifests(layout, context)
     elif reads_whole_files(layout.format, options):
