@@ -104,8 +104,8 @@ def command(as_json: bool, **given: Any) -> None:
     """
     from streamfmt.datasets.planning import samples_of_step, summarise
 
-    _check_together(given)
-    job, batches = _job(given), None
+    check_together(given)
+    job, batches = planned_job(given), None
     if given["step"] is not None:
         ranks = range(job.nodes * job.ranks_per_node) if given["rank"] is None else [given["rank"]]
         batches = samples_of_step(job, given["step"], ranks)
@@ -120,7 +120,7 @@ def command(as_json: bool, **given: Any) -> None:
         click.echo("\n\n".join(filter(None, sections)))
 
 
-def _check_together(given: dict[str, Any]) -> None:
+def check_together(given: dict[str, Any]) -> None:
     for option, needed in (("pack_column", "seq_len"), ("keep_end", "seq_len"), ("rank", "step")):
         if given[option] is not None and given[option] is not False and given[needed] is None:
             raise click.UsageError(f"--{option} needs --{needed}.".replace("_", "-"))
@@ -131,7 +131,7 @@ def _check_together(given: dict[str, Any]) -> None:
         raise click.UsageError(f"--rank {given['rank']} is outside a cluster of {count(ranks, 'rank')}.")
 
 
-def _job(given: dict[str, Any]) -> PlannedEpoch:
+def planned_job(given: dict[str, Any]) -> PlannedEpoch:
     from streamfmt.datasets.blend import Blend
     from streamfmt.datasets.job import Shuffling
     from streamfmt.datasets.packing import pack
