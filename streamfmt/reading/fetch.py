@@ -104,7 +104,10 @@ class _BlockFetch:
         if decoder is None and self._data.verified and self._may_stay(lengths):
             return Piece(types, tags, *self._data.first, _as_frames(starts + segment.start, lengths))
         numbers, within = plan.covering_frames(segment, starts, lengths)
-        buffer, origin, table = self._checked(segment.frames.take(numbers, 0))
+        table = segment.frames.take(numbers, 0)
+        if self._data.in_file:
+            return Piece(types, tags, *self._data.first, table, decoder, (within, lengths), unchecked=True)
+        buffer, origin, table = self._checked(table)
         if decoder is not None:
             return Piece(types, tags, buffer, origin, table, decoder, spread=(within, lengths))
         starts = starts + segment.start if buffer is self._data.first[0] else within

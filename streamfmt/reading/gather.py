@@ -132,12 +132,10 @@ class _Frames:
         # Values that share a frame have it decompressed once.
         touched = np.sort(ranges(first, self._ends[rows] - first))
         numbers = touched[np.diff(touched, prepend=-1) > 0]
-        content = frames.join(self._contents(numbers)) if len(numbers) else np.zeros(0, np.uint8)
+        contents = self._contents(numbers) if len(numbers) else []
         edges = np.concatenate([[0], self._table[numbers, RAW].cumsum(dtype=np.int64)])
         starts = edges[numbers.searchsorted(first)] + self._starts[rows]
-        return Column(
-            frames.slices(itertools.repeat(content.data), starts, lengths), lengths, self._types, tags
-        )
+        return Column(_values_in(contents, edges, starts, lengths), lengths, self._types, tags)
 
     def _spread(self, pieces: Sequence[Piece], order: Ints) -> None:
         """Note each value's length, its first frame and the end of its frames, and its start in the first."""
@@ -192,6 +190,16 @@ class _Frames:
         else:
             found = self._buffers.slices(pieces, starts, sizes)
         return decoder.decompress(found, table[:, RAW]) if decoder else found
+
+
+def _values_in(contents: Sequence[Any] | Bytes, edges: Ints, starts: Ints, lengths: Ints) -> list[Any]:
+    """Return runs of the bytes of some frames, which lie between `edges` if they are put end to end."""
+    if edges[-1] >= LARGE_FRAME_BYTES * len(contents):
+        bounds = np.stack([starts, starts + lengths], axis=1) * (lengths > 0)[:, None]
+        spans = edges.searchsorted(bounds)
+        if (edges[spans] == bounds).all():  # each value is whole frames, which go straight into its bytes
+            return [b"".join([contents[frame] for frame in range(*span)]) for span in spans.tolist()]
+    return frames.slices(itertools.repeat(frames.join(contents).data), starts, lengths)
 
 
 def _compare(checksums: NDArray[np.uint32], table: FrameTable, unchecked: NDArray[np.bool_]) -> None:
