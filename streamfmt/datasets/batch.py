@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from streamfmt.datasets.blend import Window
-from streamfmt.errors import InputError, blame
+from streamfmt.datasets.collation import collate_column, odd_one
+from streamfmt.errors import InputError, OptionError
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.format.values import NotPlainError
@@ -41,7 +41,7 @@ class Columns(NamedTuple):
     """Several steps' rows, column by column. Workers send this, since a few large arrays travel fastest."""
 
     form: str
-    columns: dict[Key, Any]  # arrays or lists; in a single step, also what was collated
+    columns: dict[Key, Any]  # arrays or lists, or tensors that were collated
     dtypes: dict[Key, str]  # where torch's differs from the array's
     sizes: list[int]
 
@@ -72,7 +72,7 @@ class Columns(NamedTuple):
         for name, key, kind in _named(schema):
             columns[key] = [_value(own.sample, name) for own in filled]
             if name in rows.blend.mapped:
-                columns[key] = _collated(rows, name, columns[key])
+                columns[key] = _collated(filled, name, columns[key])
             elif kind:
                 columns[key], kinds[key] = rows.column(key, kind), kind
                 for row, own in enumerate(filled):
@@ -85,7 +85,7 @@ class Columns(NamedTuple):
         steps = list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(self.sizes)])))
         split = []
         for key, column in self.columns.items():
-            parts: list[Any] = [column[step] for step in steps] if len(steps) > 1 else [column]
+            parts: list[Any] = [column[step] for step in steps]
             if isinstance(column, np.ndarray):
                 # Sliced as arrays, so that each tensor's storage is its batch alone.
                 parts = list(map(torch.from_numpy, parts))
@@ -116,10 +116,13 @@ def _dtypes(kinds: Mapping[Key, ValueType | None]) -> dict[Key, str]:
     return {key: kind.name for key, kind in kinds.items() if kind and kind.kind == "tensor"}
 
 
-def _collated(rows: Window, name: Key, values: list[Any]) -> Any:
+def _collated(filled: Sequence[Filled], name: Key, values: list[Any]) -> Any:
+    """Return a column that a function has made, as `collate` would. An error names the odd sample."""
     try:
-        return default_collate(values)
-    except Exception as error:
-        raise blame(
-            error, f"{rows.name_of(0)} starts a batch whose column {name!r} cannot be collated"
-        ) from error
+        return collate_column(values)
+    except OptionError:
+        place, how = odd_one(values, f"[{name!r}]") or (0, f"sample[{name!r}] is of several types")
+        raise OptionError(
+            f"{filled[place].window.name_of(filled[place].row)}: {how}. Have the column's function make them "
+            "alike, or give a collate_fn that pads them."
+        ) from None

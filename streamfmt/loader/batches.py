@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 
 from streamfmt.datasets.batch import Columns, Filled
 from streamfmt.datasets.blend import Blend, Window
+from streamfmt.datasets.collation import collate, odd_one
 from streamfmt.datasets.job import Span
 from streamfmt.datasets.prefetch import Prefetcher
 from streamfmt.errors import CorruptDataError, MissingExtraError, StorageError, StreamfmtError, blame
@@ -142,16 +143,18 @@ class Builder:
 
     def _step_by_sample(self, size: int, parcel: Parcel, timeout: float | None) -> Any:
         samples: list[Any] = []
+        places: list[tuple[int, int]] = []  # each one's source and index
         while len(samples) < size:
             if self._window is None:
                 self._take(parcel, timeout)
             count = min(size - len(samples), len(cast(Window, self._window)) - self._row)
             window, row = self._advance(count)
-            if not samples:
-                first = window.sources[row], window.indices[row]
-            samples += [self._fill(window, own, None, parcel).sample for own in range(row, row + count)]
-            del window  # a large sample is freed before the next is read
-        return self._collate(samples, first, parcel)
+            for own in range(row, row + count):
+                filled = self._fill(window, own, None, parcel)
+                samples.append(filled.sample)
+                places.append((filled.window.sources[filled.row], filled.window.indices[filled.row]))
+            del window, filled  # a large sample is freed before the next is read
+        return self._collate(samples, places, parcel)
 
     def _fill(self, rows: Window, row: int, schema: Schema | None, parcel: Parcel) -> Filled:
         """Return the sample that fills a row: its own, or a stand-in if that is skipped."""
@@ -184,18 +187,23 @@ class Builder:
             f"{failure} (on_error='skip' tried {len(scattered)} others in its place, and all failed too)"
         ) from failure.__cause__
 
-    def _collate(self, samples: list[Any], first: tuple[int, int], parcel: Parcel) -> Any:
+    def _collate(self, samples: list[Any], places: list[tuple[int, int]], parcel: Parcel) -> Any:
         began = time.perf_counter()
         try:
             batch = (self._batching.collate_fn or default_collate)(samples)
         except Exception as error:
-            where = f"{self._blend.name_of(*first)} starts a batch on which"
-            if self._batching.collate_fn is None:
-                advice = "(make the transformed samples alike, or give a collate_fn)"
-                raise blame(error, f"{where} default_collate failed {advice}") from error
-            raise blame(error, f"{where} collate_fn failed") from error
+            raise blame(error, self._collate_failure(samples, places)) from error
         parcel.counts["transform_seconds"] += time.perf_counter() - began
         return batch
+
+    def _collate_failure(self, samples: list[Any], places: list[tuple[int, int]]) -> str:
+        """Return what failed and on which sample: the odd one, unless the user's function may allow that."""
+        function, what = self._batching.collate_fn, "collate_fn failed"
+        if function is None:
+            what = "default_collate failed (make the transformed samples alike, or give a collate_fn)"
+        if function in (None, collate, default_collate) and (odd := odd_one(samples)):
+            return f"{self._blend.name_of(*places[odd[0]])}: {odd[1]}, so {what}"
+        return f"{self._blend.name_of(*places[0])} starts a batch on which {what}"
 
 
 def _plain_columns(blend: Blend, span: Span, rows: slice, window: Window) -> Columns | Window:

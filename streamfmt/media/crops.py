@@ -16,6 +16,9 @@ MAX_PIXELS, MAX_SIDE = 178_956_970, 1 << 20
 
 _RANDOM_TRIES = 10
 
+# A centre crop is cut from the whole, resized picture, unless a thin one would grow to so many crops.
+_MOST_CUT_AWAY = 16
+
 
 class Box(NamedTuple):
     """A rectangle of a picture."""
@@ -40,6 +43,29 @@ def check_size(size: Any) -> Size:
     if height * width > MAX_PIXELS:
         raise OptionError(f"size={size!r} is not allowed. Give at most {MAX_PIXELS:,} pixels.")
     return height, width
+
+
+def plan(
+    whole: Size,
+    size: Size | None,
+    crop: str | None,
+    random: Random,
+    *,
+    scale: tuple[float, float] = (0.08, 1),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    fraction: float = 1,
+) -> tuple[Box, Size]:
+    """Return the part of a picture that is resized, and to what size. The result is the `middle` of that."""
+    everything = Box(0, 0, *whole)
+    if size is None or crop is None:
+        return everything, size or whole
+    if crop == "random":
+        return random_box(whole, scale, ratio, random), size
+    # Cutting first would move the crop by a part of a pixel, which fine detail shows.
+    scaled = covering(whole, size, fraction)
+    if math.prod(scaled) <= max(math.prod(whole), _MOST_CUT_AWAY * math.prod(size)):
+        return everything, scaled
+    return center_box(whole, size, fraction), size
 
 
 def middle(whole: Size, part: Size) -> Box:
