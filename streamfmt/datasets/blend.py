@@ -172,7 +172,9 @@ class FetchedBlend:
     def __init__(
         self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Fetched | None]]
     ) -> None:
-        self._blend, self._sources, self._indices, self._parts = blend, sources, indices, parts
+        self._blend, self._sources, self._indices = blend, sources, indices
+        #: Each source's rows, and what was fetched for them.
+        self.parts = parts
         #: [rows]: the bytes that gathering each row takes.
         self.sizes = np.zeros(len(indices), np.int64)
         for rows, fetched in parts.values():
@@ -182,7 +184,7 @@ class FetchedBlend:
     def gather(self, start: int, stop: int) -> Window:
         """Return some rows, before their decoders. It runs none of the user's code, so any thread may."""
         parts = {}
-        for source, (rows, fetched) in self._parts.items():
+        for source, (rows, fetched) in self.parts.items():
             first, last = rows.searchsorted((start, stop)).tolist()
             if last > first:
                 view = self._blend.views[source]

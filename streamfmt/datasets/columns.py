@@ -9,7 +9,7 @@ import contextlib
 import datetime as dt
 import decimal
 import uuid
-from collections.abc import Iterator, Sized
+from collections.abc import Collection, Iterator, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,11 +102,16 @@ def groups(view: View, key: Key, most: int) -> Groups:
             f"{view.name_of(int((codes == numbers[None]).argmax()))} has no group: its {key!r} is None, NaN "
             "or missing. Leave such samples out with filter, or give them a value with compute and zip."
         )
-    try:
-        ordered = sorted(numbers)
-    except TypeError:
-        ordered = sorted(numbers, key=repr)
+    ordered = in_order(numbers)
     return Groups(narrowest(np.argsort([numbers[value] for value in ordered]))[codes], ordered)
+
+
+def in_order(groups: Collection[Any]) -> list[Any]:
+    """Return the values of some groups, sorted. If they cannot be compared, their texts are."""
+    try:
+        return sorted(groups)
+    except TypeError:
+        return sorted(groups, key=repr)
 
 
 def order_marks(view: View, key: Key) -> list[str]:

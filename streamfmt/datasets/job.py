@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -12,9 +13,9 @@ import numpy as np
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.view import View
 from streamfmt.order.order import Order
-from streamfmt.order.permutation import Ints, derive
-from streamfmt.order.steps import Cluster, Steps
-from streamfmt.reading import MEMORY_BYTES, Forecast, ranges
+from streamfmt.order.permutation import Ints, derive, ranges
+from streamfmt.order.steps import Cluster, Dealt, Place, Steps
+from streamfmt.reading import MEMORY_BYTES, Forecast
 
 #: How many spans a reader is given ahead of time.
 SPANS_AHEAD = 3
@@ -50,6 +51,22 @@ class Upcoming(NamedTuple):
     times: Ints
 
 
+class EarlyRows(NamedTuple):
+    """Rows that are read in the ordinary order, and held until their steps."""
+
+    #: Each row's step, counted from the first of its span. It may lie in a later span.
+    steps: Ints
+    sources: Ints
+    indices: Ints
+    times: Ints
+    forecast: Forecast
+
+    def part(self, rows: Ints | slice) -> EarlyRows:
+        """Return some of the rows."""
+        steps, sources, indices, times = (own[rows] for own in self[:4])
+        return EarlyRows(steps, sources, indices, times, self.forecast[rows])
+
+
 @dataclass(frozen=True)
 class Span:
     """Some steps for one reader. It is all that a worker is told."""
@@ -69,6 +86,8 @@ class Span:
     upcoming: list[Upcoming]
     #: Whether a step of one source takes that source's own form.
     by_source: bool
+    #: If set, the span's own rows are among these and those of earlier spans.
+    early: EarlyRows | None = None
 
     def share(self, first: int, readers: int) -> Span | None:
         """Return every `readers`-th step from `first`, if there is one."""
@@ -80,7 +99,8 @@ class Span:
         by_row = {
             name: getattr(self, name)[rows] for name in ("sources", "indices", "blocks", "times", "forecast")
         }
-        return replace(self, **by_step, **by_row)
+        early = self.early and self.early.part(np.flatnonzero(self.early.steps % readers == first))
+        return replace(self, **by_step, **by_row, early=early)
 
 
 class _WorkingSet(NamedTuple):
@@ -111,6 +131,8 @@ class Job:
         self._whole = np.array([not _is_glimpse(view) for view in blend.views])
         self._early = np.ones(len(blend.views), bool)
         self._roomy = True
+        #: Whether a block may be evicted before the epoch ends.
+        self.outgrows_cache = False
         rows = min(_SPAN_ROWS, _SPAN_POSITIONS / (cluster.world_size * readers), self._rows_for_the_caches())
         self._longest = max(1, int(rows / steps.batch_size))
 
@@ -124,11 +146,33 @@ class Job:
 
         `step_seconds` is how long the trainer takes for a step, if that is known yet.
         """
-        steps, order = self.steps, self.steps.order
-        count = min(steps.count(start), self._size * self.readers)
+        count = self._next_count(self.steps.count(start))
+        dealt, stop = self.steps.take(epoch, start, 0, count), self.steps.position(start, count)
+        forecast = self._forecast(epoch, dealt, start, stop, step_seconds)
+        return self._span(epoch, dealt, start + self._width * np.arange(count), forecast, stop)
+
+    def next_steps(self, place: Place, step_seconds: float | None) -> tuple[Span, list[Place]]:
+        """Return the span from a place on, and the place after each of its steps."""
+        span = self.next_span(place.epoch, place.position, step_seconds)
+        afters = [*span.positions[1:].tolist(), self.steps.position(place.position, len(span.sizes))]
+        return span, list(map(Place, itertools.repeat(place.epoch), afters))
+
+    def restart(self) -> None:
+        """Make the next span short again."""
+        self._size = 1
+
+    def _next_count(self, left: int) -> int:
+        """Return the number of steps in the next span, of those that are left in the epoch."""
+        count = min(left, self._size * self.readers)
         self._size = min(self._size * (_GROWTH if self.blend.caches else _GROWTH**4), self._longest)
-        dealt = steps.take(epoch, start, 0, count)
-        clock, stop = epoch * order.length, steps.position(start, count)
+        return count
+
+    def _forecast(
+        self, epoch: int, dealt: Dealt, start: int, stop: int, step_seconds: float | None
+    ) -> Forecast:
+        """Return the forecast of rows that are read while the order moves from `start` to `stop`."""
+        order = self.steps.order
+        clock = epoch * order.length
         # A block that is in use is met again within a few rounds of all lanes. For local data that will do.
         rounds = 4 * self.readers * (sum(order.lanes) + self._width)
         until = again = soon = (clock + dealt.position + rounds).astype(np.float64)
@@ -137,11 +181,10 @@ class Job:
             until, again = (
                 np.where(scattered, soon + stop - start, own) for own in order.forecast(epoch, dealt.position)
             )
-        whole = dealt.home & self._whole[dealt.source]
         # A forecast names a round of all lanes, and readers are some spans apart.
         lag = 2 * sum(order.lanes) + SPANS_AHEAD * self._longest * self.readers * self._width
-        forecast = Forecast(
-            whole,
+        return Forecast(
+            dealt.home & self._whole[dealt.source],
             until,
             again,
             job=self._name,
@@ -151,25 +194,23 @@ class Job:
             demand=self._demand(step_seconds),
             roomy=self._roomy,
         )
+
+    def _span(self, epoch: int, dealt: Dealt, positions: Ints, forecast: Forecast, stop: int) -> Span:
         runs = 1 if self.blend.recipe is None else self.blend.recipe.run_length
         return Span(
             epoch=epoch,
-            rank=steps.cluster.rank,
-            positions=start + self._width * np.arange(count),
+            rank=self.steps.cluster.rank,
+            positions=positions,
             sizes=dealt.sizes,
             padding=dealt.padding,
             sources=dealt.source,
             indices=dealt.index,
             blocks=dealt.block,
-            times=clock + dealt.position,
+            times=epoch * self.steps.order.length + dealt.position,
             forecast=forecast,
-            upcoming=self._upcoming(epoch, dealt.position[whole], stop) if self.blend.caches else [],
+            upcoming=self._upcoming(epoch, dealt.position[forecast.whole], stop) if self.blend.caches else [],
             by_source=runs > 1 and runs % self._width == 0,
         )
-
-    def restart(self) -> None:
-        """Make the next span short again."""
-        self._size = 1
 
     def _rows_for_the_caches(self) -> float:
         """Return how many rows a reader's span may have, so that all readers stay within the same blocks."""
@@ -192,6 +233,7 @@ class Job:
             if (cache := view.table.cache) and (
                 working_set := working_sets[cache.folder]
             ).total > cache.limit:
+                self.outgrows_cache = True
                 # A block that is evicted before the order comes back to it is not worth downloading whole.
                 self._whole[source] &= not self._scattered[source]
                 self._early[source] = not self._scattered[source] and 2 * working_set.open < cache.limit

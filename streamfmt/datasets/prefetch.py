@@ -18,6 +18,7 @@ import numpy as np
 
 from streamfmt.datasets.blend import Blend, FetchedBlend, Window
 from streamfmt.datasets.decoding import DecodeThreads
+from streamfmt.datasets.held_rows import HeldRows
 from streamfmt.datasets.job import Span
 from streamfmt.datasets.view import View
 from streamfmt.order.permutation import Ints, derive
@@ -103,6 +104,7 @@ class Prefetcher(Generic[T]):
         self._held = self._taken = 0  # bytes; those of the latest window count until the next is taken
         self._started = False
         self._open_blocks = [OpenBlocks() for _ in blend.views]
+        self._held_rows = HeldRows(blend)
         self.cancelled = threading.Event()
 
     def add(self, span: Span) -> None:
@@ -213,9 +215,13 @@ class Prefetcher(Generic[T]):
             return done
 
     def _fetch(self, span: Span, rows: slice) -> FetchedBlend:
-        end = span.times[rows.stop] if rows.stop < len(span.times) else span.forecast.end
-        forecast = replace(span.forecast[rows], end=end)
-        fetched = self._blend.fetch(span.sources[rows], span.indices[rows], forecast, self._open_blocks)
+        if span.early is None:
+            end = span.times[rows.stop] if rows.stop < len(span.times) else span.forecast.end
+            forecast = replace(span.forecast[rows], end=end)
+            fetched = self._blend.fetch(span.sources[rows], span.indices[rows], forecast, self._open_blocks)
+        else:
+            fetched, end = self._held_rows.fetch(span, span.early, rows, self._open_blocks)
+            forecast = replace(span.early.forecast, end=end)
         for open_blocks in self._open_blocks:
             open_blocks.expire(end)
         for source, blocks, times in span.upcoming:

@@ -15,9 +15,9 @@ from streamfmt.loader.batches import Builder
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.plan import Plan, Step
 from streamfmt.loader.pool import Pool, stall
-from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
-from streamfmt.order.steps import Steps
+from streamfmt.order.groups import GroupedSteps
+from streamfmt.order.steps import Place, Steps
 
 
 class Feed(ABC):
@@ -30,7 +30,7 @@ class Feed(ABC):
         self._planned = self._delivered = 0
         self._busy_seconds = self._returned = 0.0  # the trainer's time in all, and when it got the last batch
 
-    def continues(self, steps: Steps, place: Place) -> bool:
+    def continues(self, steps: Steps | GroupedSteps, place: Place) -> bool:
         """Tell whether the next batch is the one at that place."""
         return not self._halted and self._plan.continues(steps, place)
 

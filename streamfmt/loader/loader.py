@@ -8,23 +8,26 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from multiprocessing.context import BaseContext
-from typing import Any, Literal
+from typing import Any
 
-from streamfmt.datasets.job import Job, Shuffling, Span
+from streamfmt.datasets.grouped_job import job_for
+from streamfmt.datasets.grouping import Grouping, check_grouping, find_groups
+from streamfmt.datasets.job import Shuffling, Span
 from streamfmt.datasets.resuming import narrow_sources
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
 from streamfmt.keywords import explain_keywords
 from streamfmt.lazy import cached_property
-from streamfmt.loader import state
+from streamfmt.loader import group_state, state
 from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.cluster import check_place, find_cluster, launcher_advice
 from streamfmt.loader.passes import Pass, Progress
 from streamfmt.loader.stats import Stats
 from streamfmt.loader.supply import Supply, Workers, check_start_method, check_timeout
 from streamfmt.options import check_callable, check_choice, check_flag, check_int
+from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.order import Order
-from streamfmt.order.steps import FEWEST_LANES_A_NODE, Steps
+from streamfmt.order.steps import FEWEST_LANES_A_NODE, Place, Remainder, Steps
 
 _TORCH_KEYWORDS = {
     **dict.fromkeys(
@@ -33,6 +36,13 @@ _TORCH_KEYWORDS = {
     ),
     "generator": "Give seed.",
 }
+
+
+class _Default(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+_BATCH_SIZE = _Default(64)
 
 
 class StreamingDataLoader:
@@ -56,6 +66,9 @@ class StreamingDataLoader:
         world_size: The number of data-parallel ranks.
         ranks_per_node: How many consecutive ranks share a cache. By default, what the launcher says.
         on_error: "raise", or "skip" to refill the slot of a sample that fails to decode or transform.
+        group_by: A column. All the samples of a step, on every rank, have the same value in it.
+        length: A column of sequences, or of numbers such as seconds. A step holds samples of like length.
+        max_batch_length: With `length`, in place of `batch_size`: the most rows times the longest row.
         num_threads: The threads that run `decode=`, in this process or in each worker. By default, the cores,
             shared among this node's ranks and workers.
 
@@ -69,7 +82,7 @@ class StreamingDataLoader:
     def __init__(
         self,
         dataset: SampleSequence,
-        batch_size: int = 64,
+        batch_size: int = _BATCH_SIZE,
         shuffle: bool = False,
         *,
         seed: int = 0,
@@ -80,6 +93,9 @@ class StreamingDataLoader:
         world_size: int | None = None,
         ranks_per_node: int | None = None,
         on_error: str = "raise",
+        group_by: str | int | None = None,
+        length: str | int | None = None,
+        max_batch_length: float | None = None,
         num_workers: int = 0,
         num_threads: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -102,11 +118,10 @@ class StreamingDataLoader:
             )
         if check_flag("drop_last", drop_last) & check_flag("pad_last", pad_last):
             raise OptionError("drop_last=True and pad_last=True exclude each other. Give one of them.")
+        check_grouping(group_by, length, max_batch_length, has_batch_size=type(batch_size) is not _Default)
         self._dataset = dataset
         self._batch_size = check_int("batch_size", batch_size, 1)
-        self._remainder: Literal["drop", "pad", "short"] = (
-            "drop" if drop_last else "pad" if pad_last else "short"
-        )
+        self._remainder: Remainder = "drop" if drop_last else "pad" if pad_last else "short"
         self._shuffling = Shuffling(
             check_flag("shuffle", shuffle),
             check_int("seed", seed, None),
@@ -128,20 +143,29 @@ class StreamingDataLoader:
             timeout=check_timeout(timeout),
             threads=None if num_threads is None else check_int("num_threads", num_threads, 1),
         )
+        self._grouping: Grouping | None = None
+        if group_by is not None or length is not None:
+            self._grouping = find_groups(dataset._blend, group_by, length, self._batch_size, max_batch_length)
+        self._max_batch_length = max_batch_length
         self._progress = Progress()
         self._stats = Stats(dataset._blend)
         self._supply = Supply(dataset, self._batching, self._workers, self._stats)
         self._advised = False
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, on every rank."""
-        return self._steps().count()
+        """The steps in a whole epoch, on every rank. With groups, a mixture's epochs may differ a little."""
+        epoch = self._progress.shown.epoch
+        # Of an epoch in which the mixture was changed only the rest is known, so the next stands for it.
+        return self._steps().left(Place(epoch + (self._order.timeline.start(epoch) > 0), 0))
 
     def __iter__(self) -> Iterator[Any]:
         return Pass(self._progress, self._supply, self._stats, self._begin)
 
     def __repr__(self) -> str:
-        return f"<StreamingDataLoader of {self._dataset!r}, batch_size={self._batch_size}>"
+        size = f"batch_size={self._batch_size}"
+        if self._max_batch_length is not None:
+            size = f"max_batch_length={self._max_batch_length}"
+        return f"<StreamingDataLoader of {self._dataset!r}, {size}>"
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch's loader heeds some such changes. A subclass may keep its own arguments under these names.
@@ -155,9 +179,9 @@ class StreamingDataLoader:
         return self._dataset
 
     @property
-    def batch_size(self) -> int:
-        """The samples in each rank's batch."""
-        return self._batch_size
+    def batch_size(self) -> int | None:
+        """The samples in each rank's batch, or None if `max_batch_length` decides that."""
+        return self._batch_size if self._max_batch_length is None else None
 
     @property
     def num_workers(self) -> int:
@@ -177,7 +201,7 @@ class StreamingDataLoader:
     @property
     def remaining(self) -> int:
         """The steps that are left in the present epoch."""
-        return self._steps().count(self._progress.shown.position)
+        return self._steps().left(self._progress.shown)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded position is kept if it lies in that epoch."""
@@ -185,7 +209,11 @@ class StreamingDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON-safe dict, the same on every rank, that counts the batches delivered so far."""
-        return state.save(self._dataset._blend, self._shuffling, self._order, self._progress.shown)
+        place = self._progress.shown
+        saved = state.save(self._dataset._blend, self._shuffling, self._order, place)
+        if self._grouping is not None:
+            saved["groups"] = group_state.save(self._grouping, place)
+        return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from a state at the next batch. Any ranks, workers and batch size may have saved it.
@@ -194,8 +222,8 @@ class StreamingDataLoader:
         kept one goes on where it stood, and a warning says which were kept, added and dropped.
         """
         blend = self._dataset._blend
-        order, place, notes = state.restore(
-            blend, self._shuffling, state_dict, strict=check_flag("strict", strict)
+        order, place, notes = group_state.restore(
+            blend, self._shuffling, self._grouping, state_dict, strict=check_flag("strict", strict)
         )
         if order.timeline.change is not None:
             cluster = find_cluster(self._given_place, self._ranks_per_node)
@@ -246,35 +274,43 @@ class StreamingDataLoader:
     def _order(self) -> Order:
         return self._shuffling.order(self._dataset._blend)
 
-    def _steps(self) -> Steps:
+    def _steps(self) -> Steps | GroupedSteps:
         cluster = find_cluster(self._given_place, self._ranks_per_node)
+        if self._grouping is not None:
+            return GroupedSteps(self._order, cluster, self._grouping.groups, self._remainder)
         return Steps(self._order, cluster, self._batch_size, self._remainder)
 
     def _span_at(self, step: int | None, epoch: int | None, position: int | None) -> Span:
         if (step is None) == (position is None):
             raise OptionError("Give either a step or position=, the sample of the epoch at which it starts.")
         steps = self._steps()
+        epoch = self._progress.shown.epoch if epoch is None else check_int("epoch", epoch)
+        first, loaded = Place(epoch, 0), self._progress.loaded
+        place: Place | None
         if step is not None:
-            count = steps.count()
+            count = steps.left(first)
             if not -count <= check_int("step", step, None) < count:
                 raise OutOfRangeError(f"Step {step} is outside an epoch of {count:,} steps.")
-            position = steps.position(0, int(step) % count)
-        start = check_int("position", position, None)
-        if start < 0 or not steps.count(start):
+            place = steps.after(first, int(step) % count)
+        else:
+            start = check_int("position", position, None)
+            # Grouped steps after a resume depend on the state, as well as on the position.
+            resumed = loaded.epoch == epoch and loaded.position <= start
+            place = steps.find(loaded if resumed else first, start)
+        if place is None:
             raise OutOfRangeError(
-                f"No step starts at position {start} of an epoch of {steps.order.length:,} samples."
+                f"No step starts at position {position} of an epoch of {steps.order.length:,} samples."
             )
-        epoch = self._progress.shown.epoch if epoch is None else check_int("epoch", epoch)
-        steps.order.timeline.check(epoch, start)
-        job = Job(self._dataset._blend, steps, self._shuffling.seed)
-        span = job.next_span(epoch, start, step_seconds=0)
-        return replace(span, upcoming=[])
+        steps.order.timeline.check(epoch, place.position)
+        span, _ = job_for(self._dataset._blend, steps, self._shuffling.seed).next_steps(place, 0)
+        return replace(span, upcoming=[], early=None)
 
-    def _begin(self) -> Steps:
+    def _begin(self) -> Steps | GroupedSteps:
         steps = self._steps()
         if not self._advised:
             self._advised = True
-            for advice in (*launcher_advice(self._given_place), *_advice(steps)):
+            dropped = _dropped_groups(steps, self._grouping, self._progress.next.epoch)
+            for advice in (*launcher_advice(self._given_place), *_advice(steps), *dropped):
                 warnings.warn(advice, StreamfmtWarning, stacklevel=3)
         return steps
 
@@ -282,7 +318,20 @@ class StreamingDataLoader:
 _OPTIONS = frozenset(inspect.signature(StreamingDataLoader).parameters)
 
 
-def _advice(steps: Steps) -> Iterator[str]:
+def _dropped_groups(steps: Steps | GroupedSteps, grouping: Grouping | None, epoch: int) -> Iterator[str]:
+    """Yield a warning if `drop_last` leaves out whole groups."""
+    if grouping is None or not isinstance(steps, GroupedSteps) or steps.remainder != "drop":
+        return
+    if unfilled := steps.never_full(epoch):
+        names = ", ".join(grouping.labels[group] for group in list(unfilled)[:5])
+        yield (
+            f"With drop_last=True, {len(unfilled):,} groups never fill a step, so "
+            f"their {sum(unfilled.values()):,} samples are left out: {names}{', ...' * (len(unfilled) > 5)}. "
+            "Give drop_last=False, smaller batches, or fewer groups."
+        )
+
+
+def _advice(steps: Steps | GroupedSteps) -> Iterator[str]:
     """Yield what is probably not as the user intends."""
     order, cluster = steps.order, steps.cluster
     nodes = -(-cluster.world_size // cluster.ranks_per_node)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from streamfmt.errors import OutOfRangeError
-from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
 from streamfmt.loader.supply import Supply
 from streamfmt.options import check_int
-from streamfmt.order.steps import Steps
+from streamfmt.order.groups import GroupedSteps
+from streamfmt.order.steps import Place, Steps
 from streamfmt.order.timeline import Timeline
 
 
@@ -24,6 +24,8 @@ class Progress:
         self.shown = Place(0, 0)
         #: Where the next pass begins. A peek moves only `shown`.
         self.next = Place(0, 0)
+        #: Where the latest state that was loaded stands.
+        self.loaded = Place(0, 0)
         #: How many rows at the end of the latest batch are repeats.
         self.padding = 0
         #: After a load or a skip, until a pass asks for a batch: where one that is under way goes on, and
@@ -49,9 +51,9 @@ class Progress:
     def load(self, place: Place) -> None:
         """Make the next batch the one at `place`, whichever pass asks for it."""
         self.move(place)
-        self.jump = place, place
+        self.jump, self.loaded = (place, place), place
 
-    def skip(self, steps: Steps, count: int) -> None:
+    def skip(self, steps: Steps | GroupedSteps, count: int) -> None:
         """Pass over the next `count` steps. If they reach into a later epoch, a pass under way ends."""
         epoch, place = self.shown.epoch, _after(steps, self.shown, count)
         # After a peek the next pass begins before `shown`, and so do the steps that it passes over.
@@ -60,15 +62,16 @@ class Progress:
         self.jump = (place, self.next) if place.epoch == epoch else (Place(epoch, steps.order.length), None)
 
 
-def _after(steps: Steps, place: Place, count: int) -> Place:
+def _after(steps: Steps | GroupedSteps, place: Place, count: int) -> Place:
     """Return the place that a state would show `count` steps later."""
-    if count > (left := steps.count(place.position)):
-        if not steps.count():
+    while count > (left := steps.left(place)):
+        if not left and not place.position:
             raise OutOfRangeError(f"{count:,} steps cannot be skipped, because an epoch has none.")
-        epochs, last = divmod(count - left - 1, steps.count())
-        return _after(steps, Place(place.epoch + 1 + epochs, 0), last + 1)
-    position = steps.order.length if count == left else steps.position(place.position, count)
-    return Place(place.epoch, position)
+        place, count = Place(place.epoch + 1, 0), count - left
+        if isinstance(steps, Steps) and steps.count():  # then all epochs have the same number of steps
+            epochs = (count - 1) // steps.count()
+            place, count = Place(place.epoch + epochs, 0), count - epochs * steps.count()
+    return steps.after(place, count)
 
 
 class Pass:
@@ -78,9 +81,11 @@ class Pass:
     ended, it follows `load_state_dict` and `skip`.
     """
 
-    def __init__(self, progress: Progress, supply: Supply, stats: Stats, begin: Callable[[], Steps]) -> None:
+    def __init__(
+        self, progress: Progress, supply: Supply, stats: Stats, begin: Callable[[], Steps | GroupedSteps]
+    ) -> None:
         self._progress, self._supply, self._stats, self._begin = progress, supply, stats, begin
-        self._steps: Steps | None = None
+        self._steps: Steps | GroupedSteps | None = None
         self._place = progress.next
         self._start: Place | None = None
         self._ended = False
@@ -97,13 +102,13 @@ class Pass:
         if self._steps is None:
             self._steps = self._begin()
             self._start = self._place = progress.shown = progress.next
-            self._left, progress.padding = self._steps.count(self._place.position), 0
+            self._left, progress.padding = self._steps.left(self._place), 0
             progress.jump = None
             self._supply.release_all()
         elif progress.jump is not None and not self._ended:
             self._steps = self._begin()
             (self._place, self._start), progress.jump = progress.jump, None
-            self._left = self._steps.count(self._place.position)
+            self._left = self._steps.left(self._place)
         if not self._left:
             self._ended = True
             self._supply.release(self._owner)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from streamfmt.datasets.job import SPANS_AHEAD, Job, Span
-from streamfmt.loader.state import Place
+from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.permutation import Ints
-from streamfmt.order.steps import Steps
+from streamfmt.order.steps import Place, Steps
 
 
 class Step(NamedTuple):
@@ -26,12 +25,12 @@ class Step(NamedTuple):
 class Plan:
     """The steps of a pass from a place on, and with `endless` those of the later epochs too."""
 
-    def __init__(self, job: Job, place: Place, *, endless: bool = False) -> None:
-        self._job, self._steps = job, job.steps
+    def __init__(self, job: Job, steps: Steps | GroupedSteps, place: Place, *, endless: bool = False) -> None:
+        self._job, self._steps = job, steps
         self._planned: deque[Step] = deque()
         self._at = self._place = place  # of the next step to deliver, and of the next to plan
         self._endless, self._first_epoch = endless, place.epoch
-        self._all_planned = not self._steps.count(place.position)
+        self._all_planned = not steps.left(place)
         self._spans: deque[int] = deque()  # the steps in each span that is not yet wholly delivered
 
     def deliver(self) -> Step:
@@ -43,7 +42,7 @@ class Plan:
         self._at = Place(step.after.epoch + 1, 0) if step.last else step.after
         return step
 
-    def continues(self, steps: Steps, place: Place) -> bool:
+    def continues(self, steps: Steps | GroupedSteps, place: Place) -> bool:
         """Tell whether the next step to deliver is the one at that place."""
         alike = steps is self._steps or (
             steps.order is self._steps.order and steps.cluster == self._steps.cluster
@@ -57,12 +56,11 @@ class Plan:
         # Little is planned before the trainer's pace is known.
         if self._all_planned or len(self._spans) >= SPANS_AHEAD - (step_seconds is None):
             return None
-        steps, (epoch, start) = self._steps, self._place
-        left = steps.count(start)
-        span = self._job.next_span(epoch, start, step_seconds)
+        epoch, left = self._place.epoch, self._steps.left(self._place)
+        span, places = self._job.next_steps(self._place, step_seconds)
         self._spans.append(len(span.sizes))
-        after = steps.order.length if len(span.sizes) == left else steps.position(start, len(span.sizes))
-        places = map(Place, itertools.repeat(epoch), [*span.positions[1:].tolist(), after])
+        if len(span.sizes) == left:
+            places[-1] = Place(epoch, self._steps.order.length)
         lasts = (np.arange(len(span.sizes)) == left - 1).tolist()
         starts = np.cumsum(span.sizes) - span.sizes
         real = map(slice, starts.tolist(), (starts + span.sizes - span.padding).tolist())
@@ -70,8 +68,8 @@ class Plan:
             map(Step, places, lasts, span.padding.tolist(), map(span.sources.__getitem__, real))
         )
         self._place = self._planned[-1].after
-        self._all_planned = len(span.sizes) == left and not self._endless
-        if len(span.sizes) == left and self._endless:
+        if len(span.sizes) == left:
             self._place = Place(epoch + 1, 0)
+            self._all_planned = not self._endless or not self._steps.left(self._place)
             self._job.restart()
         return span

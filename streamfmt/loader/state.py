@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.job import Shuffling
@@ -11,20 +11,15 @@ from streamfmt.datasets.resuming import resume
 from streamfmt.datasets.saved import SavedState, describe_mixture
 from streamfmt.errors import StateError
 from streamfmt.order.order import ORDER_VERSION, Order
-
-
-class Place(NamedTuple):
-    """An epoch, and how many of its samples all the ranks together have delivered."""
-
-    epoch: int
-    position: int
+from streamfmt.order.steps import Place
 
 
 def save(blend: Blend, shuffling: Shuffling, order: Order, place: Place) -> dict[str, Any]:
     """Return the state. It names no URL, so that it is the same on every rank and holds no secret."""
     return {
         "order_version": ORDER_VERSION,
-        **place._asdict(),
+        "epoch": place.epoch,
+        "position": place.position,
         **shuffling._asdict(),
         "sources": [
             {

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from streamfmt.datasets.job import Job
+from streamfmt.datasets.grouped_job import job_for
 from streamfmt.datasets.prefetch import threads_for
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError
@@ -23,12 +23,12 @@ from streamfmt.loader.feeds import Feed, LocalFeed, WorkerFeed
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.plan import Plan, Step
 from streamfmt.loader.pool import Pool
-from streamfmt.loader.state import Place
 from streamfmt.loader.stats import Stats
 from streamfmt.loader.worker import Setup
 from streamfmt.options import check_choice
+from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.permutation import derive
-from streamfmt.order.steps import Cluster, Steps
+from streamfmt.order.steps import Cluster, Place, Steps
 from streamfmt.writing.parallel.crews import usable_cpus
 
 # The owner of persistent workers between passes.
@@ -85,7 +85,7 @@ class Supply:
         vars(self).update(state)
         _SUPPLIES.add(self)
 
-    def next(self, owner: object, steps: Steps, place: Place) -> tuple[Any, Step]:
+    def next(self, owner: object, steps: Steps | GroupedSteps, place: Place) -> tuple[Any, Step]:
         """Return the batch at `place`. The feed goes on reading ahead until its owner releases it."""
         if self._blend is not self._dataset._blend:  # it has been given another transform
             self._blend = self._dataset._blend
@@ -124,10 +124,11 @@ class Supply:
             if feed := self._idle.pop(owner, None):
                 feed.close()
 
-    def _start(self, steps: Steps, place: Place, old: Feed | None) -> Feed:
+    def _start(self, steps: Steps | GroupedSteps, place: Place, old: Feed | None) -> Feed:
         workers, seed = self._workers, self._batching.seed
         unpack = _unpacker(workers.pin_memory, on_own_thread=workers.count > 0)
-        plan = Plan(Job(self._blend, steps, seed, max(1, workers.count)), place, endless=workers.persistent)
+        job = job_for(self._blend, steps, seed, max(1, workers.count))
+        plan = Plan(job, steps, place, endless=workers.persistent)
         threads = workers.threads or _share_of_cores(steps.cluster, workers.count)
         if not workers.count:
             if old is not None:

@@ -84,6 +84,11 @@ class Order:
             found.index[rows], found.block[rows] = passes.locate(draws, lanes)
         return found
 
+    def indices_of(self, source: int, draws: Ints) -> Ints:
+        """Return the samples of some of a source's draws."""
+        passes = self.passes[source]
+        return passes.locate(draws, passes.lanes_of(draws))[0]
+
     def bearings(self, epoch: int, positions: Ints) -> NDArray[np.uint16]:
         """Return a random point in each sample's lane, on an axis across which all sources spread theirs."""
         key, points = derive("bearings", self._seed, epoch), np.empty(len(positions), np.uint16)

@@ -135,3 +135,10 @@ def _feistel(values: Words, sizes: Words, keys: Words) -> Words:
             np.minimum(row, row - rows, out=row)  # modulo: a difference below 0 wraps to a huge value
     column |= row << bits
     return column
+
+
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """Return the runs of integers [start, start + count), joined."""
+    ends = counts.cumsum()
+    joined: Ints = (starts - ends + counts).repeat(counts) + np.arange(ends[-1] if len(ends) else 0)
+    return joined

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,18 @@ FEWEST_LANES_A_NODE = 16
 _POSITIONS_AT_A_TIME = 2**17
 # So many requests for single samples take longer than one for their whole block.
 _MANY_READS = 64
+
+Remainder = Literal["drop", "short", "pad"]
+
+
+class Place(NamedTuple):
+    """An epoch, and how many of its samples all the ranks together have delivered."""
+
+    epoch: int
+    position: int
+    #: Inside an epoch of grouped steps: each group's delivered samples, and the position after the last.
+    #: If there are none, the delivered samples are those before `position`.
+    queues: tuple[tuple[int, int], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +62,30 @@ class Dealt:
     sizes: Ints
     padding: Ints  # how many of its last rows are repeats
 
+    def rows(self, rows: Ints | slice) -> Dealt:
+        """Return some of the rows, beside the same entries for steps."""
+        by_row = (self.source, self.index, self.position, self.block)
+        source, index, position, block = (own[rows] for own in by_row)
+        return Dealt(source, index, position, block, self.home[rows], self.sizes, self.padding)
+
+    def split(self, steps: int) -> tuple[Dealt, Dealt]:
+        """Return the first steps, and the others."""
+        cut = int(self.sizes[:steps].sum())
+        first, rest = self.rows(slice(cut)), self.rows(slice(cut, None))
+        return (
+            dataclasses.replace(first, sizes=self.sizes[:steps], padding=self.padding[:steps]),
+            dataclasses.replace(rest, sizes=self.sizes[steps:], padding=self.padding[steps:]),
+        )
+
+    def join(self, later: Dealt) -> Dealt:
+        """Return these steps, and then the later ones."""
+        return Dealt(*map(np.concatenate, zip(vars(self).values(), vars(later).values())))
+
 
 class Steps:
     """One rank's view of an order. A pass starts at a position, `start`, and counts its steps from there."""
 
-    def __init__(
-        self, order: Order, cluster: Cluster, batch_size: int, remainder: Literal["drop", "short", "pad"]
-    ) -> None:
+    def __init__(self, order: Order, cluster: Cluster, batch_size: int, remainder: Remainder) -> None:
         self.order, self.cluster, self.batch_size, self.remainder = order, cluster, batch_size, remainder
         self._width = batch_size * cluster.world_size
         self._node = cluster.node_ranks
@@ -76,6 +105,19 @@ class Steps:
     def position(self, start: int, steps: int) -> int:
         """Return the position after some steps of a pass."""
         return min(start + steps * self._width, self.order.length)
+
+    def left(self, place: Place) -> int:
+        """Return the number of steps from a place to the end of its epoch."""
+        return self.count(place.position)
+
+    def after(self, place: Place, count: int) -> Place:
+        """Return the place after the next `count` steps, which must lie in the epoch."""
+        ended = count == self.left(place)
+        return Place(place.epoch, self.order.length if ended else self.position(place.position, count))
+
+    def find(self, place: Place, position: int) -> Place | None:
+        """Return the place at a position of the same epoch, if a step can start there."""
+        return Place(place.epoch, position) if position >= 0 and self.count(position) else None
 
     def take(self, epoch: int, start: int, first: int, count: int) -> Dealt:
         """Return this rank's batches of `count` steps from step `first` of a pass."""

@@ -1,8 +1,9 @@
 """Reads stored rows in three steps: plan, fetch and gather. Other packages import only these names."""
 
+from streamfmt.order.permutation import ranges
 from streamfmt.reading.column import Column
 from streamfmt.reading.forecast import Forecast, OpenBlocks
-from streamfmt.reading.plan import DownloadBytes, ranges
+from streamfmt.reading.plan import DownloadBytes
 from streamfmt.reading.remote import MEMORY_BYTES
 from streamfmt.reading.samples import Samples, Schema, check_columns
 from streamfmt.reading.stored import StoredTable

@@ -15,7 +15,7 @@ from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.format.contents import Contents
 from streamfmt.format.frames import START, STORED
 from streamfmt.format.rows import Key
-from streamfmt.order.permutation import Ints
+from streamfmt.order.permutation import Ints, ranges
 from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, FrameTable, Projection, unlike_the_index
 from streamfmt.reading.forecast import Forecast
 
@@ -217,13 +217,6 @@ def download_bytes(contents: Contents, projection: Projection, blocks: Ints, *, 
     shared = stored_share(contents, narrow) if rows else 0.0
     whole = headers + bodies * (share if is_selective(contents, projection.keys) else 1)
     return DownloadBytes(headers + bodies * shared, bodies * (share - shared), whole)
-
-
-def ranges(starts: Ints, counts: Ints) -> Ints:
-    """Return the runs of integers [start, start + count), joined."""
-    ends = counts.cumsum()
-    joined: Ints = (starts - ends + counts).repeat(counts) + np.arange(ends[-1] if len(ends) else 0)
-    return joined
 
 
 def _ranges_between(table: FrameTable, cuts: list[int]) -> list[ByteRange]:
