@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from streamfmt.converting import tokens
 from streamfmt.errors import InputError, UnsupportedValueError
-from streamfmt.format.limits import MAX_NESTING
+from streamfmt.format.raw import RawBlock
 from streamfmt.options import suggest
+from streamfmt.sources.number_lists import with_arrays
 from streamfmt.sources.parts import Part, Parts, records
 from streamfmt.sources.reader import Bad, Reader, no_column
 from streamfmt.writing.skipped import Skipped
@@ -31,7 +29,7 @@ class SampleMaker:
 
     def __call__(self, part: Part) -> Generator[Any, None, None]:
         finishes = self._tokenizer or self._reader.options.columns or self._reader.options.arrays
-        for number, record in records(self._reader, part):
+        for number, record in records(self._reader, part, by_column=not self._tokenizer):
             sample = self._finish(record) if finishes else record
             if type(sample) is not Bad:
                 try:
@@ -91,6 +89,11 @@ class SampleMaker:
     def _finish(self, record: Any) -> Any:
         if isinstance(record, Bad):
             return record
+        if isinstance(record, RawBlock):
+            order = self._reader.options.columns or record.segments
+            return RawBlock(
+                record.rows, {key: record.segments[key] for key in order if key in record.segments}
+            )
         if columns := self._reader.options.columns:
             if not isinstance(record, dict):
                 return Bad(
@@ -98,7 +101,7 @@ class SampleMaker:
                 )
             record = {name: record[name] for name in columns if name in record}
         if self._reader.options.arrays and isinstance(record, dict):
-            record = {name: _with_arrays(value) for name, value in record.items()}
+            record = {name: with_arrays(value) for name, value in record.items()}
         try:
             return self._tokenizer(record) if self._tokenizer else record
         except InputError as error:
@@ -111,21 +114,3 @@ class SampleMaker:
     def _stop_unless_skipping(self, problem: str) -> None:
         if not self._skip:
             raise InputError(f"{problem} To leave out bad records and list them, give --on-error skip.")
-
-
-def _with_arrays(value: Any, depth: int = 0) -> Any:
-    """Return a value with an array for each list of numbers. Formats that store a dtype have done so."""
-    if depth > MAX_NESTING:
-        return value  # the writer refuses it
-    if type(value) is dict:
-        return {key: _with_arrays(item, depth + 1) for key, item in value.items()}
-    if type(value) is not list or not value:
-        return value
-    types = set(map(type, value))
-    if not types <= {int, float}:
-        return [_with_arrays(item, depth + 1) for item in value]
-    with contextlib.suppress(OverflowError):
-        array = np.array(value, np.float64 if float in types else np.int64)
-        if len(types) == 1 or not (np.abs(array) >= 2**53).any():  # or an integer might lose digits
-            return array
-    return value

@@ -42,9 +42,15 @@ def encode_tensor(tensor: torch.Tensor) -> tuple[ValueType, bytes]:
             "Store a dense tensor of a common dtype."
         )
     shape = _stored_shape(tuple(tensor.shape), tensor.element_size())
+    return ValueType("tensor", name, shape), tensor_bytes(tensor, name)
+
+
+def tensor_bytes(tensor: torch.Tensor, name: str) -> bytes:
+    """Return a copy, in C order, of the elements of a dense tensor whose dtype has this name."""
+    import torch
+
     dense = tensor.detach().cpu().resolve_conj().resolve_neg()
-    held = dense.view(getattr(torch, np.dtype(TENSOR_DTYPES[name]).name))
-    return ValueType("tensor", name, shape), held.numpy().tobytes()
+    return dense.view(getattr(torch, np.dtype(TENSOR_DTYPES[name]).name)).numpy().tobytes()
 
 
 def decode_array(kind: ValueType, data: memoryview | bytes) -> NDArray[Any]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from streamfmt.errors import CorruptDataError, UnsupportedValueError
 from streamfmt.format import frames, limits, messages
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
+from streamfmt.format.raw import is_repeated
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType, parse_type
 from streamfmt.lazy import cached_property
@@ -186,6 +187,8 @@ def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
 
 def _pack_numbers(numbers: Numbers) -> int | bytes:
     """Return one int if all the numbers are equal, and else their bytes in the narrowest width."""
+    if len(numbers) and is_repeated(numbers):
+        return int(numbers[0])
     top = int(numbers.max(initial=0))
     if numbers.min(initial=top) == top:
         return top

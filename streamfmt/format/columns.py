@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from streamfmt.format.rows import Key, RawSegment
+from streamfmt.format.raw import RawSegment
+from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING, ValueType
 from streamfmt.lazy import cached_property
 
@@ -60,15 +59,15 @@ class Column:
 def summarise(segment: RawSegment, stored_bytes: int) -> Column:
     """Return the summary of one block's segment."""
     types: Counter[ValueType] = Counter()
-    for kind, count in zip(segment.types, np.bincount(segment.tags).tolist()):
+    for kind, count in zip(segment.types, segment.counts):
         if kind != MISSING:
             types[kind._replace(shape=(None, *[0] * len(kind.shape[1:])) if kind.shape else ())] += count
     shape = None
     present = [tag for tag, kind in enumerate(segment.types) if kind != MISSING]
     if len(present) == 1 and (kind := segment.types[present[0]]).dtype is not None:
-        lengths = segment.lengths[segment.tags == present[0]]
-        shape = kind.shape_for(int(lengths[0])) if lengths.min() == lengths.max() else None
-    return Column(dict(types), shape, int(segment.lengths.sum()), stored_bytes)
+        longest = segment.length_range[1]  # a missing value has no bytes
+        shape = kind.shape_for(longest) if longest * segment.counts[present[0]] == segment.size else None
+    return Column(dict(types), shape, segment.size, stored_bytes)
 
 
 def join_columns(parts: Iterable[Mapping[Key, Column]]) -> dict[Key, Column]:

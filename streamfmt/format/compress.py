@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,8 @@ from streamfmt.format.blocks import Coding, pack_header, pack_segment
 from streamfmt.format.columns import summarise
 from streamfmt.format.contents import BLOCK, MODULUS, Contents
 from streamfmt.format.frames import Data
-from streamfmt.format.rows import Key, RawBlock, RawSegment, form_of
+from streamfmt.format.raw import RawBlock, RawSegment
+from streamfmt.format.rows import Key
 
 #: Values shorter than this, on average, share their frames.
 NARROW_BYTES = 128
@@ -110,14 +110,11 @@ class Compressor:
             frames.checksum_parts(parts),
             frames.checksum(header),
         )
-        forms: Counter[str] = Counter()
-        for keys, count in block.layouts:
-            forms[form_of(keys)] += count
         contents = Contents(
             blocks=np.array([record], BLOCK),
             columns=columns,
             elements={key: _elements(block.segments[key]) for key in columns if columns[key].has_vectors},
-            forms=forms,
+            forms=block.forms,
             dictionaries={name: len(self.dictionaries[name]) for name in used},
             fingerprint=_fingerprint(block),
         )
@@ -125,16 +122,16 @@ class Compressor:
 
     def _cut(self, segment: RawSegment) -> tuple[NDArray[np.int64], Sequence[Data]]:
         """Return the sizes and the bytes of a segment's frames."""
-        lengths = segment.lengths
-        whole = lengths.sum(keepdims=True)
-        if not whole.any():
+        lengths, (shortest, longest) = segment.lengths, segment.length_range
+        whole = np.array([segment.size])
+        if not longest:
             return whole[:0], []
         if not any(kind.is_vector for kind in segment.types):
             # Arrays are only ever read whole, which takes a copy less from one frame.
-            if lengths.max() > _LARGEST_UNCUT_BYTES and not any(kind.shape for kind in segment.types):
+            if longest > _LARGEST_UNCUT_BYTES and not any(kind.shape for kind in segment.types):
                 return _cut_large(segment)
             return (whole, [segment.data]) if _is_narrow(segment) else (lengths, segment.values)
-        if lengths.min() < lengths.max():  # documents, which are mostly read packed
+        if shortest < longest:  # documents, which are mostly read packed
             sizes = _even_parts(whole, self._run_bytes // 2)
         elif _is_narrow(segment) or lengths[0] > self._run_bytes:
             sizes = _even_parts(whole if _is_narrow(segment) else lengths, self._run_bytes)
@@ -195,7 +192,8 @@ def _even_parts(sizes: NDArray[np.int64], most: int) -> NDArray[np.int64]:
 
 
 def _is_narrow(segment: RawSegment) -> bool:
-    return bool(segment.lengths.sum() < NARROW_BYTES * max(1, int(np.count_nonzero(segment.lengths))))
+    filled = len(segment.lengths) if segment.length_range[0] else int(np.count_nonzero(segment.lengths))
+    return segment.size < NARROW_BYTES * max(1, filled)
 
 
 def _size(parts: Sequence[Data]) -> int:
@@ -228,8 +226,7 @@ def _fingerprint(block: RawBlock) -> int:
         msgpack.packb([key, s.types], unicode_errors="surrogatepass"): s for key, s in block.segments.items()
     }
     for head, segment in sorted(heads.items()):
-        digest.update(head + segment.tags.astype("<u4").tobytes() + segment.lengths.astype("<u4").tobytes())
-        large = segment.lengths.sum() > _LARGE_VALUE_BYTES * block.rows  # then joining costs more than calls
-        for data in segment.values if large else [segment.data]:
+        described: list[Data] = [head, segment.tags.astype("<u4").data, segment.lengths.astype("<u4").data]
+        for data in [*described, *segment.few_parts]:
             digest.update(data)
     return digest.intdigest() % MODULUS

@@ -8,6 +8,7 @@ import numbers
 import os
 import struct
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from streamfmt.errors import (
@@ -15,10 +16,11 @@ from streamfmt.errors import (
     InputError,
     NotFoundError,
     OptionError,
+    StreamfmtWarning,
     UnsupportedValueError,
     import_extra,
 )
-from streamfmt.format.limits import MAX_EMPTY_IMAGE_SIDE, MAX_SAMPLE_BYTES
+from streamfmt.format.limits import MAX_EMPTY_IMAGE_SIDE, MAX_NESTING, MAX_SAMPLE_BYTES
 from streamfmt.options import check_int
 
 if TYPE_CHECKING:
@@ -145,6 +147,28 @@ def identify_image(data: memoryview | bytes) -> PIL.Image.Image:
     """Return an image file with its header read, and its pixels not yet decoded."""
     image: PIL.Image.Image = _pillow().open(io.BytesIO(data), formats=_formats())
     return image
+
+
+def holds_decoded_file(sample: Any, depth: int = 0) -> bool:
+    """Tell whether a sample holds a PIL image straight from a compressed file. Of a list, its first item."""
+    if isinstance(sample, dict):
+        sample = tuple(sample.values())
+    elif isinstance(sample, list):
+        sample = tuple(sample[:1])
+    if isinstance(sample, tuple) and depth < MAX_NESTING:
+        return any(holds_decoded_file(item, depth + 1) for item in sample)
+    return is_pil_image(sample) and sample.format in (*_LOSSY_FORMATS, "PNG")
+
+
+def warn_of_decoded_files() -> None:
+    """Warn that images which `holds_decoded_file` has found will take more room than their files."""
+    warnings.warn(
+        "Images that were decoded from files are being stored as pixels, which can take over ten times a "
+        "JPEG's size. To keep the files' bytes, read the dataset that they come from with decode=False, "
+        'or write sf.Image(path). To encode them again, write sf.Image(image, format="jpeg").',
+        StreamfmtWarning,
+        stacklevel=4,
+    )
 
 
 def open_image(data: memoryview | bytes) -> PIL.Image.Image:

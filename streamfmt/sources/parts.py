@@ -64,11 +64,12 @@ def pieces(reader: Reader[Any], part: Part) -> Iterator[Any]:
         yield Bad(f"{error} The rest of the file cannot be read." if began else str(error))
 
 
-def records(reader: Reader[Any], part: Part) -> Records:
-    """Yield a part's records."""
+def records(reader: Reader[Any], part: Part, *, by_column: bool = False) -> Records:
+    """Yield a part's records. With `by_column`, they are as `Reader.read_columns` gives them."""
+    read = reader.read_columns if by_column else reader.read
     for piece in pieces(reader, part):
         try:
-            yield from [(None, piece)] if isinstance(piece, Bad) else reader.read(part.file, piece)
+            yield from [(None, piece)] if isinstance(piece, Bad) else read(part.file, piece)
         except AmbiguousInputError as error:
             raise AmbiguousInputError(f"{part.file}: {error}") from None
         except InputError as error:

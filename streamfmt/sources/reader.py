@@ -89,6 +89,10 @@ class Reader(abc.ABC, Generic[Piece]):
     def read(self, file: SourceFile, piece: Piece) -> Records:
         """Yield the records of a piece."""
 
+    def read_columns(self, file: SourceFile, piece: Piece) -> Records:
+        """Yield the same records, but where the format allows it, a run of good ones as one `RawBlock`."""
+        return self.read(file, piece)
+
     def wants(self, column: str) -> bool:
         return self.options.columns is None or column in self.options.columns
 

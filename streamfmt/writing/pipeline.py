@@ -9,7 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from streamfmt.format.compress import PILOT_BYTES, Compressor, StoredBlock
 from streamfmt.format.contents import Contents, dictionary_path
-from streamfmt.format.rows import AlikeRows, RawBlock, Row
+from streamfmt.format.raw import RawBlock
+from streamfmt.format.rows import Row
 from streamfmt.storage.store import Store
 from streamfmt.writing.chunks import ChunkWriter
 from streamfmt.writing.settings import Settings
@@ -39,10 +40,10 @@ class Pipeline:
         self._pilot: list[RawBlock] = []
         self._queue: deque[tuple[Future[StoredBlock], int]] = deque()
 
-    def extend(self, rows: Iterable[Row] | AlikeRows) -> None:
-        """Take the next rows."""
+    def extend(self, rows: Iterable[Row] | RawBlock) -> None:
+        """Take the next rows, one by one or by column."""
         add = self.cutter.add
-        blocks = self.cutter.add_alike(rows) if isinstance(rows, AlikeRows) else filter(None, map(add, rows))
+        blocks = self.cutter.add_columns(rows) if isinstance(rows, RawBlock) else filter(None, map(add, rows))
         for block in blocks:
             self.submit(block)
 

@@ -11,8 +11,8 @@ from typing import Any
 from streamfmt.errors import OptionError
 from streamfmt.format import limits
 from streamfmt.format.compress import Compressor
+from streamfmt.format.cutter import BlockCutter
 from streamfmt.format.index import is_too_deep
-from streamfmt.format.rows import BlockCutter
 from streamfmt.options import check_choice, check_int, format_size, parse_size
 
 MODES = ("create", "append", "overwrite")

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
-import numpy as np
-
 from streamfmt.errors import OptionError, StreamfmtWarning, UnsupportedValueError
-from streamfmt.format.rows import Row, encode_sample
+from streamfmt.format import images
+from streamfmt.format.batches import batch_length, encode_batch
+from streamfmt.format.rows import encode_sample
 from streamfmt.keywords import explain_keywords
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
@@ -80,6 +79,7 @@ class Writer:
         self._samples = 0
         self._failure: BaseException | None = None
         self._open = True
+        self._warned = False
         #: The number of the version that `close` committed.
         self.version: int | None = None
 
@@ -117,6 +117,8 @@ class Writer:
             if block is not None:
                 with self._aborting():
                     self._pipeline.submit(block)
+            if block is not None or self._samples == 1:  # a look at every sample would slow small ones
+                self._note_decoded_files(sample)
 
     def write_batch(self, batch: Mapping[str, Any]) -> None:
         """Add one sample for each row of these equally long columns, or none if one is refused.
@@ -125,16 +127,22 @@ class Writer:
         """
         with self._lock:
             self._check_open()
-            rows: list[Row] = []
+            if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
+                raise OptionError(
+                    "write_batch takes a dict from names to lists or arrays, not this "
+                    f"{type(batch).__name__}. For a list of samples, call write on each."
+                )
+            if not (rows := batch_length(batch)):
+                return
             try:
-                for values in zip(*_check_batch(batch)):
-                    rows.append(encode_sample(dict(zip(batch, values))))
-                self._cutter.admit(rows[0][0] if rows else ())
+                encoded = encode_batch(batch, rows)
+                self._cutter.admit(list(encoded.segments))
             except UnsupportedValueError as error:
-                raise self._refusal(error, len(rows)) from error.__cause__
-            self._samples += len(rows)
+                raise self._refusal(error, getattr(error, "row", 0)) from error.__cause__
+            self._note_decoded_files(dict(batch))
+            self._samples += rows
             with self._aborting():
-                self._pipeline.extend(rows)
+                self._pipeline.extend(encoded)
 
     def close(self) -> None:
         """Store what is left, and commit. Closing again, or after `abort`, does nothing."""
@@ -162,6 +170,11 @@ class Writer:
             why = "is closed" if self._failure is None else f"failed ({self._failure}) and committed nothing"
             raise OptionError(f"The Writer for {self._store.url} {why}. Make a new one.") from self._failure
 
+    def _note_decoded_files(self, sample: Any) -> None:
+        if not self._warned and images.holds_decoded_file(sample):
+            self._warned = True
+            images.warn_of_decoded_files()
+
     def _refusal(self, error: UnsupportedValueError, ahead: int) -> UnsupportedValueError:
         return UnsupportedValueError(f"Cannot write sample {self._samples + ahead}: {error}")
 
@@ -174,24 +187,3 @@ class Writer:
             self._failure = error
             self.abort()
             raise
-
-
-def _check_batch(batch: Mapping[str, Any]) -> list[Any]:
-    """Return a batch's columns, if they have one length."""
-    if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
-        raise OptionError(
-            f"write_batch takes a dict from names to lists or arrays, not this {type(batch).__name__}. "
-            "For a list of samples, call write on each."
-        )
-    tensor = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
-    for key, column in batch.items():
-        listed = isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray)
-        if not listed and not (isinstance(column, (np.ndarray, tensor)) and column.ndim):
-            raise OptionError(
-                f"The column {key!r} is a single {type(column).__name__}. "
-                "Give a list, array or tensor with one entry for each sample."
-            )
-    lengths = {key: len(column) for key, column in batch.items()}
-    if len(set(lengths.values())) > 1:
-        raise OptionError(f"The batch's columns have the lengths {lengths}. Make them equally long.")
-    return list(batch.values())

@@ -4,7 +4,10 @@ import random
 
 import pytest
 
-from streamfmt.format.rows import AlikeRows, BlockCutter, encode_sample
+from streamfmt.format.compress import Compressor
+from streamfmt.format.cutter import BlockCutter
+from streamfmt.format.raw import RawBlock
+from streamfmt.format.rows import encode_sample
 from streamfmt.writing.parallel.parts import count_rows, pack_rows, unpack_rows
 from streamfmt.writing.parallel.spool import Sheet
 
@@ -15,6 +18,10 @@ SAMPLES = {
     "mixed keys": lambda rng: dict.fromkeys(rng.sample("abc", rng.randrange(4)), 1),
     "empty": lambda rng: {},
 }
+
+
+def stored(blocks):
+    return [b"".join(Compressor(None, 1000).compress(block).parts) for block in blocks if block]
 
 
 @pytest.mark.parametrize("period", [None, 1, 7])
@@ -30,6 +37,6 @@ def test_any_slice_of_packed_rows_gives_the_blocks_of_the_rows_themselves(make, 
         expected = [*map(direct.add, rows[start:stop]), direct.flush()]
         found = []
         for run in unpack_rows(payload, start, stop):
-            found += packed.add_alike(run) if isinstance(run, AlikeRows) else map(packed.add, run)
-        assert list(filter(None, [*found, packed.flush()])) == list(filter(None, expected))
+            found += packed.add_columns(run) if isinstance(run, RawBlock) else map(packed.add, run)
+        assert stored([*found, packed.flush()]) == stored(expected)
         assert count_rows(payload) == len(rows)

@@ -6,23 +6,26 @@ import abc
 import contextlib
 import datetime
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamfmt.errors import InputError, StorageError
+from streamfmt.errors import InputError, StorageError, UnsupportedValueError
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.formats import arrow_values, hub_features
+from streamfmt.sources.formats import arrow_columns, arrow_values, hub_features
 from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Piece, Reader, Records
 
 _BATCH_ROWS, _BATCH_BYTES = 4096, 32 << 20
 _USUAL_DICTIONARY_BYTES = 1 << 20
 # A worker decodes a row group from its start to reach its own slice, so slices are large and few.
 _SLICE_BYTES, _SLICE_ROWS, _MOST_SLICES = 8 << 20, 1 << 16, 16
+
+#: Makes records of a record batch, its features and the number of its first row.
+_Converter = Callable[[pa.RecordBatch, dict[str, Any], int], Records]
 
 
 class _TableReader(Reader[Piece]):
@@ -48,6 +51,15 @@ class _TableReader(Reader[Piece]):
                 "faster to read and make a tensor in a batch."
             )
 
+    def read(self, file: SourceFile, piece: Piece) -> Records:
+        return self._records(file, piece, self._rows)
+
+    def read_columns(self, file: SourceFile, piece: Piece) -> Records:
+        return self._records(file, piece, self._columns)
+
+    @abc.abstractmethod
+    def _records(self, file: SourceFile, piece: Piece, convert: _Converter) -> Records: ...
+
     @abc.abstractmethod
     def _schema(self, file: SourceFile) -> pa.Schema: ...
 
@@ -60,6 +72,14 @@ class _TableReader(Reader[Piece]):
                     f"the labels in its column {name!r} stand for other classes than in the first file. "
                     "Convert the files apart, or leave the column out with --columns."
                 )
+
+    def _columns(self, batch: pa.RecordBatch, features: dict[str, Any], first: int) -> Records:
+        wanted = batch.select(list(filter(self.wants, batch.schema.names)))
+        try:
+            block = arrow_columns.encode_record_batch(wanted, features, self.options.arrays)
+        except (InputError, UnsupportedValueError):  # row by row, each bad record is told or skipped
+            return self._rows(batch, features, first)
+        return iter([(first, block)])
 
     def _rows(self, batch: pa.RecordBatch, features: dict[str, Any], first: int) -> Records:
         columns = {}
@@ -112,7 +132,7 @@ class ParquetReader(_TableReader[_Slice]):
         for index, group in enumerate(described):
             groups.append(index)
             rows, size = rows + group.num_rows, size + group.total_byte_size
-            longest = max(longest, _longest_repeated(group))
+            longest = max(longest, longest_repeated(group))
             slices = min(max(size // _SLICE_BYTES, rows // _SLICE_ROWS), _MOST_SLICES)
             if slices or index == len(described) - 1:
                 step = max(math.ceil(rows / max(slices, 1)), 1)
@@ -123,33 +143,38 @@ class ParquetReader(_TableReader[_Slice]):
                     yield _Slice(groups, above, start, min(start + step, rows), batch_rows)
                 groups, above, rows, size, longest = [], above + rows, 0, 0, 0
 
-    def read(self, file: SourceFile, piece: _Slice) -> Records:
+    def _records(self, file: SourceFile, piece: _Slice, convert: _Converter) -> Records:
         place = f"a part of rows {piece.rows_above + piece.start + 1} to {piece.rows_above + piece.end}"
         # The columns of a large group are read in turns, far apart; small groups are read straight through.
         with self._open(file, place, len(piece.groups) > 1 and not self.options.columns) as parquet:
             wanted = list(filter(self.wants, parquet.schema_arrow.names))
-            records = self._read(parquet, piece, wanted)
             paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
             legacy = [name for name in wanted if any(f"{path}.".startswith(f"{name}.") for path in paths)]
             if not legacy:
-                yield from records
+                yield from self._read(parquet, piece, wanted, convert)
                 return
             # Spark's INT96 times have both nanoseconds and any year. No one unit of Arrow's holds that.
             with self._open(file, place, int96_unit="us") as again:
-                for (number, exact), (_, coarse) in zip(records, self._read(again, piece, legacy)):
+                both = (
+                    self._read(parquet, piece, wanted, self._rows),
+                    self._read(again, piece, legacy, self._rows),
+                )
+                for (number, exact), (_, coarse) in zip(*both):
                     if isinstance(coarse, Bad):
                         yield number, coarse
                     else:
-                        yield number, exact if isinstance(exact, Bad) else exact | _in_range(exact, coarse)
+                        yield number, exact if isinstance(exact, Bad) else exact | in_range(exact, coarse)
 
-    def _read(self, parquet: pq.ParquetFile, piece: _Slice, columns: list[str]) -> Records:
+    def _read(
+        self, parquet: pq.ParquetFile, piece: _Slice, columns: list[str], convert: _Converter
+    ) -> Records:
         features, position = hub_features.of(parquet.schema_arrow), 0
         for group in piece.groups:
             for batch in parquet.iter_batches(piece.batch_rows, [group], columns, use_threads=False):
                 start, end = max(piece.start, position), min(piece.end, position + batch.num_rows)
                 if start < end:
                     own = batch.slice(start - position, end - start)
-                    yield from self._rows(own, features, piece.rows_above + start + 1)
+                    yield from convert(own, features, piece.rows_above + start + 1)
                 position += batch.num_rows
                 if position >= piece.end:
                     return
@@ -194,10 +219,10 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
                     yield first + start, sink.getvalue().to_pybytes()
                 first += batch.num_rows
 
-    def read(self, file: SourceFile, piece: tuple[int, bytes]) -> Records:
+    def _records(self, file: SourceFile, piece: tuple[int, bytes], convert: _Converter) -> Records:
         first, data = piece
         stream = pa.ipc.open_stream(data)
-        return self._rows(stream.read_next_batch(), hub_features.of(stream.schema), first)
+        return convert(stream.read_next_batch(), hub_features.of(stream.schema), first)
 
     def _schema(self, file: SourceFile) -> pa.Schema:
         with self._open(file) as (schema, _):
@@ -214,7 +239,7 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
             yield table.schema, map(table.get_batch, range(table.num_record_batches))
 
 
-def _longest_repeated(group: pq.RowGroupMetaData) -> int:
+def longest_repeated(group: pq.RowGroupMetaData) -> int:
     """Return about the most bytes of a value that a row group stores once, and that any row may repeat."""
     longest = 1
     for column in map(group.column, range(group.num_columns)):
@@ -231,14 +256,14 @@ def _longest_repeated(group: pq.RowGroupMetaData) -> int:
     return longest
 
 
-def _in_range(exact: Any, coarse: Any) -> Any:
+def in_range(exact: Any, coarse: Any) -> Any:
     """Return a value that was read in nanoseconds, with microseconds for the times that those cannot hold."""
     if isinstance(coarse, datetime.datetime):
         return exact if 1677 < coarse.year < 2262 else coarse
     if isinstance(coarse, dict):
-        return {key: _in_range(exact[key], value) for key, value in coarse.items()}
+        return {key: in_range(exact[key], value) for key, value in coarse.items()}
     if isinstance(coarse, list | tuple):
-        return type(coarse)(map(_in_range, exact, coarse))
+        return type(coarse)(map(in_range, exact, coarse))
     return exact
 
 

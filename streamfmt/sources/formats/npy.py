@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streamfmt.errors import InputError
+from streamfmt.errors import InputError, UnsupportedValueError
+from streamfmt.format.batches import encode_batch
 from streamfmt.format.limits import MAX_SAMPLE_BYTES
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile, Span
@@ -69,7 +70,18 @@ class NpyReader(Reader[_Rows]):
                 raise InputError("more bytes follow its array.")
 
     def read(self, file: SourceFile, piece: _Rows) -> Records:
-        array = piece.header.array(self.files.fetch(file, piece.content))
-        columns = {name: array[name] for name in array.dtype.names or ()} or {"array": array}
+        columns = self._columns(file, piece)
         for number, values in enumerate(zip(*columns.values()), piece.first):
             yield number, dict(zip(columns, values))
+
+    def read_columns(self, file: SourceFile, piece: _Rows) -> Records:
+        columns = {name: column for name, column in self._columns(file, piece).items() if self.wants(name)}
+        try:
+            block = encode_batch(columns, piece.header.shape[0])
+        except UnsupportedValueError:  # row by row, each refusal is told or skipped
+            return self.read(file, piece)
+        return iter([(piece.first, block)])
+
+    def _columns(self, file: SourceFile, piece: _Rows) -> dict[str, np.ndarray]:
+        array = piece.header.array(self.files.fetch(file, piece.content))
+        return {name: array[name] for name in array.dtype.names or ()} or {"array": array}

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from streamfmt.format.batches import encode_column
+from streamfmt.format.raw import RawBlock
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.reader import ExtendedReader, Reader, Records
 
@@ -29,11 +31,22 @@ class PartitionedReader(ExtendedReader[Any]):
         return self.inner.cut(file)
 
     def read(self, file: SourceFile, piece: Any) -> Records:
+        return self._extended(file, self.inner.read(file, piece))
+
+    def read_columns(self, file: SourceFile, piece: Any) -> Records:
+        return self._extended(file, self.inner.read_columns(file, piece))
+
+    def _extended(self, file: SourceFile, records: Records) -> Records:
         shared = {
             name: text if text is None or name in self._texts else int(text)
             for name, text in folder_values(file).items()
         }
-        for number, record in self.inner.read(file, piece):
+        for number, record in records:
+            if isinstance(record, RawBlock):
+                added = [name for name in shared if name not in record.segments]
+                segments = {name: encode_column([shared[name]] * record.rows) for name in added}
+                yield number, RawBlock(record.rows, {**record.segments, **segments})
+                continue
             if isinstance(record, dict):
                 for name, value in shared.items():
                     record.setdefault(name, value)

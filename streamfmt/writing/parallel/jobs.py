@@ -17,12 +17,22 @@ from numpy.typing import NDArray
 from streamfmt.errors import NotFoundError, OptionError, UnsupportedValueError, WorkerError
 from streamfmt.format.compress import Compressor
 from streamfmt.format.contents import Contents
-from streamfmt.format.rows import Key, Row, encode_sample
+from streamfmt.format.images import holds_decoded_file
+from streamfmt.format.raw import RawBlock
+from streamfmt.format.rows import Key, Row, check_keys, encode_sample
 from streamfmt.shipping import Raised
 from streamfmt.storage.store import Store
 from streamfmt.writing.parallel.bundles import large_bytes
 from streamfmt.writing.parallel.inputs import name_input
-from streamfmt.writing.parallel.parts import ENTRY, Fault, Payload, count_rows, pack_rows, unpack_rows
+from streamfmt.writing.parallel.parts import (
+    ENTRY,
+    Fault,
+    Payload,
+    count_rows,
+    pack_columns,
+    pack_rows,
+    unpack_rows,
+)
 from streamfmt.writing.parallel.spool import Place, Sheet
 from streamfmt.writing.pipeline import Pipeline
 from streamfmt.writing.settings import Settings
@@ -101,6 +111,8 @@ class Outcome(NamedTuple):
     large: Written | None
     raised: Raised | None
     seconds: float
+    #: Whether its first sample held an image that was decoded from a file.
+    decoded_files: bool
 
 
 class Order(NamedTuple):
@@ -146,7 +158,9 @@ def run_task(context: Context, task: Task) -> tuple[Outcome, Place | bytearray |
     small = len(payload) < _SMALL_BYTES
     worth_saving = task.saving and len(payload) < SLOW_RATE * (seconds + 0.1)
     inline = bytes(payload[:]) if small or worth_saving else None
-    outcome = Outcome(stop, np.array(entries, ENTRY), rows.faults, inline, large, raised, seconds)
+    outcome = Outcome(
+        stop, np.array(entries, ENTRY), rows.faults, inline, large, raised, seconds, bool(rows.decoded_files)
+    )
     # The payload never depends on the time taken, since Ray may run the job again to get it back.
     return outcome, b"" if small else payload.hand_over()
 
@@ -193,6 +207,8 @@ class _Rows:
         self.stack = contextlib.ExitStack()
         #: Set while the input at hand is large.
         self.pipeline: Pipeline | None = None
+        #: As in `Outcome`, or None before the first sample.
+        self.decoded_files: bool | None = None
         self._context = context
         self._shared = self._compressor = compressor
         self._large = large_bytes(context.settings)
@@ -209,13 +225,20 @@ class _Rows:
         spilt = -self._open_bytes  # the weight at which the open rows began
         due = min(spilt + _RUN_BYTES, self._large)
         for row in self._encode(position, item):
-            self._open.append(row)
-            count += 1
-            size += row[2]
-            cells += len(row[0]) + 1
-            if size + _CELL_BYTES * cells >= due:
+            if isinstance(row, tuple):
+                batch = None
+                self._open.append(row)
+                count += 1
+                size += row[2]
+                cells += len(row[0]) + 1
+            else:
+                batch = row
+                count += row.rows
+                size += row.size
+                cells += row.rows * (len(row.segments) + 1)
+            if batch or size + _CELL_BYTES * cells >= due:
                 spilt = size + _CELL_BYTES * cells
-                self._spill(spilt >= self._large)
+                self._spill(spilt >= self._large, batch)
                 due = spilt + _RUN_BYTES if self.pipeline else min(spilt + _RUN_BYTES, self._large)
         self._open_bytes = size + _CELL_BYTES * cells - spilt
         return count, size
@@ -239,7 +262,8 @@ class _Rows:
             pack_rows(self._open, self.payload)
         return self.payload
 
-    def _encode(self, position: int, item: Any) -> Iterator[Row]:
+    def _encode(self, position: int, item: Any) -> Iterator[Row | RawBlock]:
+        """Yield an input's rows. Functions of this library may also give rows that are encoded by column."""
         try:
             result = self._context.fn(item)
             samples: Iterable[Any] = (
@@ -251,9 +275,14 @@ class _Rows:
                         if type(sample) is Skipped:
                             self.faults.append(Fault(position, str(sample.message), False))
                             continue
+                        if type(sample) is RawBlock:
+                            yield sample
+                            continue
                         row = encode_sample(sample)
+                        if self.decoded_files is None:
+                            self.decoded_files = holds_decoded_file(sample)
                         if row[0] != self._keys:
-                            self._context.settings.cutter().admit(row[0])
+                            check_keys(row[0])
                             self._keys = row[0]
                         yield row
                     return
@@ -264,7 +293,8 @@ class _Rows:
         except Exception as error:  # noqa: BLE001
             raise _InputFailed(error) from None
 
-    def _spill(self, large: bool) -> None:
+    def _spill(self, large: bool, batch: RawBlock | None = None) -> None:
+        """Move the open rows, and then a batch, to the payload, or to chunks if their input is large."""
         if self._open_before:
             pack_rows(self._open[: self._open_before], self.payload)
             del self._open[: self._open_before]
@@ -276,10 +306,14 @@ class _Rows:
             self.payload.truncate(self._packed_before)
             for run in unpack_rows(packed):
                 self.pipeline.extend(run)
-        if self.pipeline is None:
-            pack_rows(self._open, self.payload)
-        else:
+        if self.pipeline is not None:
             self.pipeline.extend(self._open)
+            self.pipeline.extend(batch or ())
+        else:
+            if self._open:
+                pack_rows(self._open, self.payload)
+            if batch:
+                pack_columns(batch, self.payload)
         self._open, self._open_bytes = [], 0
 
 

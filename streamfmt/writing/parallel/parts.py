@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.format.contents import Contents
-from streamfmt.format.rows import AlikeRows, Key, Row
+from streamfmt.format.raw import WIDE_BYTES, RawBlock, RawSegment, is_repeated, repeated
+from streamfmt.format.rows import Key, Row
 from streamfmt.format.types import ValueType
 from streamfmt.writing.parallel.spool import Sheet
 
@@ -26,7 +27,6 @@ ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("mark"
 Payload = memoryview | Sheet
 
 _HEAD = struct.Struct("<QQQ")  # of a run of rows: their number, the bytes of their table, and of wide values
-_WIDE_BYTES = 4096
 
 
 class Fault(NamedTuple):
@@ -80,7 +80,7 @@ def pack_rows(rows: Sequence[Row], payload: Sheet) -> None:
     cells: list[Any] = functools.reduce(operator.iadd, own_cells, [])
     values = cells[1::2]
     # Wide values follow the table as they are, which spares two copies of them.
-    apart = values if sum(sizes) > _WIDE_BYTES * len(values) else []
+    apart = values if sum(sizes) > WIDE_BYTES * len(values) else []
     layouts, kinds = _tabulate(keys, 1), _tabulate(cells[::2], len(keys[0]))
     table = msgpack.packb(
         [layouts, kinds, list(map(len, apart)) or values, sizes], unicode_errors="surrogatepass"
@@ -88,19 +88,34 @@ def pack_rows(rows: Sequence[Row], payload: Sheet) -> None:
     payload.extend([_HEAD.pack(len(rows), len(table), sum(map(len, apart))), table, *apart])
 
 
+def pack_columns(batch: RawBlock, payload: Sheet) -> None:
+    """Add rows that are encoded by column to the end of a payload."""
+    columns = [
+        [key, segment.types, _pack_numbers(segment.tags), _pack_numbers(segment.lengths), segment.size]
+        for key, segment in batch.segments.items()
+    ]
+    fields = {"rows": batch.rows, "columns": columns, "ends_block": batch.ends_block}
+    table = msgpack.packb(fields, unicode_errors="surrogatepass")
+    parts = [part for segment in batch.segments.values() for part in segment.few_parts]
+    payload.extend([_HEAD.pack(batch.rows, len(table), batch.size), table, *parts])
+
+
 def count_rows(payload: Payload) -> int:
     """Return how many rows are packed in a payload."""
     return sum(rows for rows, *_ in _runs(payload))
 
 
-def unpack_rows(payload: Payload, start: int = 0, stop: int | None = None) -> Iterator[list[Row] | AlikeRows]:
+def unpack_rows(payload: Payload, start: int = 0, stop: int | None = None) -> Iterator[list[Row] | RawBlock]:
     """Yield the rows from `start` to `stop`, some at a time."""
     first = 0
     for count, table_size, place in _runs(payload):
         if first + count > start and (stop is None or first < stop):
             run = payload[place]
-            end = count if stop is None else stop - first
-            yield _unpack(run[:table_size], run[table_size:], max(0, start - first), end)
+            fields = msgpack.unpackb(run[:table_size], use_list=False, unicode_errors="surrogatepass")
+            unpack = _unpack_columns if isinstance(fields, dict) else _unpack_cells
+            low, high = max(0, start - first), count if stop is None else min(count, stop - first)
+            if low < high:
+                yield unpack(fields, run[table_size:], low, high)
         first += count
 
 
@@ -128,8 +143,21 @@ def _untabulate(table: list[Any], places: Sequence[int] | None, count: int) -> l
     return list(map(table.__getitem__, places))
 
 
-def _unpack(table: memoryview, wide: memoryview, start: int, stop: int) -> list[Row] | AlikeRows:
-    fields = msgpack.unpackb(table, use_list=False, unicode_errors="surrogatepass")
+def _pack_numbers(numbers: NDArray[np.int64]) -> int | bytes:
+    return int(numbers[0]) if is_repeated(numbers) else numbers.astype("<i8", copy=False).tobytes()
+
+
+def _unpack_columns(fields: Any, data: memoryview, start: int, stop: int) -> RawBlock:
+    segments, rows, offset = {}, fields["rows"], 0
+    for key, types, *numbers, size in fields["columns"]:
+        tags, lengths = (repeated(n, rows) if type(n) is int else np.frombuffer(n, "<i8") for n in numbers)
+        kinds = [ValueType(*kind) for kind in types]
+        segments[key] = RawSegment(kinds, tags, lengths, [data[offset : offset + size]]).part(start, stop)
+        offset += size
+    return RawBlock(stop - start, segments, fields["ends_block"] and stop == rows)
+
+
+def _unpack_cells(fields: Any, wide: memoryview, start: int, stop: int) -> list[Row] | RawBlock:
     (layouts, layout_of), (kinds, kind_of), values, sizes = fields
     if len(wide):
         values = [wide[a:b] for a, b in itertools.pairwise(itertools.accumulate(values, initial=0))]
@@ -137,7 +165,7 @@ def _unpack(table: memoryview, wide: memoryview, start: int, stop: int) -> list[
     cells[::2], cells[1::2] = _untabulate([ValueType(*kind) for kind in kinds], kind_of, len(values)), values
     if layout_of is None:
         stride = 2 * len(layouts[0])
-        return AlikeRows(layouts[0], cells[start * stride : stop * stride], sizes[start:stop])
+        return RawBlock.of_cells(stop - start, cells[start * stride : stop * stride], [(0, layouts[0])])
     keys = _untabulate(list(layouts), layout_of, len(sizes))
     edges = itertools.pairwise(itertools.accumulate((2 * len(own) for own in keys), initial=0))
     rows: list[Row] = list(zip(keys, (cells[a:b] for a, b in edges), sizes))

@@ -188,6 +188,8 @@ class Schedule:
             self._tally.note_faults(batch, span)
             self._tally.count(span)
             self._place(span)
+        if outcome.decoded_files:
+            self._tally.note_decoded_files()
         if outcome.raised is not None:
             self._fail(stop, batch.items[stop - batch.start], outcome.raised.error)
         else:

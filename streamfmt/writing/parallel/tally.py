@@ -7,6 +7,7 @@ import logging
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from streamfmt.format.images import warn_of_decoded_files
 from streamfmt.writing.parallel.inputs import Batch, Feed, show
 from streamfmt.writing.parallel.parts import Part, Span, Stored
 from streamfmt.writing.skipped import Failure
@@ -24,6 +25,7 @@ class Tally:
         self._feed = feed
         self._samples = 0
         self._logged = 0
+        self._warned = False
         self._failures: list[tuple[int, Failure]] = []
         self._bar: Any = None
         if progress:
@@ -53,6 +55,12 @@ class Tally:
                 self._logged += 1
                 more = " Further ones are only listed in the report." * (self._logged == _MOST_LOGGED)
                 _log.warning("Skipped %s%s", message, more)
+
+    def note_decoded_files(self) -> None:
+        """Warn, once, that images from files are stored as pixels."""
+        if not self._warned:
+            self._warned = True
+            warn_of_decoded_files()
 
     def count(self, span: Stored | Part, *, recovered: bool = False) -> None:
         """Count the inputs of a span as done."""
