@@ -25,11 +25,11 @@ def collate(samples: Sequence[Any]) -> Any:
     if isinstance(samples, str | bytes) or not isinstance(samples, Sequence) or not samples:
         raise OptionError(f"samples={samples!r:.60} is not allowed. Give a list of one or more samples.")
     first = samples[0]
-    if isinstance(first, Mapping):
+    if any(isinstance(sample, Mapping) for sample in samples):
         if not all(isinstance(sample, Mapping) and sample.keys() == first.keys() for sample in samples):
             _refuse(samples, "")
         return {key: collate_column([sample[key] for sample in samples], f"[{key!r}]") for key in first}
-    if isinstance(first, tuple):
+    if any(isinstance(sample, tuple) for sample in samples):
         if not all(isinstance(sample, tuple) and len(sample) == len(first) for sample in samples):
             _refuse(samples, "")
         columns = [collate_column(values, f"[{place}]") for place, values in enumerate(zip(*samples))]

@@ -10,6 +10,7 @@ import datetime as dt
 import decimal
 import uuid
 from collections.abc import Collection, Iterator, Sized
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,10 @@ from numpy.typing import NDArray
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.column_parts import Part, in_view_order, narrowest, parts, view_of_blocks
+from streamfmt.datasets.json_text import as_array
 from streamfmt.datasets.scanning import scan_windows
 from streamfmt.datasets.view import View
+from streamfmt.datasets.zipped import ZippedTable
 from streamfmt.errors import ColumnError
 from streamfmt.format import values
 from streamfmt.format.rows import Key
@@ -39,11 +42,24 @@ class Groups(NamedTuple):
 
 
 def one_column(view: View, key: Key) -> tuple[View, Key]:
-    """Return the view's samples with just one column as it is stored, and that column's key."""
+    """Return the view's samples with just one column as it is stored, and that column's key.
+
+    A zipped or renamed column is read from its own dataset, so that what the cache has of it serves again.
+    """
+    bare = View(view.table, view.selection, view.fingerprint, open_images=view.open_images)
     if view.table.schema.form == "value":  # as for pack, any name stands for the one value
-        return View(view.table, view.selection, view.fingerprint), None
+        return bare, None
     table = view.table.with_columns([key])
-    return View(table, view.selection, view.fingerprint), key
+    if not isinstance(table, ZippedTable):
+        return replace(bare, table=table), key
+    side, key = table.origin_of(key)
+    if view.fingerprint == table.fingerprint:
+        own = side.view
+    elif side.is_first and side.view.fingerprint == side.view.table.fingerprint:
+        own = replace(bare, table=side.view.table)
+    else:
+        own = side.view.picked(table.layout.indices_at(view.selection.take(np.arange(len(view)))))
+    return one_column(replace(own, open_images=view.open_images), key)
 
 
 def column(view: View, key: Key) -> NDArray[Any]:
@@ -53,12 +69,25 @@ def column(view: View, key: Key) -> NDArray[Any]:
         arrays = [part.numbers.astype(dtype, copy=False) for part in parts(view, key, _numbers)]
         return in_view_order(view, arrays).astype(dtype, copy=False)
     kind = view.table.schema.columns.get(key)
-    shape: Any = kind.shape if kind else ()
-    array, done = np.empty((len(view), *shape), kind.dtype if kind else object), 0
+    if kind is None or not holds_real_numbers(kind):
+        return array_of([value for read in _read(view, key, None) for value in read])
+    shape: Any = kind.shape
+    array, done = np.empty((len(view), *shape), kind.dtype), 0
     for read in _read(view, key, kind):
-        array[done : done + len(read)] = read if kind else np.fromiter(read, object, len(read))
+        array[done : done + len(read)] = read
         done += len(read)
     return array
+
+
+def array_of(values: list[Any]) -> NDArray[Any]:
+    """Return [values, *shape] if all are numbers, or arrays or tensors of one shape, and else objects."""
+    if values and all(
+        isinstance(value, int | float | complex) or hasattr(value, "dtype") for value in values
+    ):
+        arrays = [value if (array := as_array(value)) is None else array for value in values]
+        if len(set(map(np.shape, arrays))) == 1:
+            return np.array(arrays)
+    return np.fromiter(values, object, len(values))
 
 
 def lengths(view: View, key: Key) -> NDArray[Any]:
@@ -69,7 +98,13 @@ def lengths(view: View, key: Key) -> NDArray[Any]:
     view, key = one_column(view, key)
     if len(view) and number_dtype(view.table, key) is not None:
         raise ColumnError(f"The column {key!r} holds single numbers, which have no length. Use column.")
-    found = in_view_order(view, [part.numbers for part in parts(view, key, _lengths)])
+    return checked_lengths(
+        view, key, in_view_order(view, [part.numbers for part in parts(view, key, _lengths)])
+    )
+
+
+def checked_lengths(view: View, key: Key, found: NDArray[Any]) -> NDArray[Any]:
+    """Return the lengths that were found for a view's samples, if each has one."""
     if found.min(initial=0) < 0:
         raise ColumnError(
             f"{view.name_of(int(found.argmin()))} has a value with no length in the column {key!r}. "
@@ -119,15 +154,34 @@ def order_marks(view: View, key: Key) -> list[str]:
 
     That is nothing for a column of the view's own dataset under its stored name.
     """
-    return []
+    table, stored, beside = view.table, key, []
+    while isinstance(table, ZippedTable):
+        side, stored = table.with_columns([stored]).origin_of(stored)
+        beside += [] if side is table.sides[0] else [side.view.fingerprint]
+        table = side.view.table
+    return [table.column_id(stored), *beside] if beside or stored != key else []
 
 
 def number_dtype(table: Table, key: Key) -> np.dtype[Any] | None:
     """Return the dtype that holds a column, if every row has one number in it."""
     kinds = table.value_types(key)
-    if kinds and all(kind.is_numeric and kind.kind != "ints" and not kind.shape for kind in kinds):
+    if kinds and all(holds_real_numbers(kind) and not kind.shape for kind in kinds):
         return np.result_type(*(np.dtype(kind.dtype) for kind in kinds))
     return None
+
+
+def holds_real_numbers(kind: ValueType) -> bool:
+    """Tell whether a value is a real number or an array of them, in a dtype that NumPy has."""
+    # NumPy holds torch's narrow floats as integers.
+    foreign = ("bfloat", "float8", "complex")
+    return kind.is_numeric and kind.kind != "ints" and not kind.tensor_dtype.startswith(foreign)
+
+
+def length_of(value: Any) -> int:
+    """Return a decoded value's length: 0 for None, and -1 if it has none."""
+    if value is None:
+        return 0
+    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) else -1
 
 
 def _read(view: View, key: Key, kind: ValueType | None) -> Iterator[Any]:
@@ -149,12 +203,8 @@ def _lengths(table: Table, key: Key, blocks: Ints) -> Part:
     found = np.array(table.lengths(key, blocks))
     if len(unknown := np.flatnonzero(found < 0)):
         read = _read(view_of_blocks(table, blocks).picked(unknown), key, None)
-        found[unknown] = [_length_of(value) for own in read for value in own]
+        found[unknown] = [length_of(value) for own in read for value in own]
     return Part(found)
-
-
-def _length_of(value: Any) -> int:
-    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) else -1
 
 
 def _codes(table: Table, key: Key, blocks: Ints) -> Part:

@@ -2,38 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
+from streamfmt.datasets.batching import batches
 from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.choosing import only_columns
 from streamfmt.datasets.scanning import scan
 from streamfmt.datasets.view import View
-from streamfmt.errors import ColumnError
+from streamfmt.errors import OptionError, blame
 from streamfmt.order.permutation import Ints
-from streamfmt.reading import StoredTable, check_columns
 
 
 def matching(view: View, predicate: Callable[[Any], object], columns: Iterable[str] | None) -> Ints:
     """Return the indices of the accepted samples."""
-    steps: tuple[Callable[[Any], Any], ...] = ()
-    if columns is not None and isinstance(view.table, StoredTable) and not view.maps and not view.getitem:
-        view = replace(view, table=view.table.with_columns(columns), transform=None, decoders={})
-    elif columns is not None:
-        # Only the samples can tell what a function makes of the columns.
-        known = None if view.functions or view.schema.form == "any" else view.schema.keys
-        keys = check_columns(columns, known, "The view")
-        steps = (lambda sample: _only(sample, keys),)
-    verdicts = replace(view, maps=(*view.maps, *steps, predicate, bool))
+    if columns is not None and not view.maps and view.getitem is None:
+        view = replace(view, transform=None, decoders={})
+    view = only_columns(view, columns)
+    verdicts = replace(view, maps=(*view.maps, predicate, bool))
     return np.flatnonzero(np.fromiter(scan(Blend([verdicts])), bool, len(view)))
 
 
-def _only(sample: Any, keys: list[Any]) -> dict[Any, Any]:
-    if not isinstance(sample, Mapping):
-        raise ColumnError(
-            f"after map it is a {type(sample).__name__}, which has no columns. Leave columns out."
+def matching_batches(view: View, predicate: Callable[[Any], object], columns: Iterable[str] | None) -> Ints:
+    """Return the indices of the accepted samples, for a predicate that judges a batch at a time."""
+    accepted, done = np.empty(len(view), bool), 0
+    with contextlib.closing(batches(view, None, columns)) as read:
+        for count, batch in read:
+            try:
+                accepted[done : done + count] = _verdicts(predicate(batch), count)
+            except Exception as error:
+                raise blame(
+                    error, f"{view.name_of(done)} starts a batch on which the predicate failed"
+                ) from error
+            done += count
+    return np.flatnonzero(accepted)
+
+
+def _verdicts(returned: Any, count: int) -> NDArray[np.bool_]:
+    own = returned.numpy(force=True) if isinstance(returned, torch.Tensor) else returned
+    verdicts = np.asarray(list(own) if isinstance(own, Iterator) else own)
+    # Numbers could be indices, or scores that lack their comparison.
+    if verdicts.dtype != bool or verdicts.shape not in ((count,), (count, 1)):
+        raise OptionError(
+            f"it returned {verdicts.dtype} of shape {verdicts.shape} for a batch of {count}. "
+            'With batched=True, return one bool for each row, such as batch["label"] == 3.'
         )
-    check_columns(keys, list(sample), "after map it")
-    return {key: sample[key] for key in keys}
+    return verdicts.reshape(count)

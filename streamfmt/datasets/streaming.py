@@ -6,25 +6,36 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from streamfmt.cache import Cache
+from streamfmt.datasets.balancing import weighted_classes
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.column_map import check_transform
 from streamfmt.datasets.decoding import check_decoders
-from streamfmt.datasets.filtering import matching
+from streamfmt.datasets.filtering import matching, matching_batches
+from streamfmt.datasets.inspecting import assignable_property, sample_column, sample_lengths, stored_indices
 from streamfmt.datasets.overriding import row_at_hand
 from streamfmt.datasets.packing import pack
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.splitting import split
 from streamfmt.datasets.view import Transform, View
-from streamfmt.errors import OptionError
+from streamfmt.datasets.zipping import rename, zip_views
+from streamfmt.errors import OptionError, import_extra
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.media.decoder import Decoder
-from streamfmt.options import check_callable
+from streamfmt.options import check_callable, check_flag
 from streamfmt.reading import StoredTable
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
+
+if TYPE_CHECKING:
+    import pyarrow
+
+    from streamfmt.datasets.combined import CombinedStreamingDataset
 
 _ELSEWHERE = {
     **LOADER_KEYWORDS,
@@ -158,16 +169,22 @@ class StreamingDataset(SampleSequence):
         return list(map(_dataset, split(self._view, fractions, seed, by)))
 
     def filter(
-        self, predicate: Callable[[Any], object], columns: Iterable[str] | None = None
+        self,
+        predicate: Callable[[Any], object],
+        columns: Iterable[str] | None = None,
+        *,
+        batched: bool = False,
     ) -> StreamingDataset:
         """Return a view of the samples for which `predicate` is true. It reads the dataset once, now.
 
         With `columns`, the predicate sees only those, as they are stored, and no other is decoded.
+        If `batched`, it gets batches as the loader gives them, of any size, and returns a bool for each row.
 
         >>> cats = ds.filter(lambda sample: sample["label"] == 3, columns=["label"])
         """
         check_callable("predicate", predicate, optional=False)
-        return _dataset(self._view.picked(matching(self._view, predicate, columns)))
+        find = matching_batches if check_flag("batched", batched) else matching
+        return _dataset(self._view.picked(find(self._view, predicate, columns)))
 
     def map(self, fn: Transform | Mapping[Any, Transform]) -> StreamingDataset:
         """Return a view whose samples go through `fn` when they are read.
@@ -198,6 +215,69 @@ class StreamingDataset(SampleSequence):
         >>> packed = ds.pack(2048)
         """
         return _dataset(pack(self._view, seq_len, column, drop_last, dtype, pad_value))
+
+    def rename(self, mapping: Mapping[str, str]) -> StreamingDataset:
+        """Return a view in which some columns have other names.
+
+        >>> ds = ds.rename({"cls": "label"})
+        """
+        return _dataset(rename(self._view, mapping))
+
+    def zip(self, other: StreamingDataset) -> StreamingDataset:
+        """Return a view whose samples have the columns of both. Of two with one name, `other`'s is kept.
+
+        It has this dataset's order and fingerprint, so a loader's state goes on with it.
+
+        >>> both = ds.zip(sf.StreamingDataset("s3://bucket/latents"))
+        """
+        if not isinstance(other, StreamingDataset):
+            raise OptionError(
+                f"Cannot zip a {type(other).__name__}. Give a StreamingDataset, or a view of one."
+            )
+        return _dataset(zip_views(self._view, other._view))
+
+    def balance(self, column: str, power: float = 0) -> CombinedStreamingDataset:
+        """Return a mixture of the classes in a stored column, each weighted by its count to this power.
+
+        >>> even = ds.balance("label")
+        """
+        from streamfmt.datasets.combined import CombinedStreamingDataset
+
+        classes, weights = weighted_classes(self._view, column, power)
+        return CombinedStreamingDataset({name: _dataset(view) for name, view in classes.items()}, weights)
+
+    def column(self, name: str | int) -> NDArray[Any]:
+        """Return a column: [samples, *shape] if it holds numbers or equal arrays, and else objects.
+
+        >>> counts = numpy.bincount(ds.column("label"))
+        """
+        return sample_column(self._view, name)
+
+    def lengths(self, name: str | int) -> NDArray[np.int64]:
+        """Return the length of each sample's value: of an array or a list, or in bytes of a text or a file.
+
+        >>> tokens = ds.lengths("tokens").sum()
+        """
+        return sample_lengths(self._view, name)
+
+    @assignable_property
+    def indices(self) -> NDArray[np.int64]:
+        """Each sample's index in the stored dataset, or for a zip in the first of them."""
+        return stored_indices(self._view)
+
+    def to_arrow(self) -> pyarrow.RecordBatchReader:
+        """Return the samples as a stream of Arrow batches.
+
+        >>> frame = ds.to_arrow().read_pandas()
+        """
+        import_extra("pyarrow", "arrow", "Reading a dataset as Arrow")
+        from streamfmt.datasets.arrow import to_arrow
+
+        return to_arrow(self._view)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Give pandas, Polars, DuckDB and pyarrow a new stream of the samples."""
+        return StreamingDataset.to_arrow(self).__arrow_c_stream__(requested_schema)
 
     @property
     def _is_overridden(self) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from streamfmt.datasets.json_text import SAME, dump, to_plain
-from streamfmt.datasets.json_text import as_array as as_array
 
 
 def to_line(sample: Any, note: Callable[[str | None, str], object]) -> bytes:

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamfmt.datasets.arrow_types import IMAGE, Plan, Survey, is_unicode
+from streamfmt.datasets.arrow import STAND_INS, WHOLE, described_schema
+from streamfmt.datasets.arrow_types import Plan, Survey, is_unicode
 from streamfmt.errors import UnsupportedValueError
 from streamfmt.exporting.extract import Extract
-from streamfmt.format.images import Image
 from streamfmt.format.rows import Key
 
 _GROUP_BYTES = 8 << 20
 _GROUP_ROWS = 1 << 16
-
-# The index alone gives these kinds their type, so no first pass reads them.
-_STAND_INS = {"bool": False, "int": 0, "float": 0.0, "bytes": b"", "ints": [0], "image": Image(b"")}
-
-_WHOLE = "value"
 
 
 def write(extract: Extract, file: IO[bytes], note: Callable[[str | None, str], object]) -> None:
@@ -30,7 +24,7 @@ def write(extract: Extract, file: IO[bytes], note: Callable[[str | None, str], o
     plans = {
         name: survey.plan(functools.partial(note, name)) for name, survey in _survey(extract, note).items()
     }
-    schema = pa.schema([(name, plan.type) for name, plan in plans.items()], _metadata(extract, plans))
+    schema = described_schema(plans, extract.table.metadata)
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for group in _row_groups(extract):
             columns = [_column(name, plan, group) for name, plan in plans.items()]
@@ -55,7 +49,7 @@ def _has_columns(extract: Extract) -> bool:
 def _rows(extract: Extract, label: str, keys: list[Key] | None = None) -> Iterator[dict[str, Any]]:
     samples = extract.samples(keys, label=label)
     if not _has_columns(extract):
-        return ({_WHOLE: sample} for sample in samples)
+        return ({WHOLE: sample} for sample in samples)
     if extract.schema.form == "dict":
         return samples
     names = list(map(str, extract.columns))
@@ -64,7 +58,7 @@ def _rows(extract: Extract, label: str, keys: list[Key] | None = None) -> Iterat
 
 def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict[str, Survey]:
     """Look at every value whose type the index does not settle."""
-    surveys = {_WHOLE: Survey()}
+    surveys = {WHOLE: Survey()}
     unsettled: list[Key] | None = None
     if _has_columns(extract):
         surveys = {str(key): Survey() for key in extract.columns}
@@ -75,8 +69,8 @@ def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict
             kinds = {kind.kind for kind in column.types} - {"none"}
             if column.count < extract.count:
                 note(str(key), "missing values as null")
-            if len(kinds) == 1 and kinds <= _STAND_INS.keys() and extract.schema.form == "dict":
-                surveys[str(key)].add(_STAND_INS[kinds.pop()])
+            if len(kinds) == 1 and kinds <= STAND_INS.keys() and extract.schema.form == "dict":
+                surveys[str(key)].add(STAND_INS[kinds.pop()])
             else:
                 unsettled.append(key)
     if unsettled != []:
@@ -84,19 +78,6 @@ def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict
             for name, value in row.items():
                 surveys[name].add(value)
     return surveys
-
-
-def _metadata(extract: Extract, plans: dict[str, Plan]) -> dict[str, str]:
-    """Return the dataset's metadata, and the features by which other tools know images and labels."""
-    metadata = extract.table.metadata
-    features: dict[str, Any] = {}
-    for name, plan in plans.items():
-        if plan.type in (IMAGE, pa.list_(IMAGE)):
-            features[name] = {"_type": "Image"} if plan.type == IMAGE else [{"_type": "Image"}]
-        elif name == "label" and pa.types.is_int64(plan.type) and isinstance(metadata.get("classes"), list):
-            features[name] = {"_type": "ClassLabel", "names": metadata["classes"]}
-    described = {"streamfmt": metadata, "huggingface": features and {"info": {"features": features}}}
-    return {key: json.dumps(value) for key, value in described.items() if value}
 
 
 def _column(name: str, plan: Plan, rows: list[dict[str, Any]]) -> pa.Array:

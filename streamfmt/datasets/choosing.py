@@ -1,0 +1,56 @@
+"""Narrows a view to some of its columns, so that no other is read where that can be helped."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from streamfmt.datasets.column_map import ColumnMap, by_column
+from streamfmt.datasets.view import Transform, View
+from streamfmt.errors import ColumnError
+from streamfmt.format.rows import Key
+from streamfmt.reading import check_columns
+
+
+def only_columns(view: View, columns: Iterable[Key] | None) -> View:
+    """Return the view with just these columns, after their own decoders and functions.
+
+    A `transform` of whole samples is left out. After `map` or a subclass's `__getitem__`, only the samples
+    can tell what becomes of the columns, so all are read.
+    """
+    if columns is None:
+        return view
+    if not hasattr(view.table, "with_columns"):
+        keys = check_columns(columns, None if view.functions else view.schema.keys, "The view")
+        return replace(view, maps=(*view.maps, functools.partial(_only, keys=keys)))
+    if view.getitem is not None or not by_column(view.maps) or (view.maps and not by_column(view.functions)):
+        keys = check_columns(columns, None, "The view")
+        return replace(view, maps=(*view.maps, functools.partial(_only, keys=keys)))
+    table = view.table.with_columns(columns)
+    names: dict[Any, Any] = {key: key for key in table.schema.keys}
+    if table.schema.form == "tuple":  # its functions go by place
+        names = {
+            place: table.schema.keys.index(key) for place, key in enumerate(view.schema.keys) if key in names
+        }
+    return replace(view, table=table, transform=None, maps=renamed_functions(view.functions, names))
+
+
+def renamed_functions(functions: Iterable[Transform], names: Mapping[Key, Key]) -> tuple[Transform, ...]:
+    """Return the functions by column, for just the columns in `names`, which gives their new names."""
+    renamed = []
+    for function in functions:
+        if isinstance(function, ColumnMap) and function.keys() & names.keys():
+            renamed.append(ColumnMap({names[key]: own for key, own in function.items() if key in names}))
+            renamed[-1].checked = function.checked
+    return tuple(renamed)
+
+
+def _only(sample: Any, keys: list[Key]) -> dict[Any, Any]:
+    if not isinstance(sample, Mapping):
+        raise ColumnError(
+            f"after map it is a {type(sample).__name__}, which has no columns. Leave columns out."
+        )
+    check_columns(keys, list(sample), "after map it")
+    return {key: sample[key] for key in keys}
