@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from streamfmt.format.images import Image
     from streamfmt.format.values import register_codec
     from streamfmt.loader.loader import StreamingDataLoader
+    from streamfmt.media.images import DecodeImage
     from streamfmt.writing.merge import merge
     from streamfmt.writing.optimize import optimize
     from streamfmt.writing.skipped import Skipped
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CombinedStreamingDataset",
+    "DecodeImage",
     "Image",
     "Skipped",
     "StreamfmtError",
@@ -39,6 +41,7 @@ __all__ = [
 # Each name is imported on first use, so that writing and the command never pay for torch.
 _HOMES = {
     "CombinedStreamingDataset": "datasets.combined",
+    "DecodeImage": "media.images",
     "Image": "format.images",
     "Skipped": "writing.skipped",
     "StreamingDataLoader": "loader.loader",
