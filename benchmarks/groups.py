@@ -1,4 +1,4 @@
-"""Batches by group and by length: the start, the memory, the rate and the padding. python -m benchmarks.groups"""
+"""Times batches by group and by length, and counts their padding: python -m benchmarks.groups"""
 
 from __future__ import annotations
 
@@ -74,18 +74,15 @@ def real_share(dataset: sf.StreamingDataset, ranks: int, options: dict[str, Any]
 def report_start(url: str, samples: int, runs: int) -> None:
     # Each run has a new interpreter, so that only the machine's cache is warm.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        print(
-            f"First batch, first time on a machine: {pool.apply(first_batch, (url, None, BY_GROUP, False)):.2f} s"
-        )
+        cold = pool.apply(first_batch, (url, None, BY_GROUP, False))
+        print(f"First batch, the first time on a machine: {cold:.2f} s")
         loader = sf.StreamingDataLoader(sf.StreamingDataset(url), shuffle=True, **BY_GROUP)
         loader.skip(int(0.9 * len(loader)))
         plain = pool.apply(first_batch, (url, None, {"batch_size": BATCH_SIZE}, True))
         for name, state in (("the start", None), ("90%", loader.state_dict())):
             seconds = [pool.apply(first_batch, (url, state, BY_GROUP, False)) for _ in range(runs)]
             extra = (pool.apply(first_batch, (url, state, BY_GROUP, True)) - plain) / samples
-            print(
-                f"First batch at {name}: {statistics.median(seconds):.2f} s, peak {extra:.1f} more bytes a sample"
-            )
+            print(f"First batch at {name}: {statistics.median(seconds):.2f} s, +{extra:.1f} bytes a sample")
 
 
 def report_rates(name: str, dataset: sf.StreamingDataset, options: dict[str, Any], runs: int) -> None:
