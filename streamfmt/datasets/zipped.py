@@ -62,11 +62,22 @@ class Side:
         longer = blocks < min(np.count_nonzero(self._layout.sizes), _KEPT_OPEN_BLOCKS)
         return bool(longer and table.stored_bytes <= room)
 
+    @cached_property
+    def goes_by_range(self) -> bool:
+        """Whether a zipped block's rows are strewn over this side, whose blocks would evict each other."""
+        table = self.view.table
+        if self.is_first or table.cache is None or table.stored_bytes <= table.cache.limit:
+            return False
+        rows = np.linspace(1, self._layout.length - 1, 1000).astype(np.int64)
+        return self._layout.length > 1 and bool((self.blocks(rows) != self.blocks(rows - 1)).mean() > 0.5)
+
     def forecast(self, forecast: Forecast | None) -> Forecast | None:
         """Return the forecast for this side's rows, given that for the first's."""
-        if forecast is None or not self.stays_open:
-            return forecast
-        return replace(forecast, whole=np.ones_like(forecast.whole), until=forecast.until + np.inf)
+        if forecast is not None and self.stays_open:
+            return replace(forecast, whole=np.ones_like(forecast.whole), until=forecast.until + np.inf)
+        if forecast is not None and self.goes_by_range:
+            return replace(forecast, whole=np.zeros_like(forecast.whole))
+        return forecast
 
 
 class _Read(NamedTuple):
@@ -151,6 +162,8 @@ class ZippedTable:
 
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
         for side, table, _ in self._remote:
+            if side.goes_by_range:
+                continue
             ends = side.first_blocks[blocks], side.blocks(self.layout.starts[blocks + 1] - 1)
             low = np.minimum(*ends)
             counts = np.minimum(np.maximum(*ends) - low + 1, self.block_rows[blocks])

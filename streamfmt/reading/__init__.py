@@ -3,7 +3,7 @@
 from streamfmt.order.permutation import ranges
 from streamfmt.reading.column import Column
 from streamfmt.reading.forecast import Forecast, OpenBlocks
-from streamfmt.reading.plan import DownloadBytes
+from streamfmt.reading.plan import MANY_RANGES, DownloadBytes
 from streamfmt.reading.remote import MEMORY_BYTES
 from streamfmt.reading.samples import Samples, Schema, check_columns
 from streamfmt.reading.stored import StoredTable
@@ -13,6 +13,7 @@ from streamfmt.reading.value_files import holds_large_values, open_gathered
 from streamfmt.reading.verification import verify
 
 __all__ = [
+    "MANY_RANGES",
     "MEMORY_BYTES",
     "Column",
     "DownloadBytes",
