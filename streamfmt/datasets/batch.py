@@ -117,10 +117,16 @@ def _dtypes(kinds: Mapping[Key, ValueType | None]) -> dict[Key, str]:
 
 
 def _collated(filled: Sequence[Filled], name: Key, values: list[Any]) -> Any:
-    """Return a column that a function has made, as `collate` would. An error names the odd sample."""
+    """Return a column that a function has made, as `collate` would. An error names the odd sample.
+
+    But sequences of unequal lengths, or values with None among them, are a list, as they are when stored.
+    """
     try:
         return collate_column(values)
     except OptionError:
+        sequences = all(getattr(value, "ndim", 0) == 1 for value in values)
+        if sequences or any(value is None for value in values):
+            return values
         place, how = odd_one(values, f"[{name!r}]") or (0, f"sample[{name!r}] is of several types")
         raise OptionError(
             f"{filled[place].window.name_of(filled[place].row)}: {how}. Have the column's function make them "

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.datasets.view import View
-from streamfmt.errors import ColumnError, OptionError, blame
+from streamfmt.errors import ColumnError, InputError, OptionError, blame, blended
 from streamfmt.format.rows import Key
-from streamfmt.format.types import MISSING, ValueType
+from streamfmt.format.types import MISSING, NONE, ValueType
 from streamfmt.format.values import NotPlainError
 from streamfmt.media.decoder import Decoder, unwrap
 from streamfmt.order.permutation import Ints
@@ -22,6 +22,7 @@ from streamfmt.storage.executors import Executor, raise_if_cancelled
 
 Task = Callable[[], None]
 
+_DECODED_KINDS = ("image", "pixels", "bytes", "bytearray", "dict")
 _ABSENT = object()
 
 
@@ -44,10 +45,11 @@ def check_decoders(decode: Any, table: Table) -> dict[Key, Decoder]:
             continue
         if key is not None or table.schema.form != "value":
             check_columns([key], [name for name in table.schema.keys if name is not None], table.url)
-        if (kind := table.schema.columns[key]) is not None:
+        kinds = [kind for kind in table.value_types(key) if kind not in (MISSING, NONE)]
+        if kinds and not any(kind.kind in _DECODED_KINDS for kind in kinds):
             raise ColumnError(
-                f"The column {key!r} of {table.url} holds {kind.label} values, and {type(decoder).__name__} "
-                "takes files. Leave it out of decode=."
+                f"The column {key!r} of {table.url} holds {kinds[0].label} values, and "
+                f"{type(decoder).__name__} takes files. Store each file's bytes, or leave it out of decode=."
             )
     return dict(decode)
 
@@ -56,15 +58,15 @@ class DecodeThreads:
     """The threads that share the values of each window. With a count of 0, the caller decodes them."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._executor = count, Executor(count, "streamfmt-decode")
+        self.count, self._executor = count, Executor(count, "streamfmt-decode")
 
     def run(self, tasks: list[Task]) -> None:
         """Return when all tasks are done. A thread takes the next one whenever it is free."""
         waiting = iter(tasks)
-        if not self._count:
+        if not self.count:
             return _run_all(waiting)
         work = functools.partial(_run_all, waiting)
-        for future in [self._executor.submit(work) for _ in range(min(self._count, len(tasks)))]:
+        for future in [self._executor.submit(work) for _ in range(min(self.count, len(tasks)))]:
             future.result()
 
 
@@ -169,6 +171,8 @@ def _decode(decoder: Decoder, read: Callable[[], Any], seed: int, decoded: _Deco
 
 def _delivered(key: Key, result: Any, plain: bool) -> Any:
     """Return a decoder's result as the user gets it, or raise its error."""
+    if isinstance(result, InputError):  # a SampleError too, as any sample that fails to decode raises
+        raise blended(InputError)(f"column {key!r}: {result}") from result
     if isinstance(result, Exception):
         raise blame(result, f"column {key!r}")
     if not isinstance(result, np.ndarray):

@@ -41,6 +41,8 @@ _FEW_ROWS, _WINDOW_ROWS = 256, 8192
 
 # Where a decoder's results vary in size, a row is taken to grow to this until a window has shown more.
 _FIRST_DECODED_BYTES = 4 << 20
+# What a value counts that is read as a file, so that a window opens only a few.
+_OPEN_FILE_BYTES = 1 << 20
 
 
 class NotReadyError(Exception):
@@ -102,7 +104,7 @@ class Prefetcher(Generic[T]):
         self._fetching: deque[_Fetch] = deque()
         self._gathering: deque[tuple[Future[Ready[T]], int]] = deque()  # with the bytes that each frees
         self._held = self._taken = 0  # bytes; those of the latest window count until the next is taken
-        self._started = False
+        self._budget, self._started = BUDGET_BYTES, False
         self._open_blocks = [OpenBlocks() for _ in blend.views]
         self._held_rows = HeldRows(blend)
         self.cancelled = threading.Event()
@@ -158,7 +160,8 @@ class Prefetcher(Generic[T]):
 
     def _begin(self) -> None:
         """Begin the windows, and then the fetches, that the budget allows. The next one always begins."""
-        depth = self._threads + 1
+        # Decoding takes so long that all of the budget should go on it while the trainer is busy.
+        depth = math.inf if self._blend.decodes else self._threads + 1
         while self._fetching and len(self._gathering) < depth and self._begin_window(self._fetching[0]):
             pass
         self._begin_fetches()
@@ -167,7 +170,7 @@ class Prefetcher(Generic[T]):
         while self._waiting:
             idle = not self._fetching and not self._gathering and not self._taken
             # Two fetches keep the windows coming. The first window does not share the GIL with a second.
-            full = len(self._fetching) > 1 or self._held + self._waiting[0].size > BUDGET_BYTES
+            full = len(self._fetching) > 1 or self._held + self._waiting[0].size > self._budget
             if not idle and (full or not self._threads or not self._started):
                 break
             fetch = self._waiting.popleft()
@@ -182,18 +185,11 @@ class Prefetcher(Generic[T]):
             return False
         fetched = future.result()
         if fetch.windows is None:
-            most = _THREADED_WINDOW_BYTES if self._threads > 1 else _WINDOW_BYTES
-            sizes = np.maximum(fetched.sizes, most // _WINDOW_ROWS)
-            if self._blend.decodes:
-                sizes += np.maximum(self._fixed_bytes[fetch.span.sources[fetch.rows]], self._seen_bytes)
-            single_steps = fetch.span.by_source and not self._split_steps
-            fetch.windows = deque(_cut(sizes, fetch.edges, 0 if single_steps else most))
+            fetch.windows = deque(self._windows(fetch, fetched))
         start, stop, size = fetch.windows[0]
         # The last window takes over from its fetch, and a large value is the same object in both.
         growth = max(0, size - fetch.size) if len(fetch.windows) == 1 else size
-        # However large a decoded step is, the next is decoded while the trainer has it.
-        busy = self._gathering or (self._taken and (self._split_steps or not self._blend.decodes))
-        if busy and self._held + growth > BUDGET_BYTES:
+        if (self._gathering or self._taken) and self._held + growth > self._budget:
             return False
         fetch.windows.popleft()
         rows = slice(fetch.rows.start + start, fetch.rows.start + stop)
@@ -205,6 +201,21 @@ class Prefetcher(Generic[T]):
         if not fetch.windows:
             self._fetching.popleft()
         return bool(self._threads)
+
+    def _windows(self, fetch: _Fetch, fetched: FetchedBlend) -> list[tuple[int, int, int]]:
+        """Return the start, stop and bytes of each window of a fetch, and fit the budget to decoded steps."""
+        most = _THREADED_WINDOW_BYTES if self._threads > 1 else _WINDOW_BYTES
+        sizes = np.maximum(fetched.sizes, most // _WINDOW_ROWS)
+        if self._blend.decodes:
+            fixed = self._fixed_bytes[fetch.span.sources[fetch.rows]]
+            sizes = np.maximum(sizes + fixed, self._seen_bytes)
+            # Each decoding thread should have a row.
+            most = int(np.clip(self._decoders.count * sizes.mean(), most, BUDGET_BYTES // 4))
+            # However large a batch is, the next is decoded while the trainer has it. Half is for the fetches.
+            step = (fixed if self._split_steps else sizes).mean() * fetch.span.sizes.max()
+            self._budget = max(BUDGET_BYTES, BUDGET_BYTES // 2 + int(2.5 * step))
+        single_steps = fetch.span.by_source and not self._split_steps
+        return _cut(sizes, fetch.edges, 0 if single_steps else most)
 
     def _submit(self, executor: Executor, task: Callable[[], R]) -> Future[R]:
         with retry.cancel_on(self.cancelled):
@@ -257,7 +268,8 @@ def threads_for(blend: Blend, *, worker: bool = False) -> int:
 
 def _fixed_bytes(view: View) -> int:
     shaped = [(own.shape, own.dtype) for own in view.decoding.values() if own.shape is not None]
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shaped)
+    files = 0 if view.prefetched is view.table else _OPEN_FILE_BYTES
+    return files + sum(math.prod(shape) * dtype.itemsize for shape, dtype in shaped)
 
 
 def _wait(future: Future[Any] | None, timeout: float | None) -> None:

@@ -13,6 +13,7 @@ from PIL import Image
 import streamfmt as sf
 from streamfmt.errors import ColumnError, InputError, OptionError, SampleError
 from streamfmt.media.decoder import Decoder
+from streamfmt.media.seekable import Seekable
 from tests.support.loading import ranks, store, wait_until
 from tests.support.pictures import encoded, photo
 
@@ -144,7 +145,7 @@ def test_a_damaged_file_names_its_sample_and_column(tmp_path, value, options):
     batches = iter(sf.StreamingDataLoader(ds, 4, **options))
     assert next(batches)
     for read in (lambda: next(batches), lambda: ds[5], lambda: list(ds)):
-        with pytest.raises(InputError, match=r"^Sample 5 of .*column 'image'"):
+        with pytest.raises(SampleError, match=r"^Sample 5 of .*column 'image'"):
             read()
 
 
@@ -190,6 +191,8 @@ def test_functions_by_column_change_only_their_columns(url):
     assert ds[1] == {"id": 1, "image": 30.0, "tags": ["a"]}
     batch = next(iter(sf.StreamingDataLoader(ds, 3)))
     assert (batch["image"].tolist(), batch["tags"]) == ([30.0] * 3, [[], ["a"], ["a", "a"]])
+    ragged = ds.map({"id": np.arange})
+    assert [own.tolist() for own in next(iter(sf.StreamingDataLoader(ragged, 3)))["id"]] == [[], [0], [0, 1]]
     noisy = ds.map({"id": lambda _: torch.rand(2)})
     here, there = (next(iter(sf.StreamingDataLoader(noisy, 3, num_workers=count))) for count in (0, 1))
     assert torch.equal(here["id"], there["id"])
@@ -262,15 +265,27 @@ def test_a_batch_is_decoded_by_num_threads_at_once(url):
     assert len(set(decoder.calls) - {threading.main_thread()}) == 3
 
 
-@pytest.mark.parametrize("fixed", [True, False])
-@pytest.mark.parametrize("size", [2, 12])
-def test_reading_ahead_counts_decoded_bytes_but_always_prepares_the_next_batch(url, fixed, size):
+@pytest.mark.parametrize(("fixed", "collate_fn"), [(True, None), (True, len), (False, None)])
+@pytest.mark.parametrize("size", [2, 9])
+def test_reading_ahead_counts_decoded_bytes_but_always_prepares_the_next_batch(url, fixed, collate_fn, size):
     decoder = Watched(fixed)
-    batches = iter(sf.StreamingDataLoader(sf.StreamingDataset(url, decode={"image": decoder}), size))
-    for taken in (1, 2):
+    ds = sf.StreamingDataset(url, decode={"image": decoder}).select(list(range(COUNT)) * 4)
+    batches = iter(sf.StreamingDataLoader(ds, size, collate_fn=collate_fn))
+    next(batches)
+    for taken in (2, 3, 4):
         next(batches)
-        assert len(decoder.calls) <= (taken + 1) * size + 8
-    wait_until(lambda: len(decoder.calls) >= 3 * size, 10)
+        wait_until(lambda: len(decoder.calls) >= (taken + 1) * size, 10)  # noqa: B023
+        assert len(decoder.calls) <= (taken + 2.5) * size + 8
+
+
+@pytest.mark.parametrize("columns", [None, ["file"]])
+def test_large_values_that_are_read_as_files_are_not_downloaded_ahead(s3, columns):
+    files = [np.random.default_rng(number).bytes(4 << 20) for number in range(3)]
+    store(s3.url, [{"file": file, "id": i} for i, file in enumerate(files)], s3.options)
+    ds = sf.StreamingDataset(s3.url, columns, decode={"file": Seekable()}, storage_options=s3.options)
+    loader = sf.StreamingDataLoader(ds.map({"file": lambda file: file.read(9)}), 2)
+    assert [start for batch in loader for start in batch["file"]] == [file[:9] for file in files]
+    assert 0 < loader.stats()["bytes_downloaded"] < 3 << 20
 
 
 def test_a_script_that_ends_while_threads_decode_exits_cleanly_and_starts_no_threads_of_torch(url):
