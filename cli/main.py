@@ -25,6 +25,7 @@ _COMMANDS = {
     "convert": "Turn files, folders or URLs into a dataset.",
     "info": "Show a dataset's columns, counts, sizes and versions.",
     "head": "Print the first samples.",
+    "show": "Write a page of samples: images, text, sound and video.",
     "verify": "Check every stored byte, and name each damaged file.",
     "merge": "Join datasets without recompressing them.",
     "export": "Write a dataset as JSON Lines or Parquet.",
