@@ -61,6 +61,11 @@ def video_file(
         return Path(file.name).read_bytes()
 
 
+def enlarged(mp4):
+    """Return the same MP4 with so much unused room at its end that it counts as a large file."""
+    return mp4 + (3 << 20).to_bytes(4) + b"free" + bytes((3 << 20) - 8)
+
+
 def all_frames(data):
     """Return [frames, 3, height, width]."""
     with av.open(io.BytesIO(data)) as container:
