@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamfmt.errors import OptionError
+from streamfmt.datasets import columns
+from streamfmt.datasets.pack_plans import IndexPlan, JoinedPlan, Plan, Spans, WholePlan, sums
+from streamfmt.datasets.pack_reading import Dtype, FetchedSpans, span_readers, with_documents
+from streamfmt.datasets.view import View
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints
-from streamfmt.reading import Column, DownloadBytes, Fetched, Forecast, Schema, StoredTable, ranges
+from streamfmt.reading import (
+    Column,
+    DownloadBytes,
+    Fetched,
+    Forecast,
+    Schema,
+    StoredTable,
+    check_columns,
+    open_gathered,
+    ranges,
+)
 
-POSITIONS, MASK = "position_ids", "attention_mask"
+POSITIONS, MASK, SEGMENTS, LABELS = "position_ids", "attention_mask", "segment_ids", "labels"
 
-Dtype = np.dtype[Any]
+_SEQUENCES_AT_A_TIME = 1 << 16
 
 
 class Packing(NamedTuple):
@@ -26,139 +41,212 @@ class Packing(NamedTuple):
     keys: Mapping[str, Key]
     #: Of every column of a sequence.
     dtypes: Mapping[str, Dtype]
+    #: Of each packed column.
+    pad_values: Mapping[str, float]
     seq_len: int
     drop_last: bool
-    pad_value: int
+    #: The rule for long documents if they are kept whole, and None if they are joined and cut.
+    overflow: str | None
+    boundary_token: int | None
+
+    def fingerprint_items(self, documents: View) -> list[Any]:
+        """Return what tells this packing of some documents from every other view of them."""
+        name, key = next(iter(self.keys.items()))
+        rule = [self.drop_last] if self.overflow is None else ["whole", self.overflow]
+        return ["pack", name, self.seq_len, *rule, *columns.order_marks(documents, key)]
 
 
 class PackedTable:
-    """The tokens of a run of documents in each block, joined and cut into sequences. It is a `Table`.
-
-    A sequence belongs to the block in which it starts.
-    """
+    """The sequences that a plan makes of a view's documents. It is a `Table`, in block order."""
 
     noun = "Packed sequence"
 
-    def __init__(
-        self, stored: StoredTable, firsts: Ints, sizes: NDArray[np.integer], packing: Packing
-    ) -> None:
-        """Of each block, `sizes` documents from `firsts` on are packed."""
-        self._documents = stored = stored.with_documents(list(packing.keys.values()))
-        self.url, self.version, self.metadata = stored.url, stored.version, stored.metadata
-        self.fingerprint, self.cache = stored.fingerprint, stored.cache
-        self.stored_bytes, self.gains_from_threads = stored.stored_bytes, stored.gains_from_threads
-        self._packing, seq_len = packing, packing.seq_len
-        types: dict[Key, ValueType | None] = {
-            name: ValueType("array", dtype.str, (seq_len,)) for name, dtype in packing.dtypes.items()
-        }
-        self.schema = Schema("dict", types)
+    def __init__(self, documents: View, packing: Packing) -> None:
+        #: The view that is packed.
+        self.documents = documents
+        self.packing, self.seq_len = packing, packing.seq_len
+        keys, filled = list(packing.keys.values()), documents.table.block_rows.any()
+        self._readers = span_readers(documents, packing.keys) if filled else []
+        # It stands for all the readers, where only sizes and downloads matter.
+        self._table = table = with_documents(documents.table, keys) if filled else documents.table
+        if len(self._readers) == 1 and not self._readers[0].sides:
+            self._table = self._readers[0].table  # so that a reader finds the downloads that it began early
+        self.url, self.version, self.metadata = table.url, table.version, table.metadata
+        self.cache, self.derived_cache = table.cache, table.derived_cache
+        self.stored_bytes, self.gains_from_threads = table.stored_bytes, table.gains_from_threads
+        self.fingerprint = documents.narrowed(
+            documents.selection, *packing.fingerprint_items(documents)
+        ).fingerprint
+        self.schema = self._schema(packing.dtypes)
+        self._plan = self._make_plan(keys[0])
+        self.layout = self._plan.layout
+        self.block_rows = self.layout.sizes
+        # [blocks with sequences + 1]. Their documents lie from such a block up to about the next.
+        self._group_starts = np.append(np.flatnonzero(self.block_rows), len(self.block_rows))
 
-        self._check_lengths(np.flatnonzero(sizes))
-        skipped, counts = self._count(firsts, sizes)
-        starts = np.concatenate([[0], np.cumsum(counts)])
-        self._total = int(starts[-1])
-        sequences = self._total // seq_len if packing.drop_last else -(-self._total // seq_len)
-        self.block_rows = np.diff(np.minimum(-(-starts // seq_len), sequences))
-        self._blocks = np.flatnonzero(counts)
-        self._starts = np.append(starts[self._blocks], self._total)  # [blocks with tokens + 1]
-        self._skipped = skipped[self._blocks]
+    def spans(self, rows: Ints) -> Spans:
+        """Return which tokens of which documents some rows hold."""
+        return self._plan.spans(self.layout.indices_at(rows))
+
+    def documents_within(self, rows: Ints) -> tuple[Ints, int]:
+        """Return the documents whose tokens all lie in some distinct rows, and those rows' other tokens."""
+        lengths = columns.lengths(self.documents, next(iter(self.packing.keys.values())))
+        if self.packing.overflow == "truncate":
+            lengths = lengths.clip(max=min(self.seq_len, int(lengths.max(initial=0))))
+        found, rows = np.zeros_like(lengths), np.sort(rows)
+        for first in range(0, len(rows), _SEQUENCES_AT_A_TIME):
+            spans = self.spans(rows[first : first + _SEQUENCES_AT_A_TIME])
+            np.add.at(found, spans.documents, (spans.stops - spans.starts).astype(found.dtype))
+        return np.flatnonzero((found == lengths) & (found > 0)), int(found[found < lengths].sum())
+
+    def with_columns(self, columns: Iterable[Key] | None) -> PackedTable:
+        table, known = copy.copy(self), list(self.packing.dtypes)
+        table.schema = self._schema(known if columns is None else check_columns(columns, known, "The view"))
+        return table
+
+    def column_id(self, key: Key) -> str:
+        keys, dtypes, pad_values, *_, boundary_token = self.packing
+        stored = self.documents.table.column_id(keys[key]) if key in keys else None
+        name = str(key)
+        return repr([self.fingerprint, name, stored, dtypes[name].str, pad_values.get(name), boundary_token])
+
+    def value_types(self, key: Key) -> list[ValueType]:
+        return [ValueType("array", self.packing.dtypes[str(key)].str, (None,))]
+
+    def lengths(self, key: Key, blocks: Ints) -> Ints:
+        return np.full(self.block_rows[blocks].sum(), self.seq_len)
+
+    def open(self, row: int, key: Key) -> BinaryIO | None:
+        return open_gathered(self, row, key)
 
     def row_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
-        contents, key = self._documents.contents, next(iter(self._packing.keys.values()))
-        # Each document's length is kept too.
-        stored = self._documents.block_bytes(blocks, copied=copied) + 8 * contents.blocks["rows"][blocks]
-        sizes: Ints = stored * self._packing.seq_len // contents.elements[key][blocks]
-        return sizes
+        table = self._table
+        if isinstance(self._plan, IndexPlan) and isinstance(table, StoredTable):
+            # Each document's length is kept too.
+            stored = table.block_bytes(blocks, copied=copied) + 8 * table.block_rows[blocks].astype(np.int64)
+            tokens = table.contents.elements[next(iter(self.packing.keys.values()))]
+            sizes: Ints = stored * self.seq_len // tokens[blocks]
+            return sizes
+        starts = self.documents.selection.layout.starts
+        documents = (starts[self._group_ends(blocks)] - starts[blocks]) / self.block_rows[blocks]
+        if not all(reader.by_element for reader in self._readers):
+            documents += 1  # those at its ends are read whole
+        return np.ceil(table.row_bytes(blocks, copied=copied) * documents).astype(np.int64)
 
     def download_bytes(self, blocks: Ints) -> DownloadBytes:
-        return self._documents.download_bytes(blocks, rows=False)
+        table, (counts, stored) = self._table, self._stored_blocks(blocks)
+        by_element = isinstance(table, StoredTable)
+        own = table.download_bytes(stored, rows=False) if by_element else table.download_bytes(stored)
+        owners = np.arange(len(blocks)).repeat(counts)
+        return DownloadBytes(*(np.bincount(owners, sizes, len(blocks)).astype(float) for sizes in own))
 
     def fetch(self, rows: Ints, forecast: Forecast | None = None) -> Fetched:
-        begins = rows * self._packing.seq_len
-        ends = np.minimum(begins + self._packing.seq_len, self._total)
-        first = self._starts.searchsorted(begins, "right") - 1
-        counts = self._starts.searchsorted(ends) - first
-        # An item is what one block gives to one sequence: its tokens from `low` to `high`.
-        places, owners = ranges(first, counts), np.repeat(np.arange(len(rows)), counts)
-        origins = self._starts[places] - self._skipped[places]
-        low = np.maximum(begins[owners], self._starts[places]) - origins
-        high = np.minimum(ends[owners], self._starts[places + 1]) - origins
+        plan, selection = self._plan, self.documents.selection
+        spans = plan.runs(rows) if isinstance(plan, IndexPlan) else self.spans(rows)
         if forecast is not None:
-            # Fetching the next block whole, for the few tokens at its head, would double the download.
-            forecast = forecast[owners]
-            forecast.whole[places != first[owners]] = False
-        heads = self._documents.block_starts[self._blocks[places]]
-        items = self._documents.fetch_elements(heads, low, high, forecast)
-        return _Sequences(self._packing, items, items.documents(), counts, ends - begins)
+            forecast = forecast[np.arange(len(rows)).repeat(spans.counts)]
+            if self.packing.overflow is None:
+                # Fetching the next block whole, for the few tokens at its head, would double the download.
+                blocks = selection.layout.blocks_of(spans.documents)
+                homes = blocks[spans.counts.cumsum() - spans.counts].repeat(spans.counts)
+                forecast.whole[blocks != homes] = False
+        stored_rows = selection.take(spans.documents)
+        fetched = [reader.fetch(stored_rows, spans, forecast) for reader in self._readers]
+        counts, lengths = spans.counts, spans.stops - spans.starts
+        real = sums(lengths, counts)
+        if isinstance(plan, IndexPlan):  # only the headers tell its documents
+            touched, lengths = cast(Any, fetched[0].items).documents()
+            counts = sums(touched, counts)
+        return _Sequences(self.packing, self.schema.keys, fetched, real, counts, lengths)
 
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
-        self._documents.preload(blocks, forecast, share)
+        counts, stored = self._stored_blocks(blocks)
+        self._table.preload(stored, replace(forecast, again=forecast.again.repeat(counts)), share)
 
     def counts(self) -> dict[str, float]:
-        return self._documents.counts()
+        return self._table.counts()
 
-    def _count(self, firsts: Ints, sizes: NDArray[np.integer]) -> tuple[Ints, Ints]:
-        """Return each block's tokens before its run of documents, and in it."""
-        contents, key = self._documents.contents, next(iter(self._packing.keys.values()))
-        counts = np.where(sizes > 0, contents.elements.get(key, 0), 0).astype(np.int64)
-        skipped = np.zeros_like(counts)
-        # Only a block at the end of a slice is opened, and only its header is read.
-        partial = np.flatnonzero((counts > 0) & (sizes < contents.blocks["rows"]))
-        for block, edges in zip(partial, self._documents.element_starts(partial)):
-            skipped[block] = edges[firsts[block]]
-            counts[block] = int(edges[firsts[block] + sizes[block]]) - skipped[block]
-        return skipped, counts
+    def _schema(self, names: Iterable[Key]) -> Schema:
+        dtypes, shape = self.packing.dtypes, (self.seq_len,)
+        return Schema("dict", {name: ValueType("array", dtypes[str(name)].str, shape) for name in names})
 
-    def _check_lengths(self, blocks: Ints) -> None:
-        """Refuse parallel columns whose lengths the index already shows to differ."""
-        elements, starts = self._documents.contents.elements, self._documents.block_starts
-        tokens, *others = self._packing.keys.values()
-        for key in others if len(blocks) else ():
-            for block in blocks[elements[key][blocks] != elements[tokens][blocks]][:1]:
-                where = f"one of the samples {starts[block]} to {starts[block + 1] - 1}"
-                raise self._documents.unequal_lengths(key, where)
+    def _make_plan(self, key: Key) -> Plan:
+        view, table, packing = self.documents, self.documents.table, self.packing
+        if packing.overflow is not None:
+            return WholePlan(view, key, packing.seq_len, packing.overflow)
+        by_element = all(reader.by_element for reader in self._readers)
+        if isinstance(table, StoredTable) and by_element and (firsts := view.selection.firsts()) is not None:
+            return IndexPlan(view, table, firsts, key, packing.seq_len, packing.drop_last)
+        return JoinedPlan(view, key, packing.seq_len, packing.drop_last)
+
+    def _group_ends(self, blocks: Ints) -> Ints:
+        return self._group_starts[self._group_starts.searchsorted(blocks, "right")]
+
+    def _stored_blocks(self, blocks: Ints) -> tuple[Ints, Ints]:
+        """Return how many blocks of documents are read whole for the sequences of each block, and which."""
+        if self.packing.overflow is None:
+            return np.ones_like(blocks), blocks
+        counts = np.where(self.block_rows[blocks], self._group_ends(blocks) - blocks, 0)
+        stored = ranges(blocks, counts)
+        used = self.documents.selection.layout.sizes[stored] > 0
+        return sums(used, counts), stored[used]
 
 
 class _Sequences:
-    """The fetched runs of tokens that some sequences are made of."""
+    """The fetched tokens of some sequences. Gathering pads them, and adds the columns that are not stored."""
 
     def __init__(
-        self, packing: Packing, items: Fetched, documents: tuple[Ints, NDArray[Any]], counts: Ints, real: Ints
+        self,
+        packing: Packing,
+        names: Sequence[Key],
+        fetched: Sequence[FetchedSpans],
+        real: Ints,
+        counts: Ints,
+        lengths: NDArray[Any],
     ) -> None:
-        """A sequence has `counts` items, and `real` tokens before its padding."""
-        self._packing, self._items, self._real = packing, items, real
-        self._first_items = np.concatenate([[0], counts.cumsum()])
-        self._first_documents = np.concatenate([[0], documents[0].cumsum()])[self._first_items]
-        self._lengths = documents[1]
+        """A sequence has `real` tokens before its padding, from `counts` documents that give it `lengths`."""
+        self._packing, self._names, self._fetched = packing, names, fetched
+        self._real, self._lengths = real, lengths
+        self._first_documents = np.concatenate([[0], counts.cumsum()])
         width = packing.seq_len * sum(dtype.itemsize for dtype in packing.dtypes.values())
-        self.sizes = np.maximum(np.add.reduceat(items.sizes, self._first_items[:-1]), width)
+        self.sizes = np.maximum(sum(own.sizes for own in fetched), width)
 
     def gather(self, start: int, stop: int) -> dict[Key, Column]:
-        keys, dtypes, seq_len, drop_last, pad_value = self._packing
-        gathered = self._items.gather(self._first_items[start], self._first_items[stop])
-        arrays = {name: _join(gathered[key], dtypes[name], name) for name, key in keys.items()}
-        real, positions = self._real[start:stop], self._positions(start, stop)
-        filled = None if drop_last else np.arange(seq_len) < real[:, None]
-        if filled is not None and real.min() < seq_len:
-            positions *= filled
-            for number, (name, data) in enumerate(arrays.items()):
-                arrays[name] = np.full(filled.shape, 0 if number else pad_value, data.dtype)
-                arrays[name][filled] = data
-        arrays[POSITIONS] = positions
-        if filled is not None:
-            arrays[MASK] = filled.astype(dtypes[MASK])
-        return {name: _column(data.reshape(positions.shape)) for name, data in arrays.items()}
-
-    def _positions(self, start: int, stop: int) -> NDArray[Any]:
-        """Return [sequences, seq_len]: counts that restart with each document, and run into the padding."""
-        seq_len, dtype = self._packing.seq_len, self._packing.dtypes[POSITIONS]
-        firsts = self._first_documents[start : stop + 1]
-        lengths = self._lengths[firsts[0] : firsts[-1]].astype(np.int64)
-        lengths[firsts[1:] - firsts[0] - 1] += seq_len - self._real[start:stop]
-        offsets = (lengths.cumsum() - lengths) % seq_len
-        positions: NDArray[Any] = offsets.astype(dtype).repeat(lengths).reshape(-1, seq_len)
-        np.subtract(np.arange(seq_len, dtype=dtype), positions, out=positions)
-        return positions
+        packing, real = self._packing, self._real[start:stop]
+        dtypes, seq_len = packing.dtypes, packing.seq_len
+        arrays: dict[Key, NDArray[Any]] = {}
+        for fetched in self._fetched:
+            arrays.update(fetched.gather(start, stop, dtypes).items())
+        lengths = self._lengths[self._first_documents[start] : self._first_documents[stop]].astype(np.int64)
+        # Here tokens are counted through all the sequences, without the padding.
+        heads, ends = lengths.cumsum() - lengths, real.cumsum()
+        if packing.boundary_token is not None:
+            tokens = arrays[next(iter(packing.keys))]
+            heads = np.union1d(heads, np.flatnonzero(tokens == packing.boundary_token) + 1)
+        heads = heads[heads < ends[-1]]
+        owners = ends.searchsorted(heads, "right")
+        offsets = heads - (ends - real)[owners]
+        # And from here on with it. Padding begins as a part of the document before it.
+        lengths = np.diff(owners * seq_len + offsets, append=len(real) * seq_len)
+        padding = ranges(np.arange(len(real)) * seq_len + real, seq_len - real)
+        if len(padding):
+            filled = np.ones(len(real) * seq_len, bool)
+            filled[padding] = False
+            for name, pad_value in packing.pad_values.items():
+                data, arrays[name] = arrays[name], np.empty(len(filled), dtypes[name])
+                arrays[name][filled], arrays[name][padding] = data, pad_value
+        positions = offsets.astype(dtypes[POSITIONS]).repeat(lengths).reshape(-1, seq_len)
+        np.subtract(np.arange(seq_len, dtype=positions.dtype), positions, out=positions)
+        made = {POSITIONS: positions.reshape(-1)}
+        if packing.overflow is not None:
+            numbers = np.arange(1, len(owners) + 1) - owners.searchsorted(owners)
+            made[SEGMENTS] = numbers.astype(dtypes[SEGMENTS]).repeat(lengths)
+        if MASK in dtypes:
+            made[MASK] = np.ones(positions.size, dtypes[MASK])
+        for name, array in made.items():
+            array[padding] = 0
+            arrays[name] = array
+        return {name: _column(arrays[name].reshape(-1, seq_len)) for name in self._names}
 
 
 def _column(array: NDArray[Any]) -> Column:
@@ -166,26 +254,3 @@ def _column(array: NDArray[Any]) -> Column:
     return Column(
         rows, np.full(len(rows), rows.shape[1]), [ValueType("array", array.dtype.str, array.shape[1:])]
     )
-
-
-def _join(column: Column, dtype: Dtype, name: str) -> NDArray[Any]:
-    """Return the values' elements, one after another, as `dtype`."""
-    kinds = column.types if column.tags is None else [column.types[tag] for tag in np.unique(column.tags)]
-    if len({kind.dtype for kind in kinds}) == 1:
-        return _cast(np.frombuffer(column.joined(), kinds[0].dtype), dtype, name)
-    parts = (np.frombuffer(data, column.type_of(row).dtype) for row, data in enumerate(column.data))
-    return np.concatenate([_cast(part, dtype, name) for part in parts])
-
-
-def _cast(elements: NDArray[Any], dtype: Dtype, name: str) -> NDArray[Any]:
-    """Return the elements as `dtype`. No integer dtype may change one."""
-    if dtype.kind not in "iu" or np.can_cast(elements.dtype, dtype):
-        return elements.astype(dtype, copy=False)
-    with np.errstate(invalid="ignore"):
-        cast = elements.astype(dtype)
-    if (changed := cast != elements).any():
-        raise OptionError(
-            f"The column {name!r} holds {elements[changed.argmax()]}, which does not fit {dtype}. "
-            "Give pack a dtype= that holds it."
-        )
-    return cast

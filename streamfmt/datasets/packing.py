@@ -2,125 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+import json
+import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from streamfmt.datasets.packed import MASK, POSITIONS, Dtype, PackedTable, Packing
+from streamfmt.datasets.pack_columns import choose_columns
+from streamfmt.datasets.pack_plans import OVERFLOW_RULES
+from streamfmt.datasets.pack_reading import Dtype
+from streamfmt.datasets.packed import LABELS, MASK, POSITIONS, SEGMENTS, PackedTable, Packing
 from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError, OptionError
-from streamfmt.format.rows import Key
-from streamfmt.format.types import MISSING, NONE, ValueType
-from streamfmt.options import check_flag, check_int
+from streamfmt.format.types import ValueType
+from streamfmt.options import check_choice, check_flag, check_int
 from streamfmt.order.lanes import Layout
-from streamfmt.reading import StoredTable, check_columns
+from streamfmt.order.permutation import Ints
+from streamfmt.reading import check_columns
 
 _LONGEST_SEQUENCE = 1 << 26
 _INT64 = np.dtype(np.int64)
 
+# The label that torch's cross entropy passes over.
+_IGNORED_LABEL = -100
+
 
 def pack(
-    view: View, seq_len: int, column: Any, drop_last: bool = True, dtype: Any = None, pad_value: int = 0
+    view: View,
+    seq_len: int,
+    column: Any,
+    drop_last: bool = True,
+    dtype: Any = None,
+    pad_value: Any = 0,
+    *,
+    whole: bool = False,
+    overflow: str = "split",
+    boundary_token: int | None = None,
 ) -> View:
     """Return the view's documents as sequences of `seq_len`."""
-    if view.functions or view.getitem or not isinstance(view.table, StoredTable):
+    if view.functions or view.getitem or isinstance(view.table, PackedTable):
         raise OptionError(
             "pack reads tokens as they are stored, so it cannot follow transform=, map, another pack or a "
             "subclass's __getitem__. Pack the stored dataset first: ds.pack(seq_len).map(fn)."
         )
-    firsts = view.selection.firsts()
-    if firsts is None:
-        raise OptionError(
-            "pack needs whole runs of documents, which select, filter, a stepped slice and a split by "
-            'sample do not leave. Use ds[a:b] or split(by="block"), or pack first and then take the view.'
-        )
     seq_len = check_int("seq_len", seq_len, 1, _LONGEST_SEQUENCE)
-    drop_last, pad_value = check_flag("drop_last", drop_last), check_int("pad_value", pad_value, None)
-    table, dtype = view.table, _check_dtype(dtype, pad_value)
-    keys = _stored_keys(table, column)
-    stored = {name: _element_dtypes(table, key) for name, key in keys.items()}
-    tokens = next(iter(keys))
+    drop_last, whole = check_flag("drop_last", drop_last), check_flag("whole", whole)
+    overflow, dtype = check_choice("overflow", overflow, OVERFLOW_RULES), _check_dtype(dtype)
+    if boundary_token is not None:
+        boundary_token = _check_token("boundary_token", boundary_token, dtype)
+    stored = choose_columns(view, column, [SEGMENTS] if whole else [])
+    tokens, *others = stored
     # One kind is enough: numpy.array([]), which an empty text gives, holds floats.
-    if dtype.kind != "f" and not any(own.kind in "iu" for own in stored[tokens]):
+    if dtype.kind != "f" and not any(own.kind in "iu" for own in stored[tokens].dtypes):
         raise ColumnError(
-            f"The column {tokens!r} holds {stored[tokens][0]}, not token ids. "
+            f"The column {tokens!r} holds {stored[tokens].dtypes[0]}, not token ids. "
             'Name a column of integers first, or give dtype="float32".'
         )
-    dtypes = {name: dtype if name == tokens else np.result_type(*own) for name, own in stored.items()}
-    whole = _INT64 if dtype.kind == "f" else dtype
-    dtypes[POSITIONS] = whole if seq_len - 1 <= np.iinfo(whole).max else np.dtype(np.int32)
-    if not drop_last:
+    dtypes, pad_values = {tokens: dtype}, _pad_values(pad_value, list(stored), dtype)
+    for name in others:
+        dtypes[name] = np.result_type(*stored[name].dtypes)
+        if (whole or not drop_last) and not _holds(dtypes[name], pad_values[name]):
+            dtypes[name] = _INT64 if _holds(_INT64, pad_values[name]) else np.dtype(np.float64)
+    dtypes[POSITIONS] = _counter_dtype(dtype, seq_len - 1)
+    if whole:
+        dtypes[SEGMENTS] = _counter_dtype(dtype, seq_len)
+    elif not drop_last:
         dtypes[MASK] = dtypes[POSITIONS]
-    packing = Packing(keys, dtypes, seq_len, drop_last, pad_value)
-    packed = PackedTable(table, firsts, view.selection.layout.sizes, packing)
-    return replace(
-        view.narrowed(Selection(Layout(packed.block_rows)), "pack", tokens, seq_len, drop_last), table=packed
-    )
+    keys = {name: own.key for name, own in stored.items()}
+    rule = overflow if whole else None
+    table = PackedTable(view, Packing(keys, dtypes, pad_values, seq_len, drop_last, rule, boundary_token))
+    selection = Selection(Layout(table.block_rows))
+    if table.layout.arrangement is not None:
+        selection = selection.pick(table.layout.arrangement.argsort())
+    return replace(view, table=table, selection=selection, fingerprint=table.fingerprint, decoders={})
 
 
-def _stored_keys(table: StoredTable, column: Any) -> dict[str, Key]:
-    """Return the stored key of each column that is to be packed, by its name in a sequence."""
-    url, form = table.url, table.schema.form
-    names = list(column) if isinstance(column, Iterable) and not isinstance(column, str | bytes) else [column]
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ColumnError(f'column={column!r} is not allowed. Give a name such as "tokens", or a list.')
-    if taken := [name for name in names if name in (POSITIONS, MASK)]:
-        raise ColumnError(f"pack makes the column {taken[0]!r} itself. Leave it out.")
-    if form == "value" and len(names) == 1:
-        return {names[0]: None}
-    if form in ("value", "tuple"):
-        raise ColumnError(
-            f"Cannot pack {names} of {url}: its samples are not dicts. Store each document as a dict of "
-            "columns, or as its tokens alone."
+def documents_in(view: View, index: Ints) -> list[tuple[int, int, int]]:
+    """Return the documents of one sequence: each one's index, and the start and stop of its tokens there."""
+    if not isinstance(view.table, PackedTable):
+        raise OptionError("Only a packed view has documents in its samples. Call pack(seq_len) first.")
+    _, documents, starts, stops = view.table.spans(view.selection.take(index))
+    return list(zip(documents.tolist(), starts.tolist(), stops.tolist()))
+
+
+def explain_seq_len(view: View, fingerprint: str) -> str | None:
+    """Return what to tell of a state with another `fingerprint` than a packed view's, if seq_len may be why.
+
+    A state holds no seq_len, so the usual ones are tried until one gives that fingerprint.
+    """
+    table = view.table
+    if not isinstance(table, PackedTable) or fingerprint == view.fingerprint:
+        return None
+    if view.fingerprint != table.fingerprint:  # the views after pack hide its options
+        return (
+            f"It is packed with seq_len={table.seq_len}. If that has changed: {_way_on('old', table.seq_len)}"
         )
-    known = [key for key in table.schema.columns if isinstance(key, str)] if table.root.samples else None
-    keys = check_columns(names, known, url)
-    if isinstance(column, str):
-        keys += [key for key in known or () if _runs_beside(table, key, column)]
-    return {str(key): key for key in keys}
+    items = table.packing._replace(seq_len=-1).fingerprint_items(table.documents)
+    before, after = json.dumps([table.documents.fingerprint, *items], separators=(",", ":")).split(",-1,", 1)
+    for saved in itertools.chain(range(1, 1 << 17), range(1 << 17, _LONGEST_SEQUENCE + 1, 1 << 10)):
+        if xxhash.xxh3_128_hexdigest(f"{before},{saved},{after}".encode()) == fingerprint:
+            differs = f"The state was saved with seq_len={saved}, but this view has seq_len={table.seq_len}."
+            return f"{differs} {_way_on(saved, table.seq_len)}"
+    return None
 
 
-def _runs_beside(table: StoredTable, key: str, tokens: str) -> bool:
-    """Tell whether the index shows another column to have one value for each token."""
-    columns, elements = table.root.columns, table.contents.elements
+def _way_on(old: int | str, new: int) -> str:
     return (
-        key not in (tokens, POSITIONS, MASK)
-        and all(kind in (NONE, MISSING) or _is_packable(kind) for kind in columns[key].types)
-        and columns[key].shape in (None, columns[tokens].shape)
-        and key in elements
-        and tokens in elements
-        and np.array_equal(elements[key], elements[tokens])
+        f"Resume with seq_len={old}, or give a new loader the documents that are left: "
+        f"ds.pack({old}).unseen(state).pack({new})"
     )
 
 
-def _element_dtypes(table: StoredTable, key: Key) -> list[Dtype]:
-    """Return the dtypes of a column's elements, if it can be packed."""
-    if not table.root.samples:
-        return [_INT64]
-    kinds = [kind for kind in table.root.columns[key].types if kind not in (NONE, MISSING)]
-    unfit = [kind for kind in kinds if not _is_packable(kind)]
-    if unfit or not kinds:
-        what = unfit[0].label if unfit else "only None"
-        what += "s with other items than ints, or with larger ones" if what == "list" else ""
-        what += f" of {len(unfit[0].shape)} dimensions" if unfit and len(unfit[0].shape) > 1 else ""
-        raise ColumnError(
-            f"Cannot pack {'the samples' if key is None else f'the column {key!r}'} of {table.url}: "
-            f"it holds {what}. Store 1-D NumPy arrays of real numbers, or lists of 32-bit ints; for text, "
-            'use "streamfmt convert --tokenize".'
-        )
-    # Lists of ints become int64, as they do in a collated batch.
-    return [_INT64 if kind.kind == "ints" else np.dtype(kind.dtype) for kind in kinds]
+def _pad_values(given: Any, names: Sequence[str], dtype: Dtype) -> dict[str, float]:
+    """Return what fills each column. The first holds the tokens, which have `dtype`."""
+    tokens, *others = names
+    by_column = dict(given) if isinstance(given, Mapping) else {tokens: given}
+    if by_column:
+        check_columns(by_column, names, "pad_value names what is not packed. The packed view")
+    pad_values: dict[str, float] = {tokens: _check_token("pad_value", by_column.get(tokens, 0), dtype)}
+    for name in others:
+        pad_values[name] = value = by_column.get(name, _IGNORED_LABEL if name == LABELS else 0)
+        if not isinstance(value, numbers.Real | np.bool_):
+            raise OptionError(f"pad_value has {value!r} for {name!r}, which is not allowed. Give a number.")
+    return pad_values
 
 
-def _is_packable(kind: ValueType) -> bool:
-    # NumPy holds torch's narrow floats as integers.
-    return kind.is_vector and not kind.tensor_dtype.startswith(("bfloat", "float8", "complex"))
+def _check_token(name: str, value: Any, dtype: Dtype) -> int:
+    token = check_int(name, value, None)
+    if not _holds(dtype, token):
+        raise OptionError(f"{name}={token} does not fit {dtype}. Give another, or a wider dtype=.")
+    return token
 
 
-def _check_dtype(dtype: Any, pad_value: int) -> Dtype:
+def _holds(dtype: Dtype, value: float) -> bool:
+    if dtype.kind == "f":
+        return True
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return bool(low <= value <= high and value == int(value))
+
+
+def _counter_dtype(tokens: Dtype, largest: int) -> Dtype:
+    """Return the dtype of the tokens, if that is one of integers which holds the count."""
+    if tokens.kind == "f":
+        return _INT64
+    return tokens if _holds(tokens, largest) else np.dtype(np.int32)
+
+
+def _check_dtype(dtype: Any) -> Dtype:
     """Return a NumPy or torch dtype as NumPy's, if tokens can have it."""
     named = str(dtype).removeprefix("torch.") if str(dtype).startswith("torch.") else dtype
     try:
@@ -129,6 +162,4 @@ def _check_dtype(dtype: Any, pad_value: int) -> Dtype:
         parsed = None
     if parsed is None or parsed.kind not in "iuf" or not ValueType("array", parsed.str).is_numeric:
         raise OptionError(f'dtype={dtype!r} is not allowed. Give a number type, such as "int32".')
-    if parsed.kind != "f" and not np.iinfo(parsed).min <= pad_value <= np.iinfo(parsed).max:
-        raise OptionError(f"pad_value={pad_value} does not fit {parsed}. Give another, or a wider dtype=.")
     return parsed

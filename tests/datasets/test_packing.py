@@ -247,9 +247,15 @@ def test_a_column_that_holds_no_tokens_is_refused(tmp_path, sample, words):
         (lambda ds: ds.pack(8, dtype="uint16", pad_value=-100), "pad_value=-100"),
         (lambda ds: ds.map(dict).pack(8), r"ds.pack\(seq_len\).map\(fn\)"),
         (lambda ds: ds.pack(8).pack(4), "another pack"),
-        (lambda ds: ds[::2].pack(8), 'split.by="block"'),
-        (lambda ds: ds.select([1]).pack(8), "pack first"),
-        (lambda ds: ds.split([0.5, 0.5])[0].pack(8), 'split.by="block"'),
+        (lambda ds: ds.pack(8, whole="yes"), "whole='yes'"),
+        (lambda ds: ds.pack(8, whole=True, overflow="cut"), "overflow='cut'.*'truncate'"),
+        (lambda ds: ds.pack(8, ["tokens", "segment_ids"], whole=True), "'segment_ids' itself"),
+        (lambda ds: ds.pack(8, pad_value={"token": 1}), "pad_value .*Did you mean 'tokens'"),
+        (lambda ds: ds.pack(8, pad_value={"tokens": 0.5}), "pad_value=0.5"),
+        (lambda ds: ds.pack(8, boundary_token="</s>"), "boundary_token='</s>'"),
+        (lambda ds: ds.pack(8, dtype="uint8", boundary_token=300), "boundary_token=300 does not fit"),
+        (lambda ds: ds.documents(0), r"pack\(seq_len\) first"),
+        (lambda ds: ds.pack(8).documents(99), "Index 99"),
     ],
 )
 def test_a_bad_pack_names_the_value_or_the_way_that_works(tmp_path, make, words):
