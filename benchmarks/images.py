@@ -18,6 +18,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -47,7 +48,7 @@ class Workload(NamedTuple):
     batches: int
 
 
-WORKLOADS = (Workload(640, 480, 95, 64), Workload(1600, 1200, 90, 16))
+WORKLOADS = (Workload(640, 480, 95, 48), Workload(1600, 1200, 90, 12))
 
 
 def build(workload: Workload, count: int, folder: Path) -> None:
@@ -177,6 +178,7 @@ def main() -> None:
     if not PHOTOS.is_dir():
         parser.error(f"{PHOTOS} does not exist. Install Debian's package mate-backgrounds.")
     os.environ.update(OFFLINE)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     # No run pays for imports.
     for module in ("litdata", "pyarrow.ipc", "torchvision", "nvidia.dali", "simplejpeg"):
         importlib.import_module(module)
