@@ -15,7 +15,7 @@ from streamfmt.datasets.view import View
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints, derive, ranges
 from streamfmt.order.steps import Cluster, Dealt, Place, Steps
-from streamfmt.reading import MEMORY_BYTES, Forecast
+from streamfmt.reading import MANY_RANGES, MEMORY_BYTES, Forecast
 
 #: How many spans a reader is given ahead of time.
 SPANS_AHEAD = 3
@@ -235,7 +235,7 @@ class Job:
             ).total > cache.limit:
                 self.outgrows_cache = True
                 # A block that is evicted before the order comes back to it is not worth downloading whole.
-                self._whole[source] &= not self._scattered[source]
+                self._whole[source] &= not (self._scattered[source] or _is_sparse(view))
                 self._early[source] = not self._scattered[source] and 2 * working_set.open < cache.limit
                 # If all blocks are open at once, and can stay so, none waits for another's room.
                 all_stay = working_set.total <= min(working_set.open, cache.limit + MEMORY_BYTES)
@@ -283,3 +283,9 @@ def _is_glimpse(view: View) -> bool:
     if np.count_nonzero(sizes) != 1:
         return False
     return bool(4 * len(view) <= view.table.block_rows[sizes.argmax()])
+
+
+def _is_sparse(view: View) -> bool:
+    """Tell whether a view has so few samples in each of its blocks that ranges get them for far less."""
+    blocks = np.flatnonzero(view.selection.layout.sizes)
+    return bool(len(view) <= min(MANY_RANGES * len(blocks), view.table.block_rows[blocks].sum() / 4))

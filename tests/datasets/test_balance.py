@@ -7,6 +7,7 @@ import pytest
 import streamfmt as sf
 from streamfmt.errors import ColumnError, OptionError
 from tests.datasets.stock import dataset, loaded, rows
+from tests.support.remote import Remote
 
 
 @pytest.fixture
@@ -44,3 +45,14 @@ def test_what_cannot_be_balanced_is_refused(pets, tmp_path):
         dataset(tmp_path / "ids", [{"id": n} for n in range(10_001)]).balance("id")
     with pytest.raises(ColumnError, match="holds a dict"):
         dataset(tmp_path / "dicts", [{"label": {"a": 1}}]).balance("label")
+
+
+def test_many_classes_do_not_each_download_the_blocks_of_a_dataset_that_outgrows_its_cache(
+    s3, proxy, tmp_path
+):
+    remote = Remote.write(s3, 200, sample_bytes=10_000)
+    labels = dataset(tmp_path, [{"label": n % 20} for n in range(200)])
+    mix = remote.open(proxy, max_cache_size="500KB").zip(labels).balance("label")
+    proxy.reset()
+    remote.assert_epoch(sf.StreamingDataLoader(mix, 20, shuffle=True))
+    assert proxy.bytes_served < 1.3 * remote.size
