@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from streamfmt.format.images import Image
     from streamfmt.format.values import register_codec
     from streamfmt.loader.loader import StreamingDataLoader
+    from streamfmt.media.audio import DecodeAudio
     from streamfmt.media.images import DecodeImage
+    from streamfmt.media.seekable import Seekable
+    from streamfmt.media.video import DecodeVideo
     from streamfmt.writing.merge import merge
     from streamfmt.writing.optimize import optimize
     from streamfmt.writing.skipped import Skipped
@@ -24,8 +27,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CombinedStreamingDataset",
+    "DecodeAudio",
     "DecodeImage",
+    "DecodeVideo",
     "Image",
+    "Seekable",
     "Skipped",
     "StreamfmtError",
     "StreamfmtWarning",
@@ -41,8 +47,11 @@ __all__ = [
 # Each name is imported on first use, so that writing and the command never pay for torch.
 _HOMES = {
     "CombinedStreamingDataset": "datasets.combined",
+    "DecodeAudio": "media.audio",
     "DecodeImage": "media.images",
+    "DecodeVideo": "media.video",
     "Image": "format.images",
+    "Seekable": "media.seekable",
     "Skipped": "writing.skipped",
     "StreamingDataLoader": "loader.loader",
     "StreamingDataset": "datasets.streaming",

@@ -35,6 +35,12 @@ class SampleSequence(torch.utils.data.Dataset[Any]):
         """Return many samples at once, which is faster than one by one."""
         return fetch(self._blend, *address(self._blend, check_indices(indices, len(self))))
 
+    def _repr_html_(self) -> str:
+        """Return the first samples and a summary of the columns, which a notebook shows."""
+        from streamfmt.viewer.page import notebook_view
+
+        return notebook_view(self._blend)
+
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker, ours or torch's, has not run the lines that registered them.
         registered = shipping.dumps_by_name(codecs.registered(), "A codec", "Define it in a module")
