@@ -19,7 +19,7 @@ from streamfmt.datasets.decoding import check_decoders
 from streamfmt.datasets.filtering import matching, matching_batches
 from streamfmt.datasets.inspecting import assignable_property, sample_column, sample_lengths, stored_indices
 from streamfmt.datasets.overriding import row_at_hand
-from streamfmt.datasets.packing import pack
+from streamfmt.datasets.packing import documents_in, pack
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.splitting import split
 from streamfmt.datasets.view import Transform, View
@@ -203,18 +203,33 @@ class StreamingDataset(SampleSequence):
         drop_last: bool = True,
         *,
         dtype: Any = None,
-        pad_value: int = 0,
+        pad_value: int | Mapping[str, float] = 0,
+        whole: bool = False,
+        overflow: str = "split",
+        boundary_token: int | None = None,
     ) -> StreamingDataset:
         """Return a view of the documents' tokens, joined and cut into sequences of `seq_len`.
 
-        A sample has the column, and "position_ids", which restart with each document and each sequence.
-        With `drop_last=False` the last sequence is filled with `pad_value`, and all have "attention_mask".
-        These are int64 unless `dtype` is given. Columns with one value for each token, such as a loss mask,
-        are cut alike. To choose those yourself, give a list with the tokens first.
+        A sample has the column, and "position_ids", which restart with each document and each sequence, and
+        after each `boundary_token`. With `drop_last=False` the last sequence is padded, and all have
+        "attention_mask". These are int64 unless `dtype` is given. Columns with one value for each token, such
+        as labels, are cut alike. To choose those yourself, give a list with the tokens first. `pad_value`
+        pads the tokens, or as a dict any column; else "labels" are padded with -100, and others with 0.
+
+        With `whole=True` no document that fits is cut, and sequences are padded and have "segment_ids".
+        `overflow` says what becomes of a longer document: "split", "truncate", "drop" or "raise".
 
         >>> packed = ds.pack(2048)
         """
-        return _dataset(pack(self._view, seq_len, column, drop_last, dtype, pad_value))
+        rules: dict[str, Any] = {"whole": whole, "overflow": overflow, "boundary_token": boundary_token}
+        return _dataset(pack(self._view, seq_len, column, drop_last, dtype, pad_value, **rules))
+
+    def documents(self, index: int) -> list[tuple[int, int, int]]:
+        """Return (document, start, stop) for each document in a packed sequence, in order.
+
+        `document` is an index of the view that was packed, and the sequence has its tokens [start:stop].
+        """
+        return documents_in(self._view, check_index(index, len(self._view)))
 
     def rename(self, mapping: Mapping[str, str]) -> StreamingDataset:
         """Return a view in which some columns have other names.
