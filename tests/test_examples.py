@@ -73,3 +73,9 @@ def test_the_image_example_converts_to_s3_and_learns_through_a_small_cache(tmp_p
     assert float(re.search(r"test accuracy: ([\d.]+)% of 100 images", output)[1]) > 90
     stored = sf.StreamingDataset(f"{s3.url}/train", storage_options=s3.options)
     assert (len(stored), len(stored.metadata["classes"])) == (1000, 10)
+
+
+def test_the_classifier_learns_from_random_crops_on_s3(tmp_path, s3):
+    accuracy, count = last_score(python("image_classifier.py", s3.url, cwd=tmp_path))
+    assert accuracy > 0.9
+    assert count == 60
