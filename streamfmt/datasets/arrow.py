@@ -37,7 +37,7 @@ Rows = Mapping[str, Sequence[Any] | NDArray[Any]]
 
 def to_arrow(view: View) -> pa.RecordBatchReader:
     """Return a reader of the samples. Columns whose type only the values tell are read once before."""
-    if not view.functions:
+    if not _may_need_pixels(view):
         view = replace(view, open_images=False)
     plans = _plans(view)
     schema = described_schema(plans, view.table.metadata)
@@ -62,6 +62,14 @@ def described_schema(plans: Mapping[str, Plan], metadata: Mapping[str, Any]) -> 
     described = {"streamfmt": metadata, "huggingface": features and {"info": {"features": features}}}
     fields = [(name, plan.type) for name, plan in plans.items()]
     return pa.schema(fields, {key: json.dumps(value) for key, value in described.items() if value})
+
+
+def _may_need_pixels(view: View) -> bool:
+    """Tell whether the user's code may be given an image. If not, image files keep their bytes."""
+    if view.final_schema is None or view.schema.form != "dict":
+        return bool(view.functions or view.getitem)
+    kinds = [view.table.value_types(key) for key in Blend([view]).mapped - view.decoding.keys()]
+    return any(kind.kind in ("image", "list", "tuple", "dict") for own in kinds for kind in own)
 
 
 def _plans(view: View) -> dict[str, Plan]:
@@ -93,7 +101,7 @@ def _known_plan(view: View, key: Key) -> Plan | None:
         own = pa.float32() if stacked.dtype == np.float16 else pa.from_numpy_dtype(stacked.dtype)
         for size in reversed(stacked.shape):
             own = pa.list_(own, size)
-        return Plan(own)
+        return Plan(own, lambda value: value.tolist() if hasattr(value, "tolist") else value)
     kinds = set() if key in view.decoding else set(view.table.value_types(key)) - {MISSING, NONE}
     if len(kinds) != 1:
         return None

@@ -56,7 +56,8 @@ def stored_indices(view: View) -> Ints:
     """Return each sample's index in the stored dataset, which for a zip is the first."""
     table, rows = view.table, view.selection.take(np.arange(len(view)))
     while isinstance(table, ZippedTable):
-        table, rows = table.sides[0].view.table, table.sides[0].rows(rows)
+        first = table.sides[0]
+        table, rows = first.view.table, first.rows(rows)
     if table.noun != "Sample":
         raise _NoIndices(
             "A packed view has no indices, since its sequences are no stored samples. Use documents(i), or "

@@ -59,7 +59,7 @@ class Side:
         """Whether a reader keeps every block that it has opened."""
         table, blocks = self.view.table, np.count_nonzero(self.view.selection.layout.sizes)
         room = _KEPT_OPEN_BYTES if table.cache is None else min(_KEPT_OPEN_BYTES, table.cache.limit // 8)
-        longer = blocks < min(np.count_nonzero(self._layout.sizes), _KEPT_OPEN_BLOCKS)
+        longer = blocks < min(int(np.count_nonzero(self._layout.sizes)), _KEPT_OPEN_BLOCKS)
         return bool(longer and table.stored_bytes <= room)
 
     @cached_property
@@ -133,7 +133,8 @@ class ZippedTable:
         needed, homes = np.unique(side.blocks(zipped_rows), return_inverse=True)
         sizes = np.asarray(side.view.table.block_rows, np.int64)
         shifts = sizes.cumsum()[needed] - sizes[needed].cumsum()
-        return side.view.table.lengths(own, needed)[side.rows(zipped_rows) - shifts[homes]]
+        lengths: Ints = side.view.table.lengths(own, needed)[side.rows(zipped_rows) - shifts[homes]]
+        return lengths
 
     def row_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
         sizes = np.zeros(len(blocks), np.int64)

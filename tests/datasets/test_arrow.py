@@ -49,10 +49,12 @@ def test_each_column_has_one_type_that_holds_all_its_values(tmp_path):
 
 
 def test_images_stay_files_and_other_samples_get_column_names(tmp_path):
-    image = sf.Image(pytest.importorskip("PIL.Image").new("L", (2, 2)), format="png")
+    image = sf.Image(pytest.importorskip("PIL.Image").new("L", (2, 2)), format="jpeg")
     pairs = dataset(tmp_path / "pairs", [(image, [image])])
     stored = {"bytes": image.data, "path": None}
     assert pa.table(pairs).to_pylist() == [{"0": stored, "1": [stored]}]
+    named = dataset(tmp_path / "named", [{"image": image, "n": 1}]).map({"n": str})
+    assert pa.table(named).to_pylist() == [{"image": stored, "n": "1"}]
     assert pa.table(pairs.map(lambda pair: pair[0].size[0])).to_pylist() == [{"value": 2}]
     assert pa.table(dataset(tmp_path / "bare", [1, 2])[:0]).schema == pa.schema([("value", pa.int64())])
     assert pa.table(dataset(tmp_path / "empty", [])).num_rows == 0
