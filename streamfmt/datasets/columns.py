@@ -1,44 +1,29 @@
-"""One stored column of a view as an array: its values, their lengths, or their groups.
+"""One stored column of a view as an array: its values, or their lengths.
 
-None of these decodes media or calls the view's functions. A machine reads numbers, lengths and groups once.
+Nothing here decodes media or calls the view's functions. A machine reads numbers and lengths once.
 """
 
 from __future__ import annotations
 
 import contextlib
-import datetime as dt
-import decimal
-import uuid
-from collections.abc import Collection, Iterator, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.column_parts import Part, in_view_order, narrowest, parts, view_of_blocks
+from streamfmt.datasets.column_parts import Part, in_view_order, parts, view_of_blocks
 from streamfmt.datasets.json_text import as_array
 from streamfmt.datasets.scanning import scan_windows
 from streamfmt.datasets.view import View
 from streamfmt.datasets.zipped import ZippedTable
 from streamfmt.errors import ColumnError
-from streamfmt.format import values
 from streamfmt.format.rows import Key
-from streamfmt.format.types import ValueType, parse_type
+from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import Table
-
-_GROUP_TYPES = (int, float, str, bytes, dt.date, dt.time, dt.timedelta, decimal.Decimal, uuid.UUID)
-
-
-class Groups(NamedTuple):
-    """The distinct values of a column, and which of them each sample has."""
-
-    #: [samples], into `values`, in the narrowest unsigned dtype.
-    codes: NDArray[Any]
-    #: Sorted. A list or an array is a tuple here.
-    values: list[Any]
 
 
 def one_column(view: View, key: Key) -> tuple[View, Key]:
@@ -70,10 +55,10 @@ def column(view: View, key: Key) -> NDArray[Any]:
         return in_view_order(view, arrays).astype(dtype, copy=False)
     kind = view.table.schema.columns.get(key)
     if kind is None or not holds_real_numbers(kind):
-        return array_of([value for read in _read(view, key, None) for value in read])
+        return array_of([value for read in read_windows(view, key, None) for value in read])
     shape: Any = kind.shape
     array, done = np.empty((len(view), *shape), kind.dtype), 0
-    for read in _read(view, key, kind):
+    for read in read_windows(view, key, kind):
         array[done : done + len(read)] = read
         done += len(read)
     return array
@@ -113,42 +98,6 @@ def checked_lengths(view: View, key: Key, found: NDArray[Any]) -> NDArray[Any]:
     return found
 
 
-def groups(view: View, key: Key, most: int) -> Groups:
-    """Return the groups of samples that have equal values in a column. More than `most` are refused."""
-    view, key = one_column(view, key)
-    numbers: dict[Any, int] = {}
-    arrays = []
-    for codes, encoded in parts(view, key, _codes):
-        used = np.flatnonzero(np.bincount(codes))
-        renumbered = np.zeros(len(encoded), np.int64)
-        for code in used.tolist():
-            kind, data = encoded[code]
-            value = _group_of(values.decode(parse_type(kind), data, open_images=False), key)
-            renumbered[code] = numbers.setdefault(value, len(numbers))
-            if len(numbers) > most:
-                raise ColumnError(
-                    f"The column {key!r} has more than {most:,} distinct values, which is the limit for "
-                    "groups. Round it or cut it into ranges with compute, and zip the result."
-                )
-        arrays.append(narrowest(renumbered)[codes])
-    codes = in_view_order(view, arrays)
-    if None in numbers:
-        raise ColumnError(
-            f"{view.name_of(int((codes == numbers[None]).argmax()))} has no group: its {key!r} is None, NaN "
-            "or missing. Leave such samples out with filter, or give them a value with compute and zip."
-        )
-    ordered = in_order(numbers)
-    return Groups(narrowest(np.argsort([numbers[value] for value in ordered]))[codes], ordered)
-
-
-def in_order(groups: Collection[Any]) -> list[Any]:
-    """Return the values of some groups, sorted. If they cannot be compared, their texts are."""
-    try:
-        return sorted(groups)
-    except TypeError:
-        return sorted(groups, key=repr)
-
-
 def order_marks(view: View, key: Key) -> list[str]:
     """Return what a fingerprint or a state must cover, beside the view's own, if this column decides order.
 
@@ -159,7 +108,7 @@ def order_marks(view: View, key: Key) -> list[str]:
         side, stored = table.with_columns([stored]).origin_of(stored)
         beside += [] if side is table.sides[0] else [side.view.fingerprint]
         table = side.view.table
-    return [table.column_id(stored), *beside] if beside or stored != key else []
+    return [table.fingerprint, str(stored), *beside] if beside or stored != key else []
 
 
 def number_dtype(table: Table, key: Key) -> np.dtype[Any] | None:
@@ -181,10 +130,10 @@ def length_of(value: Any) -> int:
     """Return a decoded value's length: 0 for None, and -1 if it has none."""
     if value is None:
         return 0
-    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) else -1
+    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 else -1
 
 
-def _read(view: View, key: Key, kind: ValueType | None) -> Iterator[Any]:
+def read_windows(view: View, key: Key, kind: ValueType | None) -> Iterator[Any]:
     """Yield a column a window at a time: as arrays if it has a `kind`, and else as lists."""
     with contextlib.closing(scan_windows(Blend([view]))) as windows:
         for window in windows:
@@ -194,7 +143,7 @@ def _read(view: View, key: Key, kind: ValueType | None) -> Iterator[Any]:
 def _numbers(table: Table, key: Key, blocks: Ints) -> Part:
     dtype, read = (
         number_dtype(table, key),
-        _read(view_of_blocks(table, blocks), key, table.schema.columns[key]),
+        read_windows(view_of_blocks(table, blocks), key, table.schema.columns[key]),
     )
     return Part(np.concatenate([np.asarray(own, dtype) for own in read]))
 
@@ -202,36 +151,6 @@ def _numbers(table: Table, key: Key, blocks: Ints) -> Part:
 def _lengths(table: Table, key: Key, blocks: Ints) -> Part:
     found = np.array(table.lengths(key, blocks))
     if len(unknown := np.flatnonzero(found < 0)):
-        read = _read(view_of_blocks(table, blocks).picked(unknown), key, None)
+        read = read_windows(view_of_blocks(table, blocks).picked(unknown), key, None)
         found[unknown] = [length_of(value) for own in read for value in own]
     return Part(found)
-
-
-def _codes(table: Table, key: Key, blocks: Ints) -> Part:
-    """Return a code for each row, and the type and the bytes of each code's value."""
-    if number_dtype(table, key) is not None:
-        distinct, codes = np.unique(_numbers(table, key, blocks).numbers, return_inverse=True)
-        return Part(codes, list(map(values.encode, distinct.tolist())))
-    numbers: dict[Any, int] = {}
-    arrays = []
-    for read in _read(view_of_blocks(table, blocks), key, None):
-        if not set(map(type, read)) <= {str, int, type(None)}:
-            read = [_group_of(value, key) for value in read]
-        for value in dict.fromkeys(read):
-            numbers.setdefault(value, len(numbers))
-        arrays.append(narrowest(np.fromiter(map(numbers.__getitem__, read), np.int64, len(read))))
-    return Part(np.concatenate(arrays), list(map(values.encode, numbers)))
-
-
-def _group_of(value: Any, key: Key) -> Any:
-    """Return a value in a form that can be compared and hashed, and None for NaN."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return tuple(_group_of(item, key) for item in value)
-    if value is not None and not isinstance(value, _GROUP_TYPES):
-        raise ColumnError(
-            f"The column {key!r} holds a {type(value).__name__}, which cannot name a group. "
-            "Name a column of numbers, texts or short lists of those."
-        )
-    return value if value == value else None

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from streamfmt.datasets import columns
+from streamfmt.datasets import column_groups, columns
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError, OptionError
@@ -100,8 +100,8 @@ def find_groups(
 
 def _by_value(blend: Blend, key: Key) -> tuple[list[Codes], list[str]]:
     """Return each source's codes into the distinct values of all the sources, and those values' labels."""
-    found = [columns.groups(view, key, MOST_GROUPS) for view in blend.views]
-    values = columns.in_order({value for own in found for value in own.values})
+    found = [column_groups.groups(view, key, MOST_GROUPS) for view in blend.views]
+    values = column_groups.in_order({value for own in found for value in own.values})
     _check_count(len(values), f"The sources have {len(values):,} distinct values of {key!r}")
     number = {value: code for code, value in enumerate(values)}
     dtype = np.min_scalar_type(len(values))
