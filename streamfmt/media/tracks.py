@@ -184,13 +184,12 @@ class Track:
 
     def _decoded(self, packets: Iterator[Any]) -> Iterator[Any]:
         codec = self._stream.codec_context
-        for packet in packets:
+        for packet in itertools.chain(packets, [None]):  # None has the codec give what it holds back
             try:
                 yield from codec.decode(packet)
             except self._av.FFmpegError as error:
                 if self.format not in _LOOSE_FORMATS or next(packets, None) is not None:
                     raise self._undecodable(error.strerror) from error
-        yield from codec.decode(None)
 
     def _undecodable(self, fault: object) -> InputError:
         """Return the error for a stream that gives no frame. FFmpeg forgets a size past the limit."""

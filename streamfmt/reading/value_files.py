@@ -163,8 +163,10 @@ def open_gathered(table: Table, row: int, key: Key) -> BinaryIO | None:
 
 def holds_large_values(table: Table, key: Key) -> bool:
     """Tell whether most of a column's bytes lie in values that are better opened than read ahead."""
+    if table.schema.form == "mixed":  # its columns cannot be read apart
+        return False
     blocks = np.flatnonzero(table.block_rows)
-    sizes = table.with_columns([key]).row_bytes(blocks, copied=True)
+    sizes = (table if key is None else table.with_columns([key])).row_bytes(blocks, copied=True)
     totals = sizes * table.block_rows[blocks]
     return bool(2 * totals[sizes >= _LARGE_VALUE_BYTES].sum() > totals.sum())
 

@@ -47,7 +47,8 @@ def read_cards(blend: Blend, sources: Ints, indices: Ints) -> Iterator[Card]:
 def _as_stored(view: View) -> View:
     """Return a view that decodes nothing, and that opens a large file in place of reading it."""
     table = view.table
-    kinds = {key: {kind.kind for kind in table.value_types(key)} for key in table.schema.keys}
+    varying = [key for key, fixed in table.schema.columns.items() if fixed is None]
+    kinds = {key: {kind.kind for kind in table.value_types(key)} for key in varying}
     files = [
         key for key, own in kinds.items() if own and own <= _FILE_KINDS and holds_large_values(table, key)
     ]

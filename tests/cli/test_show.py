@@ -54,14 +54,37 @@ def photo(mode="RGB", size=(900, 600), form="JPEG"):
 
 def test_each_kind_of_value_is_shown_in_its_own_way(tmp_path):
     sound, video = sound_file(tone(440, 0.5, 8000), 8000, "flac"), video_file(3)
-    sample = {"image": photo(), "label": 1, "text": "Grüße", "audio": {"bytes": sound, "path": "a"}, "video": video}
-    sample |= {"array": np.zeros((3, 70), "f4"), "chat": [{"role": "user"}], "blob": b"\x00\xff", "none": None}
-    page = show(write(tmp_path, [sample, {"label": 0, "image": sf.Image(b"\xff?")}], metadata={"classes": ["cat", "dog"]}))
+    sample = {
+        "image": photo(),
+        "label": 1,
+        "text": "Grüße",
+        "audio": {"bytes": sound, "path": "a"},
+        "video": video,
+    }
+    sample |= {
+        "array": np.zeros((3, 70), "f4"),
+        "chat": [{"role": "user"}],
+        "blob": b"\x00\xff",
+        "none": None,
+    }
+    page = show(
+        write(
+            tmp_path,
+            [sample, {"label": 0, "image": sf.Image(b"\xff?")}],
+            metadata={"classes": ["cat", "dog"]},
+        )
+    )
     thumbnail, frame = page.images()
     assert thumbnail.size == (400, 267) and np.array_equal(frame, all_frames(video)[0].transpose(1, 2, 0))
     assert page.files["audio"] == [sound]
     assert {"dog", "cat", "Grüße", "float32 [3, 70]", "user", "00 ff", "None"} <= set(page.texts)
-    for fact in ("900 × 600", "do not decode", "dog (1), cat (1)", "missing in 1", "seconds 0.5 · rate 8,000"):
+    for fact in (
+        "900 × 600",
+        "do not decode",
+        "dog (1), cat (1)",
+        "missing in 1",
+        "seconds 0.5 · rate 8,000",
+    ):
         assert fact in page.text
 
 
@@ -85,8 +108,15 @@ def test_a_large_video_is_not_downloaded_for_its_first_frame(s3, proxy):
 
 
 def test_stored_text_stays_text(tmp_path):
-    sample = {HOSTILE: HOSTILE, "label": 0, "nested": {HOSTILE: [HOSTILE.encode()]}, f"{HOSTILE}!": photo(size=(4, 4))}
-    url = write(tmp_path / "<b>x", [sample | {"codes": "\x1b[31m\u202e\ud800"}], metadata={"classes": [HOSTILE]})
+    sample = {
+        HOSTILE: HOSTILE,
+        "label": 0,
+        "nested": {HOSTILE: [HOSTILE.encode()]},
+        f"{HOSTILE}!": photo(size=(4, 4)),
+    }
+    url = write(
+        tmp_path / "<b>x", [sample | {"codes": "\x1b[31m\u202e\ud800"}], metadata={"classes": [HOSTILE]}
+    )
     for page in (show(url), Page(sf.StreamingDataset(url)._repr_html_())):
         assert not {"script", "b"} & set(page.tags) and page.tags.count("img") == 1
         assert page.texts.count(HOSTILE) == 6 and r"\x1b[31m\u202e\ud800" in page.texts
@@ -101,7 +131,9 @@ def test_a_range_a_draw_and_a_step_choose_the_samples(tmp_path):
     assert drawn[0] == drawn[1] != drawn[2] and len(set(drawn[0])) == 24 and min(drawn[0]) >= 50
     job = ["--batch-size", 4, "--ranks-per-node", 2, "--seed", 7, "--epoch", 1, "--step", 3]
     loaders = [
-        sf.StreamingDataLoader(sf.StreamingDataset(url), 4, True, seed=7, rank=rank, world_size=2, ranks_per_node=2)
+        sf.StreamingDataLoader(
+            sf.StreamingDataset(url), 4, True, seed=7, rank=rank, world_size=2, ranks_per_node=2
+        )
         for rank in (0, 1)
     ]
     batches = [loader.batch_at(3, epoch=1) for loader in loaders]
@@ -148,4 +180,7 @@ def test_a_notebook_shows_the_first_samples_of_any_view(tmp_path):
     assert "int · 10 to 17" in page.texts and "html" not in page.tags
     page = Page(dataset.map(lambda sample: (sample["image"], 1 / sample["id"]))._repr_html_())
     assert [image.size for image in page.images()] == [(16, 16)] * 7 and "ZeroDivisionError" in page.text
-    assert "#0 of source b" in Page(sf.CombinedStreamingDataset({"a": dataset[:1], "b": dataset})._repr_html_()).texts
+    assert (
+        "#0 of source b"
+        in Page(sf.CombinedStreamingDataset({"a": dataset[:1], "b": dataset})._repr_html_()).texts
+    )

@@ -33,7 +33,9 @@ def test_length_and_pitch_are_right_at_any_rate(container, own):
 @pytest.mark.parametrize("codec", ["pcm_u8", "pcm_s24le", "pcm_f32le", "pcm_f64le", "pcm_mulaw"])
 def test_every_kind_of_sample_has_the_same_scale(codec):
     channels = np.stack([tone(100 * number, 0.1, 8000) for number in range(1, 9)])
-    np.testing.assert_allclose(decode(sound_file(channels, 8000, codec=codec), mono=False), channels, atol=0.02)
+    np.testing.assert_allclose(
+        decode(sound_file(channels, 8000, codec=codec), mono=False), channels, atol=0.02
+    )
 
 
 @pytest.mark.parametrize(("container", "own"), RATES.items())
@@ -63,7 +65,9 @@ def test_a_batch_is_a_tensor_if_its_shape_is_fixed_and_else_a_list(tmp_path):
     write(tmp_path, [{"audio": {"bytes": data, "path": "a"}} for data in held])
 
     def batch(decoder):
-        return next(iter(sf.StreamingDataLoader(sf.StreamingDataset(tmp_path, decode={"audio": decoder}))))["audio"]
+        return next(iter(sf.StreamingDataLoader(sf.StreamingDataset(tmp_path, decode={"audio": decoder}))))[
+            "audio"
+        ]
 
     fixed, loose = batch(sf.DecodeAudio(4000, seconds=1)), batch(sf.DecodeAudio(4000, mono=False))
     assert (fixed.shape, fixed.dtype) == ((2, 4000), torch.float32)
@@ -103,7 +107,8 @@ def test_a_sound_past_the_limit_is_refused_by_its_header():
 
 
 @pytest.mark.parametrize(
-    "options", [{"rate": 0}, {"rate": 1.5}, {"seconds": 0}, {"seconds": "1"}, {"clip": "end"}, {"clip": "random"}]
+    "options",
+    [{"rate": 0}, {"rate": 1.5}, {"seconds": 0}, {"seconds": "1"}, {"clip": "end"}, {"clip": "random"}],
 )
 def test_wrong_options_are_named(options):
     with pytest.raises(OptionError, match=next(iter(options))):

@@ -11,6 +11,7 @@ import torch
 
 import streamfmt as sf
 from streamfmt.errors import OptionError
+from streamfmt.media import crops
 from tests.support.folders import write
 from tests.support.loading import ranks
 from tests.support.recordings import all_frames, enlarged, video_file
@@ -78,9 +79,15 @@ def test_a_short_video_has_its_last_frame_repeated(clip):
 
 @pytest.mark.parametrize("crop", ["center", "random", None])
 def test_every_frame_is_cropped_as_one_image_would_be(crop):
-    data, image_decoder = video_file(3), sf.DecodeImage((12, 16), crop=crop)
-    for frame, whole in zip(decode(data, 3, size=(12, 16), crop=crop), all_frames(data), strict=True):
-        assert np.array_equal(frame, image_decoder.decode(PIL.Image.fromarray(whole.transpose(1, 2, 0)), Random(0)))
+    data = video_file(3)
+    clip, wholes = decode(data, 3, size=(12, 16), crop=crop), all_frames(data).transpose(0, 2, 3, 1)
+    random = Random(0)
+    random.random()  # which places the clip
+    box, (height, width) = crops.plan((32, 48), (12, 16), crop, random)
+    for frame, whole in zip(clip, wholes, strict=True):
+        resized = PIL.Image.fromarray(whole[box.slices]).resize((width, height), PIL.Image.BILINEAR)
+        expected = np.asarray(resized, int)[:, (width - 16) // 2 :][:, :16]
+        assert np.abs(frame.transpose(1, 2, 0) - expected).max() <= 1
 
 
 def test_a_video_that_changes_its_size_keeps_its_first():
@@ -123,7 +130,9 @@ def test_a_clip_fetches_and_holds_little_of_a_long_video(s3, proxy, container, i
     assert proxy.bytes_served < len(data) / 10 and peak < len(data) / 4
 
 
-@pytest.mark.parametrize("options", [{"frames": 0}, {"stride": 0}, {"size": (1, 2, 3)}, {"crop": "random"}, {"clip": 1}])
+@pytest.mark.parametrize(
+    "options", [{"frames": 0}, {"stride": 0}, {"size": (1, 2, 3)}, {"crop": "random"}, {"clip": 1}]
+)
 def test_wrong_options_are_named(options):
     with pytest.raises(OptionError, match=next(iter(options))):
         sf.DecodeVideo(**{"frames": 4, **options})

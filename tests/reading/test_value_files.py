@@ -35,7 +35,11 @@ def test_reads_and_seeks_give_what_a_file_in_memory_gives(place):
             offset = choices.randint(0, size + 2) - [0, plain.tell(), size][whence]
             file.seek(plain.tell())
             assert file.seek(offset, whence) == plain.seek(offset, whence)
-            assert (file.read(count), file.readline(), file.tell()) == (plain.read(count), plain.readline(), plain.tell())
+            assert (file.read(count), file.readline(), file.tell()) == (
+                plain.read(count),
+                plain.readline(),
+                plain.tell(),
+            )
         assert file.seek(0) == 0 and file.read() == plain.getvalue()
         assert pickle.loads(pickle.dumps(file)).tell() == size
         for own in (file, plain):
@@ -101,5 +105,7 @@ def test_files_leave_a_worker_and_only_large_ones_are_not_read_ahead(tmp_path):
     for name, value in {"large": LARGE, "small": LARGE[:100_000]}.items():
         url = write(tmp_path / name, [{"data": value}] * 2)
         assert holds_large_values(StoredTable(store_of(url)), "data") == (name == "large")
-        [batch] = sf.StreamingDataLoader(sf.StreamingDataset(url, decode={"data": sf.Seekable()}), num_workers=1)
+        [batch] = sf.StreamingDataLoader(
+            sf.StreamingDataset(url, decode={"data": sf.Seekable()}), num_workers=1
+        )
         assert [file.read() for file in batch["data"]] == [value] * 2
