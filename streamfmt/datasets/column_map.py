@@ -50,7 +50,7 @@ def check_transform(name: str, transform: Any, schema: Schema | None, *, optiona
     mapped = ColumnMap({key: check_callable(f"{name}[{key!r}]", fn, False) for key, fn in transform.items()})
     mapped.checked = not mapped
     if mapped and schema is not None and schema.columns and schema.form in ("dict", "tuple", "value"):
-        known = {"dict": schema.keys, "tuple": list(range(len(schema.keys))), "value": []}[schema.form]
-        check_columns(mapped, known, "The dataset")
+        keys = [key for key in schema.keys if key is not None]
+        check_columns(mapped, range(len(keys)) if schema.form == "tuple" else keys, "The dataset")
         mapped.checked = True
     return mapped

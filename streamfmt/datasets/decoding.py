@@ -139,8 +139,11 @@ class DecodedSamples(Samples):
     def fields(self, row: int, *, plain: bool = False) -> dict[Key, Any]:
         fields = super().fields(row, plain=plain)
         for key, decoded in self._decoded.items():
-            if decoded.results[row] is not _ABSENT:
-                fields[key] = _delivered(key, decoded.results[row], plain)
+            result = decoded.results[row]
+            if decoded.array is not None and isinstance(result, np.ndarray):
+                result = result.copy()  # a sample that is kept should not keep its whole window
+            if result is not _ABSENT:
+                fields[key] = _delivered(key, result, plain)
         return {key: fields[key] for key in self._keys if key in fields}
 
     def objects(self, key: Key, *, plain: bool = False) -> list[Any]:

@@ -51,7 +51,7 @@ class Picture:
     def orientation(self) -> int:
         """The EXIF orientation, from 1 to 8. It is 1 if the tag is absent or unreadable."""
         with contextlib.suppress(Exception):
-            found = (self._image or identify_image(self._value)).getexif().get(_ORIENTATION_TAG)
+            found = (self._image or identify_image(self._value)).getexif().get(_ORIENTATION_TAG, 1)
             if found in range(1, 9):
                 return int(found)
         return 1

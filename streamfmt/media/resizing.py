@@ -39,7 +39,7 @@ def resize(pixels: Pixels, box: Box, size: Size, extent: Extent) -> Pixels:
     try:
         if _exiting and thread.daemon:
             raise RuntimeError("Python is exiting")
-        return _interpolate(np.require(_rows_of(pixels, box, size), requirements="CW"), size, extent)
+        return _interpolate(np.require(_rows_of(pixels, box, size), requirements=["C", "W"]), size, extent)
     finally:
         _inside_torch.discard(thread)
 
