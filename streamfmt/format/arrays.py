@@ -53,6 +53,11 @@ def tensor_bytes(tensor: torch.Tensor, name: str) -> bytes:
     return dense.view(getattr(torch, np.dtype(TENSOR_DTYPES[name]).name)).numpy().tobytes()
 
 
+def stored_type(kind: ValueType) -> ValueType:
+    """Return a type as it is stored, in which the first dimension follows from the length if it can."""
+    return kind._replace(shape=(None, *kind.shape[1:])) if kind.shape and all(kind.shape[1:]) else kind
+
+
 def decode_array(kind: ValueType, data: memoryview | bytes) -> NDArray[Any]:
     """Return a new, writable array."""
     shape, dtype = _layout(kind, len(data))

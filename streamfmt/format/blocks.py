@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from streamfmt.errors import CorruptDataError, UnsupportedValueError
 from streamfmt.format import frames, limits, messages
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data
-from streamfmt.format.raw import is_repeated
+from streamfmt.format.raw import is_repeated, repeated
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType, parse_type
 from streamfmt.lazy import cached_property
@@ -154,7 +153,7 @@ def _like(previous: Segment, entry: list[Any], start: int) -> Segment | None:
         previous.tags,
         previous.lengths,
         previous.coding,
-        _repeated(size, 1),
+        repeated(size, 1, "<u4"),
         previous.raw_sizes,
         checksum,
         previous.frame_per_value,
@@ -198,17 +197,11 @@ def _pack_numbers(numbers: Numbers) -> int | bytes:
 def _parse_numbers(stored: Any, count: int, fold: np.ufunc) -> tuple[Numbers, int]:
     """Return what `_pack_numbers` stored, and its sum or maximum."""
     if type(stored) is int and 0 <= stored < 1 << 32:
-        return _repeated(stored, count), stored * count if fold is np.add else stored
+        return repeated(stored, count, "<u4"), stored * count if fold is np.add else stored
     width, rest = divmod(len(stored), count) if type(stored) is bytes and count else (0, 0)
     _require(width in _WIDTHS and not rest, "has a malformed list of numbers")
     numbers = np.frombuffer(stored, _WIDTHS[width])
     return numbers, int(fold.reduce(numbers))
-
-
-@functools.lru_cache(maxsize=1024)
-def _repeated(number: int, count: int) -> Numbers:
-    """Return a read-only array, which takes no memory since its stride is 0."""
-    return np.ndarray((count,), "<u4", number.to_bytes(4, "little"), strides=(0,))
 
 
 def _starts(sizes: Numbers) -> NDArray[np.uint32]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -174,9 +175,10 @@ def join_blocks(blocks: Sequence[RawBlock]) -> RawBlock:
     return RawBlock(sum(block.rows for block in blocks), segments)
 
 
-def repeated(number: int, count: int) -> NDArray[np.int64]:
+@functools.lru_cache(maxsize=1024)
+def repeated(number: int, count: int, dtype: str = "<i8") -> NDArray[Any]:
     """Return a read-only array of one number, which takes no memory since its stride is 0."""
-    return np.ndarray((count,), "<i8", number.to_bytes(8, "little"), strides=(0,))
+    return np.ndarray((count,), dtype, number.to_bytes(8, "little"), strides=(0,))
 
 
 def is_repeated(numbers: NDArray[Any]) -> bool:

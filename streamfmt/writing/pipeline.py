@@ -38,6 +38,7 @@ class Pipeline:
         self._pool = ThreadPoolExecutor(_THREADS, "streamfmt-compress")
         self._threaded = threaded
         self._pilot: list[RawBlock] = []
+        self._pilot_bytes = self._pilot_rows = 0
         self._queue: deque[tuple[Future[StoredBlock], int]] = deque()
 
     def extend(self, rows: Iterable[Row] | RawBlock) -> None:
@@ -50,8 +51,9 @@ class Pipeline:
     def submit(self, block: RawBlock) -> None:
         """Take a block that `cutter` has filled."""
         self._pilot.append(block)
-        held_bytes = sum(held.size for held in self._pilot)
-        enough = held_bytes >= PILOT_BYTES or sum(held.rows for held in self._pilot) >= _PILOT_ROWS
+        self._pilot_bytes += block.size
+        self._pilot_rows += block.rows
+        enough = self._pilot_bytes >= PILOT_BYTES or self._pilot_rows >= _PILOT_ROWS
         if enough or not self._compressor.untrained(self._pilot[0]):
             self._end_pilot(more=True)
 
@@ -92,6 +94,7 @@ class Pipeline:
             else:
                 self._chunks.add(self._compressor.compress(block))
         self._pilot.clear()
+        self._pilot_bytes = self._pilot_rows = 0
 
     def _drain(self, leave: int) -> None:
         queue = self._queue
