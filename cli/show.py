@@ -41,7 +41,6 @@ def _parse_range(ctx: click.Context, param: click.Parameter, text: str | None) -
 
 @click.command(
     "show",
-    context_settings={"show_default": True},
     epilog="""\b
 Examples:
   streamfmt show s3://bucket/photos
@@ -98,6 +97,7 @@ def _take_options_of_plan() -> None:
             command.params.append(own := copy.copy(param))
             if isinstance(own, click.Option):
                 own.help = helps.get(own.name or "", own.help)
+                own.show_default = "[default:" not in (own.help or "")
 
 
 _take_options_of_plan()
