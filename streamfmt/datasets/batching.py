@@ -31,11 +31,12 @@ def batches(
             size = batch_size or len(window)
             for start in range(0, len(window), size):
                 rows = window if size >= len(window) else window.part(start, start + size)
-                yield len(rows), _batch(rows)
+                yield len(rows), batch_of(rows)
             del window, rows
 
 
-def _batch(rows: Window) -> Any:
+def batch_of(rows: Window) -> Any:
+    """Return some rows as one batch."""
     if not rows.blend.transformed:
         return Columns.of(rows, rows.blend.schema, [len(rows)], plain=False).batches()[0]
     samples = list(map(rows.sample, range(len(rows))))

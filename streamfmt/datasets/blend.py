@@ -23,7 +23,7 @@ from streamfmt.format.types import ValueType
 from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import Ints
 from streamfmt.order.recipe import Recipe
-from streamfmt.reading import Fetched, Forecast, OpenBlocks, Samples, Schema, Table
+from streamfmt.reading import Column, Fetched, Forecast, OpenBlocks, Samples, Schema, Table
 from streamfmt.storage.executors import in_parallel
 
 _SOURCE_NUMBER = ValueType("int")
@@ -311,6 +311,10 @@ class Window:
         for row, value in itertools.chain.from_iterable(zip(rows.tolist(), own) for rows, own in parts):
             listed[row] = value
         return listed
+
+    def stored_columns(self, source: int) -> Mapping[Key, Column]:
+        """Return the bytes of one source's rows, in the columns that no decoder has taken."""
+        return self._parts[source][1].columns
 
     def name_of(self, row: int) -> str:
         """Return a row's name in messages."""

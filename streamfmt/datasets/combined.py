@@ -103,7 +103,7 @@ class CombinedStreamingDataset(SampleSequence):
         return mapped
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name in ("select", "split", "filter", "pack"):
+        if name in ("select", "split", "filter", "pack", "save", "compute"):
             _refuse(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

@@ -95,7 +95,7 @@ class Prefetcher(Generic[T]):
         self._blend, self._finish, self._threads, self._split_steps = blend, finish, threads, split_steps
         self._fetcher = Executor(1, "streamfmt-fetch")
         self._gatherers = Executor(threads, "streamfmt-gather")
-        self._decoders, self._seed = DecodeThreads(decode_threads), derive("decode", seed) << 64
+        self._decoders, self._seed = DecodeThreads(decode_threads), decode_seed(seed)
         # For each source: the bytes of a row's decoded columns, where their shapes are fixed.
         self._fixed_bytes = np.array([_fixed_bytes(view) for view in blend.views])
         self._varies = any(own.shape is None for view in blend.drawn for own in view.decoding.values())
@@ -251,6 +251,11 @@ class Prefetcher(Generic[T]):
             self._seen_bytes = max(int(window.sizes().mean()), self._seen_bytes // 2)
         result = self._finish(span, rows, window)
         return Ready(result, time.perf_counter() - began)
+
+
+def decode_seed(seed: int) -> int:
+    """Return the high bits of the seeds that decoders get. The low 64 are a row's time."""
+    return derive("decode", seed) << 64
 
 
 def threads_for(blend: Blend, *, worker: bool = False) -> int:

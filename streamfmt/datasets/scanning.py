@@ -22,9 +22,11 @@ def scan(blend: Blend, seed: int = 0) -> Iterator[Any]:
             del window
 
 
-def scan_windows(blend: Blend, seed: int = 0, batch_size: int = 1) -> Generator[Window, None, None]:
-    """Yield every row in order, a window at a time. A window holds whole batches."""
-    done = 0
+def scan_windows(
+    blend: Blend, seed: int = 0, batch_size: int = 1, start: int = 0
+) -> Generator[Window, None, None]:
+    """Yield every row from `start` on, a window at a time. A window holds whole batches."""
+    done = start
     while done < len(blend):
         with contextlib.closing(_windows(blend, done, seed, batch_size)) as windows:
             for window in windows:

@@ -251,6 +251,41 @@ class StreamingDataset(SampleSequence):
             )
         return _dataset(zip_views(self._view, other._view))
 
+    def compute(
+        self,
+        fn: Callable[[Any], Mapping[str, Any]],
+        url: str | os.PathLike[str],
+        columns: Iterable[str] | Iterable[int] | None = None,
+        batch_size: int = 256,
+        **options: Any,
+    ) -> StreamingDataset:
+        """Write the columns that `fn` makes of each batch to `url`, and return them as a dataset to `zip`.
+
+        >>> latents = ds.compute(lambda batch: {"latent": encode(batch["image"])}, url, columns=["image"])
+
+        Args:
+            fn: Takes a batch as the loader gives it, and returns a dict of columns, a row for each sample.
+            url: The new dataset's folder.
+            columns: Read only these columns.
+            batch_size: The samples in a batch.
+            options: Those of `Writer`, and `num_workers`, `executor`, `resume` and `progress` as in
+                `optimize`. By default `fn` runs in this process, so it can use a GPU.
+        """
+        from streamfmt.datasets.computing import compute
+
+        return _dataset(compute(self._view, fn, url, columns, batch_size, options))
+
+    def save(self, url: str | os.PathLike[str], **options: Any) -> StreamingDataset:
+        """Write these samples and the metadata to `url`, and return the new dataset.
+
+        Image files that no function or decoder gets keep their bytes. `options` are as for `compute`.
+
+        >>> cats = ds.filter(lambda sample: sample["label"] == 3, columns=["label"]).save("data/cats")
+        """
+        from streamfmt.datasets.saving import save
+
+        return _dataset(save(self._view, url, options))
+
     def balance(self, column: str, power: float = 0) -> CombinedStreamingDataset:
         """Return a mixture of the classes in a stored column, each weighted by its count to this power.
 
