@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from streamfmt.options import format_size
 
 from .display import count, table
+from .planned_job import planned_job as planned_job
 from .shared import columns_option, retry_option, storage_option, version_option
-
-if TYPE_CHECKING:
-    from streamfmt.datasets.planning import PlannedEpoch
 
 _POSITIVE = click.IntRange(min=1)
 
@@ -57,7 +55,8 @@ Examples:
   streamfmt plan s3://bucket/photos --batch-size 64 --nodes 4 --ranks-per-node 8
   streamfmt plan data/web data/code --weights 0.7,0.3 --seq-len 2048 --batch-size 16
   streamfmt plan data/web data/code --weights 1,1 --weights 5e6:1,3 --epoch-size all_exhausted
-  streamfmt plan data/reviews --batch-size 32 --seed 7 --epoch 2 --step 1200""",
+  streamfmt plan data/reviews --batch-size 32 --seed 7 --epoch 2 --step 1200
+  streamfmt plan data/web data/math --weights 0.8,0.2 --seq-len 2048 --state loader.json""",
 )
 @click.argument("sources", metavar="SRC...", nargs=-1, required=True)
 @click.option(
@@ -88,6 +87,12 @@ Examples:
 @click.option("--shuffle-blocks", type=_POSITIVE, default=256, help="Blocks that the cluster has open.")
 @click.option("--drop-last", is_flag=True, help="Leave out a last step that is not full.")
 @click.option("--pad-last", is_flag=True, help="Fill the last step with repeats.")
+@click.option(
+    "--state",
+    type=click.File("rb"),
+    metavar="FILE",
+    help="Start where this loader's state stands, which is saved as JSON. It gives the seed and the epoch.",
+)
 @click.option("--epoch", type=click.IntRange(min=0), default=0, help="The epoch, from 0.")
 @click.option(
     "--step", type=int, metavar="N", help="Also list the samples of this step of the epoch, from 0."
@@ -131,40 +136,6 @@ def check_together(given: dict[str, Any]) -> None:
         raise click.UsageError(f"--rank {given['rank']} is outside a cluster of {count(ranks, 'rank')}.")
 
 
-def planned_job(given: dict[str, Any]) -> PlannedEpoch:
-    from streamfmt.datasets.blend import Blend
-    from streamfmt.datasets.job import Shuffling
-    from streamfmt.datasets.packing import pack
-    from streamfmt.datasets.planning import PlannedEpoch
-    from streamfmt.datasets.view import View
-    from streamfmt.order.recipe import Recipe
-    from streamfmt.reading import StoredTable
-    from streamfmt.storage.executors import in_parallel
-    from streamfmt.storage.opening import open_stores
-
-    stores = open_stores(given["sources"], given["storage_options"], given["retry_seconds"])
-    tables = in_parallel(lambda store: StoredTable(store, given["version"], None, given["columns"]), stores)
-    views = list(map(View.of, tables))
-    if given["seq_len"]:
-        column = given["pack_column"] or "tokens"
-        views = [pack(view, given["seq_len"], column, not given["keep_end"]) for view in views]
-    recipe, mixing = None, [given[name] for name in ("weights", "epoch_size", "run_length")]
-    if len(views) > 1 or mixing != [None, None, 1]:
-        weights, epoch_size, run_length = mixing
-        names = [store.url for store in stores]
-        recipe = Recipe(list(map(len, views)), weights, epoch_size, run_length, names)
-    blend = Blend(views, recipe)
-    return PlannedEpoch(
-        blend,
-        Shuffling(given["shuffle"], given["seed"], given["shuffle_blocks"]).order(blend),
-        given["nodes"],
-        given["ranks_per_node"],
-        given["batch_size"],
-        "drop" if given["drop_last"] else "pad" if given["pad_last"] else "short",
-        given["epoch"],
-    )
-
-
 def _overview(plan: dict[str, Any], noun: str) -> str:
     ranks = plan["nodes"] * plan["ranks_per_node"]
     shape = f"{count(plan['nodes'], 'node')} of {count(plan['ranks_per_node'], 'rank')}"
@@ -172,6 +143,7 @@ def _overview(plan: dict[str, Any], noun: str) -> str:
     if plan["steps"] and plan["last_batch_size"] != plan["batch_size"]:
         ending.append(f"the last has batches of {plan['last_batch_size']:,}")
     ending += [f"{count(plan[name], noun)} {name}" for name in ("repeated", "dropped") if plan[name]]
+    start = f", from {noun} {plan['position']:,} on" if plan["position"] else ""
     rows = [
         [
             "Cluster",
@@ -179,7 +151,7 @@ def _overview(plan: dict[str, Any], noun: str) -> str:
         ],
         [
             f"Epoch {plan['epoch']}",
-            f"{count(plan['epoch_size'], noun)}, {'shuffled' if plan['shuffle'] else 'in order'}",
+            f"{count(plan['epoch_size'], noun)}, {'shuffled' if plan['shuffle'] else 'in order'}{start}",
         ],
         ["Steps", f"{plan['steps']:,}" + (f" ({'; '.join(ending)})" if ending else "")],
     ]
@@ -187,6 +159,9 @@ def _overview(plan: dict[str, Any], noun: str) -> str:
 
 
 def _sources(plan: dict[str, Any], noun: str) -> str:
+    ahead = "Still to come" if plan["position"] else "In this epoch"
+    counted = any(source["tokens"] is not None for source in plan["sources"])
+    tokens = {"tokens": "Tokens", "tokens_in_epoch": f"Tokens {ahead.lower()}"} if counted else {}
     rows = [
         [
             str(number),
@@ -194,22 +169,15 @@ def _sources(plan: dict[str, Any], noun: str) -> str:
             f"{source['samples']:,}",
             format_size(source["stored_bytes"]),
             f"{source['samples_in_epoch']:,}",
-            f"{100 * source['samples_in_epoch'] / max(1, plan['epoch_size']):.3g}%",
+            f"{100 * source['samples_in_epoch'] / max(1, plan['epoch_size'] - plan['position']):.3g}%",
+            *("-" if source[name] is None else f"{source[name]:,}" for name in tokens),
             *(_passes(source[name]) for name in ("passes_in_epoch", "passes_by_its_end")),
         ]
         for number, source in enumerate(plan["sources"])
     ]
-    heading = [
-        "#",
-        "Source",
-        f"{noun.title()}s",
-        "Size",
-        "In this epoch",
-        "Share",
-        "Passes",
-        "Since the start",
-    ]
-    return table([heading, *rows], "><>>>>>>")
+    heading = ["#", "Source", f"{noun.title()}s", "Size", ahead, "Share", *tokens.values()]
+    heading += ["Passes", "Since the start"]
+    return table([heading, *rows], "><".ljust(len(heading), ">"))
 
 
 def _passes(passes: float) -> str:

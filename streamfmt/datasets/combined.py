@@ -13,7 +13,9 @@ from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.column_map import check_transform
 from streamfmt.datasets.nesting import flatten
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
+from streamfmt.datasets.streaming import StreamingDataset, _dataset
 from streamfmt.datasets.tokenizers import mixed_tokenizers
+from streamfmt.datasets.unseen import unseen
 from streamfmt.datasets.view import Transform
 from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
@@ -102,9 +104,21 @@ class CombinedStreamingDataset(SampleSequence):
         vars(mapped).update(vars(self), _blend=replace(self._blend, maps=(*self._blend.maps, function)))
         return mapped
 
+    def unseen(self, state: Mapping[str, Any]) -> dict[str, StreamingDataset] | list[StreamingDataset]:
+        """Return what each source's present pass has not delivered before a loader's state.
+
+        The views come by name if the sources have names, and else in a list. See `StreamingDataset.unseen`.
+        """
+        names, sources = self._blend.names, list(map(_dataset, unseen(self._blend, state)))
+        return dict(zip(names, sources)) if names else sources
+
     def __getattr__(self, name: str) -> NoReturn:
-        if name in ("select", "split", "filter", "pack", "save", "compute"):
+        if name in ("select", "split", "filter", "pack", "zip", "rename", "balance"):
             _refuse(name)
+        if name in ("column", "lengths", "indices", "to_arrow", "save", "compute"):
+            raise _NoSuchView(
+                f"A mixture has no {name}: each epoch holds other samples. Apply it to each source."
+            )
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -9,12 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.packed import PackedTable
 from streamfmt.datasets.view import View
 from streamfmt.errors import OutOfRangeError
 from streamfmt.order.lanes import FEW_BLOCKS_A_LANE
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints
 from streamfmt.order.steps import Cluster, Steps
+from streamfmt.reading import StoredTable
+
+_TOKENS = "tokens"
 
 # Up to these bounds every step of every node is played through; past them, an even sample.
 _MOST_NODES = 8
@@ -25,7 +29,7 @@ _MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
 
 
 class PlannedEpoch(NamedTuple):
-    """An epoch of some sources on a cluster."""
+    """An epoch of some sources on a cluster, from `position` on."""
 
     blend: Blend
     order: Order
@@ -34,20 +38,28 @@ class PlannedEpoch(NamedTuple):
     batch_size: int
     remainder: Literal["drop", "short", "pad"]
     epoch: int
+    position: int = 0
 
     def steps(self, rank: int = 0) -> Steps:
         """Return one rank's steps."""
         cluster = Cluster(rank, self.nodes * self.ranks_per_node, self.ranks_per_node)
         return Steps(self.order, cluster, self.batch_size, self.remainder)
 
-    def draws(self, epochs: int) -> list[int]:
-        """Return the samples that each source gives in the first epochs."""
-        recipe, length = self.blend.recipe, self.order.length
-        if recipe is None:
-            return [epochs * length]
-        if self.order.shuffle:
-            return recipe.counts(epochs * length)
-        return [epochs * count for count in recipe.counts(length)]
+    def step_count(self) -> int:
+        """Return the steps from the position on."""
+        return self.steps().count(self.position)
+
+    def draws(self) -> tuple[list[int], list[int]]:
+        """Return the samples that each source gives from the position on, and in all by the epoch's end."""
+        timeline, length = self.order.timeline, self.order.length
+        totals = timeline.counts(self.epoch, length)
+        ahead = [end - before for end, before in zip(totals, timeline.counts(self.epoch, self.position))]
+        if not self.order.shuffle:  # the draws start anew in each epoch, and all after the first are alike
+            first = timeline.change.epoch if timeline.change else 0
+            totals = [
+                own + (self.epoch - first) * each for own, each in zip(timeline.counts(first, length), totals)
+            ]
+        return ahead, totals
 
 
 class _Seen(NamedTuple):
@@ -60,21 +72,21 @@ class _Seen(NamedTuple):
 
 def summarise(job: PlannedEpoch) -> dict[str, Any]:
     """Return the epoch's steps, the passes over each source, and each node's download and cache."""
-    steps, length = job.steps(), job.order.length
+    steps, length, count = job.steps(), job.order.length, job.step_count()
     width = job.batch_size * steps.cluster.world_size
-    last = steps.take(job.epoch, 0, steps.count() - 1, 1).sizes[0] if steps.count() else 0
-    excess = max(0, steps.count() - 1) * width + int(last) * steps.cluster.world_size - length
-    totals = job.draws(job.epoch + 1)
-    draws = [total - before for total, before in zip(totals, job.draws(job.epoch))]
+    last = steps.take(job.epoch, job.position, count - 1, 1).sizes[0] if count else 0
+    excess = job.position + max(0, count - 1) * width + int(last) * steps.cluster.world_size - length
+    draws, totals = job.draws()
     needs = _needs(job, draws)
     return {
         "epoch": job.epoch,
+        "position": job.position,
         "shuffle": job.order.shuffle,
         "nodes": job.nodes,
         "ranks_per_node": job.ranks_per_node,
         "batch_size": job.batch_size,
         "epoch_size": length,
-        "steps": steps.count(),
+        "steps": count,
         "last_batch_size": int(last),
         "repeated": max(0, excess),
         "dropped": max(0, -excess),
@@ -88,21 +100,24 @@ def summarise(job: PlannedEpoch) -> dict[str, Any]:
 
 def samples_of_step(job: PlannedEpoch, step: int, ranks: Sequence[int]) -> list[dict[str, Any]]:
     """Return the batch of each of these ranks: its sources, its indices in them, and its trailing repeats."""
-    count = job.steps().count()
+    count, whole = job.step_count(), job.steps().count()
     if not -count <= step < count:
-        epoch, own = divmod(job.epoch * count + step, count) if count and step > 0 else (0, 0)
-        later = f" Counted on through the epochs, it is step {own} of epoch {epoch}." if epoch else ""
-        raise OutOfRangeError(f"Step {step} is outside an epoch of {count:,} steps.{later}")
+        epochs, own = divmod(step - count, whole) if whole and step > 0 else (-1, 0)
+        later = f" Counted on through the epochs, it is step {own} of epoch {job.epoch + 1 + epochs}."
+        where = (
+            f"the {count:,} steps that the epoch has left" if job.position else f"an epoch of {count:,} steps"
+        )
+        raise OutOfRangeError(f"Step {step} is outside {where}.{later if epochs >= 0 else ''}")
     batches = []
     for rank in ranks:
-        dealt = job.steps(rank).take(job.epoch, 0, step % count, 1)
+        dealt = job.steps(rank).take(job.epoch, job.position, step % count, 1)
         listed = {"sources": dealt.source.tolist(), "indices": dealt.index.tolist()}
         batches.append({"rank": rank, **listed, "padding": int(dealt.padding[0])})
     return batches
 
 
 def _describe(view: View, draws: int, total: int) -> dict[str, Any]:
-    table, length = view.table, len(view)
+    table, length, tokens = view.table, len(view), _tokens(view)
     return {
         "url": table.url,
         "version": table.version,
@@ -110,9 +125,23 @@ def _describe(view: View, draws: int, total: int) -> dict[str, Any]:
         "samples": length,
         "stored_bytes": table.stored_bytes,
         "samples_in_epoch": draws,
+        "tokens": tokens,
+        "tokens_in_epoch": tokens and draws * tokens // length,
         "passes_in_epoch": draws / max(1, length),
         "passes_by_its_end": total / max(1, length),
     }
+
+
+def _tokens(view: View) -> int | None:
+    """Return the tokens in a whole dataset or in its sequences, if the index tells."""
+    table = view.table
+    if isinstance(table, PackedTable):
+        return len(view) * table.seq_len
+    if isinstance(table, StoredTable) and _TOKENS in table.schema.columns:
+        vectors = any(kind.is_vector for kind in table.value_types(_TOKENS))
+        if vectors and _TOKENS in table.contents.elements:
+            return int(table.contents.elements[_TOKENS].sum())
+    return None
 
 
 def _needs(job: PlannedEpoch, draws: list[int]) -> NDArray[np.float64]:
@@ -121,11 +150,11 @@ def _needs(job: PlannedEpoch, draws: list[int]) -> NDArray[np.float64]:
     needs = np.zeros((len(nodes), 2))
     costs = [_Costs(view) for view in job.blend.views]
     # What a node reads depends on the sum of its ranks' batches alone, so one rank stands for them.
-    size, count = job.batch_size * job.ranks_per_node, job.steps().count()
+    size, count = job.batch_size * job.ranks_per_node, job.step_count()
     stretches = _stretches(count, size * len(nodes), job.nodes, len(costs) * len(nodes))
     for own, node in zip(needs, nodes if count else ()):
         steps = Steps(job.order, Cluster(node, job.nodes), size, job.remainder)
-        taken = [steps.take(job.epoch, 0, first, length) for first, length in stretches]
+        taken = [steps.take(job.epoch, job.position, first, length) for first, length in stretches]
         sources, positions, blocks, home = (
             np.concatenate([getattr(dealt, name) for dealt in taken])
             for name in ("source", "position", "block", "home")

@@ -6,13 +6,23 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.saved import Reading, SavedSource, SavedState, malformed
+from streamfmt.datasets.grouping import Grouping, describe_options
+from streamfmt.datasets.matching import (
+    NOT_STRICT,
+    check_kept,
+    match,
+    names_moved,
+    other_samples,
+    renamed_sources,
+    summarise_match,
+)
+from streamfmt.datasets.saved import SavedState, malformed
 from streamfmt.errors import StateError
 from streamfmt.order.order import Order
 from streamfmt.order.recipe import Recipe
-from streamfmt.order.timeline import Change, Standing
+from streamfmt.order.timeline import Change, Standing, Timeline
 
-_NOT_STRICT = "load the state with strict=False"
+_BETWEEN_EPOCHS = "Resume as before, save a state at the epoch's end, and load that with strict=False"
 
 
 class Resumed(NamedTuple):
@@ -32,8 +42,10 @@ def resume(blend: Blend, saved: SavedState, *, strict: bool = True) -> Resumed:
         try:
             order = _same_order(blend, saved)
         except StateError:
+            if not _can_change(blend, saved):
+                raise
             return _changed(blend, recipe, saved)
-        if _names_moved(blend, saved):
+        if names_moved(blend, saved):
             return _changed(blend, recipe, saved)
     # Weights that equal the sources' lengths are saved like none, but take another way through an epoch.
     change = saved.change
@@ -45,37 +57,21 @@ def resume(blend: Blend, saved: SavedState, *, strict: bool = True) -> Resumed:
     return Resumed(order, saved.position)
 
 
-def match(blend: Blend, readings: Sequence[Reading]) -> list[int | None]:
-    """Return which of the readings each source continues, or None for a new source.
-
-    Names decide where both have one, and else fingerprints do, in order.
-    """
-    by_name = {reading.source.name: at for at, reading in enumerate(readings)}
-    found = [by_name.get(name) for name in blend.names] if blend.names else [None] * len(blend.views)
-    taken = set(found)
-    free: dict[str, list[int]] = {}
-    for at, (source, _) in enumerate(readings):
-        if at not in taken and not (blend.names and source.name is not None):
-            free.setdefault(source.fingerprint, []).append(at)
-    for number, view in enumerate(blend.views):
-        if found[number] is None and free.get(view.fingerprint):
-            found[number] = free[view.fingerprint].pop(0)
-    return found
-
-
-def other_samples(blend: Blend, number: int, saved: SavedSource, *, otherwise: str) -> StateError:
-    """Return the error for a source whose fingerprint is not the saved one."""
-    view = blend.views[number]
-    table = view.table
-    which = table.url if blend.recipe is None else f"source {blend.label(number)!r}, {table.url},"
-    way = "Open the same dataset with the same views"
-    if saved.version != table.version:
-        way = f"If the dataset has been appended to or overwritten, open it with version={saved.version}"
-    return StateError(
-        f"The state was saved on the fingerprint {saved.fingerprint} ({saved.samples} samples, version "
-        f"{saved.version}), but {which} has {view.fingerprint} ({len(view)} samples, version "
-        f"{table.version}). {way}, or {otherwise}."
-    )
+def check_groups(grouping: Grouping | None, saved: SavedState, order: Order) -> None:
+    """Refuse other groups than those of a state from inside a grouped epoch."""
+    group_by, length, fingerprint = saved.grouping
+    was = f"The state was saved inside an epoch with {describe_options(group_by, length)}"
+    way = "Groups can change between epochs: resume as before, and save a state at the epoch's end."
+    own = (None, None) if grouping is None else (grouping.group_by, grouping.length)
+    if grouping is None or own != (group_by, length):
+        raise StateError(f"{was}, but this loader has {describe_options(*own)}. {way}")
+    if grouping.fingerprint != fingerprint:
+        raise StateError(
+            f"{was}, but here that is another stored column. Zip and rename the same data as then. {way}"
+        )
+    counts = [count for count, _ in saved.queues]
+    if len(counts) != len(grouping.labels) or (grouping.groups.totals(order, saved.epoch) < counts).any():
+        raise malformed("groups")
 
 
 def _order(blend: Blend, saved: SavedState, lanes: list[int], change: Change | None) -> Order:
@@ -90,7 +86,8 @@ def _same_order(blend: Blend, saved: SavedState) -> Order:
     if blend.recipe is None and order.lanes != saved.shuffling.order(blend).lanes:
         raise malformed("lanes")
     if mismatch := order.describe_mismatch(saved.mixture, saved.epoch, saved.position, saved.trained):
-        raise StateError(f"{mismatch} To go on with this mixture as it is, {_NOT_STRICT}.")
+        way = f" To go on with this mixture as it is, {NOT_STRICT}."
+        raise StateError(mismatch + (way if _can_change(blend, saved) else ""))
     if saved.position > order.length:
         raise StateError(f"The state stands at sample {saved.position}, but an epoch has {order.length}.")
     return order
@@ -103,7 +100,7 @@ def _check_sources(blend: Blend, saved: SavedState) -> None:
     if blend.recipe is None and saved.mixture is not None:
         raise StateError(
             f"{counts if len(before) > 1 else 'The state was saved from a mixture.'} To go on with this "
-            f"dataset alone, give the loader a CombinedStreamingDataset of it, and {_NOT_STRICT}."
+            f"dataset alone, give the loader a CombinedStreamingDataset of it, and {NOT_STRICT}."
         )
     if before == now:
         return
@@ -111,33 +108,41 @@ def _check_sources(blend: Blend, saved: SavedState) -> None:
         raise other_samples(blend, 0, saved.sources[0], otherwise="start anew without the state")
     readings = saved.readings()
     found = match(blend, readings)
-    _check_kept(blend, readings, found)
-    way = f"{_NOT_STRICT}, which would give this. {_summary(blend, readings, found, len(before))}"
+    check_kept(blend, readings, found)
+    way = f"{NOT_STRICT}, which would give this. {summarise_match(blend, readings, found, len(before))}"
+    if saved.queues:
+        way = f"wait, since the state was saved inside an epoch with groups. {_BETWEEN_EPOCHS}"
     if len(before) != len(now):
         raise StateError(f"{counts} Give it the same sources, or {way}.")
     first = next(number for number, fingerprint in enumerate(now) if fingerprint != before[number])
     raise other_samples(blend, first, saved.sources[first], otherwise=way)
 
 
-def _check_kept(blend: Blend, readings: Sequence[Reading], found: Sequence[int | None]) -> None:
-    """Refuse a source that has a saved one's name, and other samples."""
-    for number, (view, at) in enumerate(zip(blend.views, found)):
-        if at is not None and readings[at].source.fingerprint != view.fingerprint:
-            way = f"to read it from its start as a new source, give it a new name and {_NOT_STRICT}"
-            raise other_samples(blend, number, readings[at].source, otherwise=way)
-
-
-def _names_moved(blend: Blend, saved: SavedState) -> bool:
-    """Tell whether a name has another place than it had. Sources of equal samples may have swapped."""
-    before = [source.name for source in saved.sources]
-    return any(name != old and name in before for name, old in zip(blend.names or (), before))
+def _can_change(blend: Blend, saved: SavedState) -> bool:
+    """Tell whether `blend` can take over. In a grouped epoch, samples before the change still wait."""
+    recipe = blend.recipe
+    if recipe is None or not saved.queues:
+        return recipe is not None
+    if [view.fingerprint for view in blend.views] != [source.fingerprint for source in saved.sources]:
+        return False
+    standings = saved.timeline.standings(saved.epoch, saved.position)
+    return (
+        not names_moved(blend, saved)
+        and all(share or not standing.in_epoch for share, standing in zip(blend.shares, standings))
+        and Change.to(recipe, saved.epoch, saved.position, saved.trained, standings).position
+        == saved.position
+    )
 
 
 def _changed(blend: Blend, recipe: Recipe, saved: SavedState) -> Resumed:
     """Return the order in which each kept source goes on where it stood, under a new recipe."""
+    if not _can_change(blend, saved):
+        raise StateError(
+            f"The state was saved inside an epoch with groups, of another mixture. {_BETWEEN_EPOCHS}."
+        )
     readings = saved.readings()
-    found = match(blend, readings)
-    _check_kept(blend, readings, found)
+    found = list(range(len(blend.views))) if saved.queues else match(blend, readings)
+    check_kept(blend, readings, found)
     unused = max(reading.standing.number for reading in readings) + 1
     standings, lanes = [], []
     for at in found:
@@ -148,10 +153,12 @@ def _changed(blend: Blend, recipe: Recipe, saved: SavedState) -> Resumed:
     change = Change.to(recipe, saved.epoch, saved.position, saved.trained, standings)._replace(
         dropped=[own for at, own in enumerate(readings) if at not in taken and own.standing.draws]
     )
+    if saved.queues:
+        change = change._replace(earlier=_of_this_epoch(saved))
     notes = [
         f"The mixture changes at sample {saved.position:,} of epoch {saved.epoch}. "
-        f"{_summary(blend, readings, found, len(saved.sources))}.",
-        *_renamed(blend, readings, found),
+        f"{summarise_match(blend, readings, found, len(saved.sources))}.",
+        *renamed_sources(blend, readings, found),
     ]
     if saved.position > recipe.length == change.position:
         notes.append(
@@ -162,34 +169,12 @@ def _changed(blend: Blend, recipe: Recipe, saved: SavedState) -> Resumed:
     return Resumed(_order(blend, saved, lanes, change), change.position, notes)
 
 
-def _summary(blend: Blend, readings: Sequence[Reading], found: Sequence[int | None], present: int) -> str:
-    """Return which sources are kept, added and dropped. The first `present` readings were in the mixture."""
-    groups: dict[str, list[str]] = {"Kept": [], "Added": [], "Dropped": []}
-    for number, at in enumerate(found):
-        label = repr(blend.label(number))
-        if at is not None and at >= present:
-            label += " (back where it stood)"
-        groups["Added" if at is None or at >= present else "Kept"].append(label)
-    for at in sorted(set(range(present)) - set(found)):
-        name = readings[at].source.name
-        groups["Dropped"].append(f"the state's source {at}" if name is None else repr(name))
-    return ". ".join(f"{kind}: {', '.join(labels) or 'none'}" for kind, labels in groups.items())
-
-
-def _renamed(blend: Blend, readings: Sequence[Reading], found: Sequence[int | None]) -> Iterator[str]:
-    """Yield a note for each new source that has the samples of a dropped one, and so repeats them."""
-    taken = set(found)
-    dropped = {
-        source.fingerprint: source.name
-        for at, (source, standing) in enumerate(readings)
-        if at not in taken and standing.draws
-    }
-    for number, (view, at) in enumerate(zip(blend.views, found)):
-        if at is None and view.fingerprint in dropped:
-            yield (
-                f"The added source {blend.label(number)!r} has the samples of {dropped[view.fingerprint]!r}, "
-                "and reads them from the start. To go on where that one stood, give it that name."
-            )
+def _of_this_epoch(saved: SavedState) -> Timeline:
+    """Return the saved timeline, without what its present epoch does not need."""
+    change = saved.change
+    if change is not None:
+        change = change._replace(dropped=(), earlier=change.earlier if change.epoch == saved.epoch else None)
+    return Timeline(saved.recipe, saved.shuffling.shuffle, change)
 
 
 def narrow_sources(blend: Blend, order: Order, nodes: int) -> Iterator[str]:

@@ -20,6 +20,7 @@ from streamfmt.order.timeline import Change, Standing, Timeline
 from streamfmt.order.weights import MAX_POSITION
 
 _NAMES, _CHANGE = "names", "change"
+_MIXTURE = ("weights", "epoch_size", "run_length", "tails")
 
 
 class SavedSource(NamedTuple):
@@ -53,9 +54,18 @@ class SavedState:
             *(_field(state, name, type(usual)) for name, usual in Shuffling()._asdict().items())
         )
         self.epoch, self.position = _count(state, "epoch"), _count(state, "position")
+        #: Inside a grouped epoch: its `group_by`, `length` and fingerprint, and each group's delivered
+        #: samples and next position. `position` is then the furthest: nothing may change before it.
+        self.grouping, self.queues = _groups(state.get("groups"))
+        self.delivered = self.position
+        if self.queues:
+            self.position = max(position for _, position in self.queues)
         sources = _field(state, "sources", list)
         #: As `Recipe.describe` gave it, or None for one dataset.
-        self.mixture, added = _split_mixture(state.get("mixture"), len(sources))
+        self.mixture: dict[str, Any] | None = None
+        added: dict[str, Any] = {}
+        if state.get("mixture") is not None:
+            self.mixture, added = _split_mixture(state["mixture"], len(sources))
         if not sources or (self.mixture is None and len(sources) > 1):
             raise malformed("mixture" if sources else "sources")
         names = _rows(added.get(_NAMES, [None] * len(sources)), len(sources), "list of names")
@@ -63,9 +73,9 @@ class SavedState:
             _source({**source, "name": name} if isinstance(source, Mapping) else None)
             for source, name in zip(sources, names)
         ]
-        self.change = _change(added[_CHANGE], len(sources)) if _CHANGE in added else None
+        self.change = self._read_change(added[_CHANGE]) if _CHANGE in added else None
         epoch, position, trained = self.change[:3] if self.change else (0, 0, 0)
-        if (self.epoch, self.position) < (epoch, position):
+        if (self.epoch, self.position) < (epoch, position) or self.delivered > self.position:
             raise malformed("epoch or position")
         length = self.sources[0].samples if self.mixture is None else self.mixture["epoch_size"]
         #: The samples since the start of training, which a schedule's keys count.
@@ -74,23 +84,56 @@ class SavedState:
     @cached_property
     def recipe(self) -> Recipe:
         """That of the mixture that saved the state. One dataset counts as a mixture of one."""
-        lengths = [source.samples for source in self.sources]
-        try:
-            return Recipe(lengths) if self.mixture is None else Recipe.described(lengths, self.mixture)
-        except OptionError as error:
-            raise malformed("mixture") from error
+        if self.mixture is None:
+            return Recipe([self.sources[0].samples])
+        return self._recipe(self.mixture, self.change)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """The draws of the mixture that saved the state."""
+        if self.position > self.recipe.length or self.trained > MAX_POSITION:
+            raise malformed("epoch or position")
+        return self._timeline(self.recipe, self.change)
 
     def readings(self) -> list[Reading]:
         """Return how far each source had been read when it was saved: the mixture's, then dropped ones."""
-        if self.position > self.recipe.length or self.trained > MAX_POSITION:
-            raise malformed("epoch or position")
-        timeline = Timeline(self.recipe, self.shuffling.shuffle, self.change)
-        readings = list(map(Reading, self.sources, timeline.standings(self.epoch, self.position)))
+        readings = list(map(Reading, self.sources, self.timeline.standings(self.epoch, self.position)))
         for source, standing in self.change.dropped if self.change else ():
             if self.change and self.epoch > self.change.epoch:
                 standing = Standing(standing.number, standing.draws if self.shuffling.shuffle else 0)
             readings.append(Reading(source, standing))
         return readings
+
+    def _recipe(self, mixture: Mapping[str, Any], change: Change | None) -> Recipe:
+        each_once = bool(change and change.by_passes) and len(mixture["weights"]) == 1
+        try:
+            return Recipe.described([source.samples for source in self.sources], mixture, each_once=each_once)
+        except OptionError as error:
+            raise malformed("mixture") from error
+
+    def _timeline(self, recipe: Recipe, change: Change | None) -> Timeline:
+        if change is not None and change.position > recipe.length:
+            raise malformed(_CHANGE)
+        return Timeline(recipe, self.shuffling.shuffle, change)
+
+    def _read_change(self, saved: Any) -> Change:
+        *counts, by_passes, standings, dropped, earlier = _rows(saved, len(Change._fields), _CHANGE)
+        if not all(map(_is_count, counts)) or not isinstance(by_passes, bool):
+            raise malformed(_CHANGE)
+        width, timeline = len(SavedSource._fields), None
+        readings = [
+            Reading(
+                _source(dict(zip(SavedSource._fields, _rows(row, None, _CHANGE)))), _standing(row[width:])
+            )
+            for row in _rows(dropped, None, _CHANGE)
+        ]
+        if earlier is not None:
+            *values, own = _rows(earlier, len(_MIXTURE) + 1, _CHANGE)
+            mixture, _ = _split_mixture(dict(zip(_MIXTURE, values)), len(self.sources))
+            change = None if own is None else self._read_change(own)
+            timeline = self._timeline(self._recipe(mixture, change), change)
+        kept = list(map(_standing, _rows(standings, len(self.sources), _CHANGE)))
+        return Change(counts[0], counts[1], counts[2], by_passes, kept, readings, timeline)
 
 
 def describe_mixture(blend: Blend, order: Order) -> dict[str, Any] | None:
@@ -101,9 +144,16 @@ def describe_mixture(blend: Blend, order: Order) -> dict[str, Any] | None:
     if blend.names:
         mixture["weights"].append([_NAMES, list(blend.names)])
     if change := order.timeline.change:
-        dropped = [[*source, *standing] for source, standing in change.dropped]
-        mixture["weights"].append([_CHANGE, [*change[:4], list(map(list, change.sources)), dropped]])
+        mixture["weights"].append([_CHANGE, _describe_change(change)])
     return mixture
+
+
+def _describe_change(change: Change) -> list[Any]:
+    dropped, earlier = [[*source, *standing] for source, standing in change.dropped], None
+    if timeline := change.earlier:
+        mixture = timeline.recipe.describe()
+        earlier = [*(mixture[key] for key in _MIXTURE), timeline.change and _describe_change(timeline.change)]
+    return [*change[:4], list(map(list, change.sources)), dropped, earlier]
 
 
 def malformed(name: str) -> StateError:
@@ -114,10 +164,8 @@ def malformed(name: str) -> StateError:
     )
 
 
-def _split_mixture(mixture: Any, sources: int) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+def _split_mixture(mixture: Any, sources: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a saved mixture with only its phases in "weights", and the other entries by name."""
-    if mixture is None:
-        return None, {}
     entries = [_rows(entry, 2, "mixture") for entry in _field(mixture, "weights", list)]
     added = {key: value for key, value in entries if key in (_NAMES, _CHANGE)}
     phases = [entry for entry in entries if entry[0] not in (_NAMES, _CHANGE)]
@@ -146,17 +194,14 @@ def _source(saved: Any) -> SavedSource:
     return source
 
 
-def _change(saved: Any, sources: int) -> Change:
-    epoch, position, trained, by_passes, standings, dropped = _rows(saved, len(Change._fields), _CHANGE)
-    if not all(map(_is_count, (epoch, position, trained))) or not isinstance(by_passes, bool):
-        raise malformed(_CHANGE)
-    width = len(SavedSource._fields)
-    readings = [
-        Reading(_source(dict(zip(SavedSource._fields, _rows(row, None, _CHANGE)))), _standing(row[width:]))
-        for row in _rows(dropped, None, _CHANGE)
-    ]
-    kept = list(map(_standing, _rows(standings, sources, _CHANGE)))
-    return Change(epoch, position, trained, by_passes, kept, readings)
+def _groups(saved: Any) -> tuple[Sequence[Any], tuple[tuple[int, int], ...]]:
+    """Return the three values that say what the groups are, and each group's two numbers."""
+    if saved is None:
+        return (), ()
+    numbers = _rows(saved, None, "groups")[3:]
+    if len(saved) < 3 or len(numbers) % 2 or not all(map(_is_count, numbers)):
+        raise malformed("groups")
+    return saved[:3], tuple(zip(numbers[::2], numbers[1::2]))
 
 
 def _standing(saved: Any) -> Standing:

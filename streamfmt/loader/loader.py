@@ -18,7 +18,7 @@ from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
 from streamfmt.keywords import explain_keywords
 from streamfmt.lazy import cached_property
-from streamfmt.loader import group_state, state
+from streamfmt.loader import state
 from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.cluster import check_place, find_cluster, launcher_advice
 from streamfmt.loader.passes import Pass, Progress
@@ -209,11 +209,9 @@ class StreamingDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON-safe dict, the same on every rank, that counts the batches delivered so far."""
-        place = self._progress.shown
-        saved = state.save(self._dataset._blend, self._shuffling, self._order, place)
-        if self._grouping is not None:
-            saved["groups"] = group_state.save(self._grouping, place)
-        return saved
+        return state.save(
+            self._dataset._blend, self._shuffling, self._grouping, self._order, self._progress.shown
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from a state at the next batch. Any ranks, workers and batch size may have saved it.
@@ -222,7 +220,7 @@ class StreamingDataLoader:
         kept one goes on where it stood, and a warning says which were kept, added and dropped.
         """
         blend = self._dataset._blend
-        order, place, notes = group_state.restore(
+        order, place, notes = state.restore(
             blend, self._shuffling, self._grouping, state_dict, strict=check_flag("strict", strict)
         )
         if order.timeline.change is not None:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.grouping import Grouping
 from streamfmt.datasets.job import Shuffling
-from streamfmt.datasets.resuming import resume
+from streamfmt.datasets.resuming import check_groups, resume
 from streamfmt.datasets.saved import SavedState, describe_mixture
 from streamfmt.errors import StateError
 from streamfmt.order.order import ORDER_VERSION, Order
 from streamfmt.order.steps import Place
 
 
-def save(blend: Blend, shuffling: Shuffling, order: Order, place: Place) -> dict[str, Any]:
+def save(
+    blend: Blend, shuffling: Shuffling, grouping: Grouping | None, order: Order, place: Place
+) -> dict[str, Any]:
     """Return the state. It names no URL, so that it is the same on every rank and holds no secret."""
-    return {
+    state = {
         "order_version": ORDER_VERSION,
         "epoch": place.epoch,
         "position": place.position,
@@ -32,12 +36,20 @@ def save(blend: Blend, shuffling: Shuffling, order: Order, place: Place) -> dict
         ],
         "mixture": describe_mixture(blend, order),
     }
+    if grouping is not None:
+        # One flat list, which torch.distributed.checkpoint stores whole, whatever its length.
+        numbers = itertools.chain.from_iterable(place.queues)
+        state["groups"] = [grouping.group_by, grouping.length, grouping.fingerprint, *numbers]
+    return state
 
 
 def restore(
-    blend: Blend, shuffling: Shuffling, state: Any, *, strict: bool = True
+    blend: Blend, shuffling: Shuffling, grouping: Grouping | None, state: Any, *, strict: bool
 ) -> tuple[Order, Place, Sequence[str]]:
-    """Return the order and the place at which this loader goes on from a state, and what to warn of."""
+    """Return the order and the place at which this loader goes on from a state, and what to warn of.
+
+    Between epochs, and from a loader without groups, a state suits any groups.
+    """
     saved = SavedState(state)
     for name, before, own in zip(Shuffling._fields, saved.shuffling, shuffling):
         if before != own:
@@ -46,4 +58,7 @@ def restore(
                 f"Give it {name}={before!r}, or start anew without the state."
             )
     order, position, notes = resume(blend, saved, strict=strict)
-    return order, Place(saved.epoch, position), notes
+    if not saved.queues:
+        return order, Place(saved.epoch, position), notes
+    check_groups(grouping, saved, order)
+    return order, Place(saved.epoch, saved.delivered, saved.queues), notes

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.lazy import cached_property
+from streamfmt.order.intervals import Intervals
 from streamfmt.order.permutation import Ints, derive, permute, subkeys
 from streamfmt.order.routes import Line, Routes
 from streamfmt.order.turns import take_turns
@@ -92,6 +93,10 @@ class StoredPasses:
         first, stop = self.layout.spans(blocks)
         return stop - indices, first + self.layout.length - indices
 
+    def rest(self, draw: int) -> Intervals:
+        """Return the indices of a draw and of the later ones in its pass."""
+        return Intervals(np.array([draw % self.layout.length]), np.array([self.layout.length]))
+
 
 class ShuffledPasses:
     """Passes that each read a source in a new random order, with `count` blocks open at a time."""
@@ -128,18 +133,17 @@ class ShuffledPasses:
 
     def locate(self, draws: Ints, lanes: Ints) -> tuple[Ints, Ints]:
         """Return the index and the block of each draw's sample, given the draw's lane."""
-        layout, key = self.layout, derive(self._key, "samples")
+        layout = self.layout
         passes, rounds, _ = self._split(draws)
         if self._as_one_block:
-            places = permute(self._bounds[lanes] + rounds, layout.length, subkeys(key, passes))
+            keys = subkeys(derive(self._key, "samples"), passes)
+            places = permute(self._bounds[lanes] + rounds, layout.length, keys)
             indices = layout.indices_at(places)
             return indices, layout.blocks_of(indices)
         blocks, places = np.empty_like(draws), np.empty_like(draws)
         for number, rows in _by_pass(passes):
             blocks[rows], offsets = self._routes(number).locate(lanes[rows], rounds[rows])
-            keys = subkeys(subkeys(key, number), blocks[rows])
-            places[rows] = permute(offsets, layout.sizes[blocks[rows]], keys)
-        places += layout.starts[blocks]
+            places[rows] = self._places(number, blocks[rows], offsets)
         return layout.indices_at(places), blocks
 
     def forecast(self, draws: Ints) -> tuple[Ints, Ints]:
@@ -163,6 +167,34 @@ class ShuffledPasses:
             late = self._routes(number + 1).next_visits(blocks, np.zeros_like(ends))
             again[rows] = np.where(soon >= 0, soon * self.count, length + late * self.count)
         return until - done, again - done
+
+    def rest(self, draw: int) -> Intervals:
+        """Return the indices of a draw and of the later ones in its pass. Only open blocks are listed."""
+        layout = self.layout
+        number, done = divmod(draw, layout.length)
+        if self._as_one_block:
+            draws = np.arange(draw, draw - done + layout.length)
+            return Intervals.of(self.locate(draws, self.lanes_of(draws))[0])
+        rounds = np.full(self.count, done // self.count)
+        if turns := done % self.count:
+            rounds[self.lanes_of(np.arange(draw - turns, draw))] += 1
+        routes = self._routes(number)
+        pieces = routes.rest(rounds)
+        sizes = pieces.stops - pieces.starts
+        whole = np.bincount(routes.blocks, sizes, len(layout.sizes)) == layout.sizes
+        begun = ~whole[routes.blocks]
+        blocks = np.repeat(routes.blocks[begun], sizes[begun]).astype(np.int64)
+        offsets = Intervals(pieces.starts[begun], pieces.stops[begun]).indices()
+        places = Intervals.union(
+            Intervals(layout.starts[:-1][whole], layout.starts[1:][whole]),
+            Intervals.of(self._places(number, blocks, offsets)),
+        )
+        return places if layout.arrangement is None else Intervals.of(layout.indices_at(places.indices()))
+
+    def _places(self, number: int, blocks: Ints, offsets: Ints) -> Ints:
+        """Return the place in block order of the sample that a pass has at an offset of each block."""
+        keys = subkeys(subkeys(derive(self._key, "samples"), number), blocks)
+        return self.layout.starts[blocks] + permute(offsets, self.layout.sizes[blocks], keys)
 
     def _split(self, draws: Ints) -> tuple[Ints, Ints, Ints]:
         """Return each draw's pass, round and turn. NumPy's // is several times faster than its divmod."""

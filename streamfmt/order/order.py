@@ -66,9 +66,7 @@ class Order:
             self.lanes = [saved or new for saved, new in zip(_check_lanes(lanes, len(layouts)), self.lanes)]
         #: For each source: the sample of each of its draws.
         self.passes = [
-            ShuffledPasses(layout, count, derive("source", seed, number))
-            if shuffle and count and layout.length
-            else StoredPasses(layout)
+            passes_of(layout, count if shuffle else 0, seed, number)
             for number, layout, count in zip(self.timeline.numbers, layouts, self.lanes)
         ]
         # A source has no more lanes than samples.
@@ -156,6 +154,13 @@ class Order:
             for source, rows, draws in self.timeline.draws(epoch, positions[part]):
                 for first in range(0, len(rows), STRIDE):
                     yield source, rows[first : first + STRIDE] + start, draws[first : first + STRIDE]
+
+
+def passes_of(layout: Layout, lanes: int, seed: int, number: int) -> ShuffledPasses | StoredPasses:
+    """Return the passes of the source with this number. Without lanes they are in stored order."""
+    if lanes and layout.length:
+        return ShuffledPasses(layout, lanes, derive("source", seed, number))
+    return StoredPasses(layout)
 
 
 def _lanes_for(share: Fraction, most: int) -> int:

@@ -58,9 +58,9 @@ class Recipe:
         )
 
     @classmethod
-    def described(cls, lengths: Sequence[int], saved: Mapping[str, Any]) -> Recipe:
-        """Return the recipe of sources of these lengths that gave a `describe()`."""
-        weights = None if saved["tails"] else _as_given(saved["weights"], lengths)
+    def described(cls, lengths: Sequence[int], saved: Mapping[str, Any], *, each_once: bool) -> Recipe:
+        """Return the recipe, for these lengths, that gave a `describe()`, which may hide `each_once`."""
+        weights = None if each_once or saved["tails"] else _as_given(saved["weights"], lengths)
         return cls(lengths, weights, saved["epoch_size"] or None, saved["run_length"])
 
     def starting_at(self, trained: int, length: int) -> Recipe:

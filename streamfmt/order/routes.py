@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.lazy import cached_property
+from streamfmt.order.intervals import Intervals
 from streamfmt.order.permutation import STRIDE, Ints, permute, subkeys
 from streamfmt.order.turns import take_turns
 
@@ -72,6 +73,16 @@ class Routes:
         offsets = places - self.edges[pieces]
         offsets += self._line.before[lanes] * (pieces == self._heads[lanes])
         return self.blocks[pieces].astype(np.int64), offsets
+
+    def rest(self, rounds: Ints) -> Intervals:
+        """Return the offsets that each piece has left in its block, after each lane has had these rounds."""
+        line, starts, sizes = self._line, self.edges[:-1], np.diff(self.edges)
+        lanes = np.searchsorted(line.bounds, starts, "right") - 1
+        firsts = np.zeros_like(starts)
+        firsts[self._heads] = line.before
+        return Intervals(
+            firsts + np.clip(line.bounds[lanes] + rounds[lanes] - starts, 0, sizes), firsts + sizes
+        )
 
     def visit_ends(self, lanes: Ints, rounds: Ints) -> Ints:
         """Return the round in which each lane has left the block that it reads in the given round."""

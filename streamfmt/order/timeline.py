@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from streamfmt.errors import OutOfRangeError
 from streamfmt.order.interleave import Share
 from streamfmt.order.permutation import Ints
@@ -38,6 +40,8 @@ class Change(NamedTuple):
     sources: Sequence[Standing]
     #: What a state keeps of sources that may return. It has no effect on this order.
     dropped: Sequence[Any] = ()
+    #: The same sources' order before the change, if some samples of it still wait for their group's step.
+    earlier: Timeline | None = None
 
     @classmethod
     def to(
@@ -83,12 +87,14 @@ class Timeline:
             self._later = _Stage(later, change.epoch + 1, 0, self.counts(change.epoch, recipe.length))
 
     def start(self, epoch: int) -> int:
-        """Return an epoch's first position that is known: 0, or that of the change."""
-        return self.change.position if self.change and epoch == self.change.epoch else 0
+        """Return an epoch's first position that is known: 0, or that of a change."""
+        if not self.change or epoch != self.change.epoch:
+            return 0
+        return self.change.earlier.start(epoch) if self.change.earlier else self.change.position
 
     def check(self, epoch: int, position: int) -> None:
-        """Refuse a place before the change."""
-        if self.change and (epoch, position) < (self.change.epoch, self.change.position):
+        """Refuse a place before the first that is known."""
+        if self.change and (epoch, position) < (self.change.epoch, self.start(self.change.epoch)):
             raise OutOfRangeError(
                 f"Position {position} of epoch {epoch} lies before the mixture was changed, at position "
                 f"{self.change.position} of epoch {self.change.epoch}, and the order up to there is not "
@@ -97,9 +103,16 @@ class Timeline:
 
     def draws(self, epoch: int, positions: Ints) -> Iterator[Share]:
         """Yield the sources of an epoch's positions, each with its draws."""
-        stage, own_epoch = self._stage(epoch, int(positions.min()))
-        for source, rows, draws in stage.recipe.draws(own_epoch, positions - stage.position):
-            yield Share(source, rows, draws + stage.draws[source])
+        if self.change is None:
+            yield from self.recipe.draws(epoch if self._shuffle else 0, positions)
+            return
+        todo = np.arange(len(positions))
+        while len(todo):  # from the latest stage back
+            stage, own_epoch = self._stage(epoch, int(positions[todo].max()))
+            within = positions[todo] >= stage.position
+            own, todo = todo[within], todo[~within]
+            for source, rows, draws in stage.recipe.draws(own_epoch, positions[own] - stage.position):
+                yield Share(source, own[rows], draws + stage.draws[source])
 
     def counts(self, epoch: int, position: int) -> list[int]:
         """Return each source's draws before a position. Unshuffled, they start anew with each epoch."""
@@ -124,5 +137,7 @@ class Timeline:
     def _stage(self, epoch: int, position: int) -> tuple[_Stage, int]:
         """Return the stage of a place, and which of its own epochs that lies in."""
         self.check(epoch, position)
+        if self.change and self.change.earlier and (epoch, position) < self.change[:2]:
+            return self.change.earlier._stage(epoch, position)
         stage = self._rest if self.change and epoch == self.change.epoch else self._later
         return stage, epoch - stage.epoch if self._shuffle else 0

@@ -270,3 +270,32 @@ def test_a_distributed_checkpoint_of_the_loader_itself_leads_on_to_a_changed_mix
     resumed = loader_of(mix(data, "ab"))
     dcp.load({"loader": resumed}, checkpoint_id=tmp_path / "second")
     assert sorted([n for n in head if n < 2000] + flat(resumed)) == [*data["a"], *data["b"]]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_inside_a_grouped_epoch_weights_may_change_but_sources_may_not(data, shuffle):
+    rows = {name: own.map(lambda number: {"id": number}) for name, own in data.items()}
+
+    def grouped(names, weights, size, state=None, strict=False):
+        mixture = mix(rows, names, weights, size, source_key="from")
+        return loader_of(mixture, state, strict, 4, group_by="from", shuffle=shuffle)
+
+    seen, state = [], None
+    for weights, size, strict in [
+        ([1, 1], 60, False),
+        ([1, 4], 70, False),
+        ([2, 1], 80, False),
+        ([2, 1], 80, True),
+    ]:
+        loader = grouped("ae", weights, size, state, strict)
+        seen += flat(batch["id"] for batch in itertools.islice(loader, None if strict else 3))
+        state, inside = loader.state_dict(), state
+    assert len(seen) == len(set(seen)) == 80
+    assert sources_of(seen)["a"] > 35
+    for names, weights, words in [
+        ("aeb", [2, 1, 1], "at the epoch's end"),
+        ("ae", [0, 1], "give the schedule"),
+    ]:
+        with pytest.raises(StateError, match=words):
+            grouped(names, weights, 80, inside)
+    assert len(flat(batch["id"] for batch in grouped("aeb", [2, 1, 1], 50, state))) == 50

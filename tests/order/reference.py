@@ -229,3 +229,11 @@ def unseen(sizes, lanes, seed, number, shuffle, draws):
         return list(range(draws % length, length))
     chain = shuffled_draws(sizes, lanes, derive("source", seed, number))
     return sorted(index for index, _ in itertools.islice(chain, draws, (draws // length + 1) * length))
+
+
+def flattened(lengths, inner, outer):
+    """Return the whole weights of a mixture of two: a mixture of all sources but the last, and the last."""
+    inner = inner or lengths[:-1]
+    outer = outer or [sum(n for n, weight in zip(lengths, inner) if weight), lengths[-1]]
+    weights = [outer[0] * weight for weight in inner] + [outer[1] * sum(inner)]
+    return [weight // math.gcd(*weights) for weight in weights]

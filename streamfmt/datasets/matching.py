@@ -1,0 +1,102 @@
+"""Finds which of a state's sources each source of a mixture continues, and puts the result in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.packing import explain_seq_len
+from streamfmt.datasets.saved import Reading, SavedSource, SavedState
+from streamfmt.errors import StateError
+
+NOT_STRICT = "load the state with strict=False"
+
+
+def match(blend: Blend, readings: Sequence[Reading]) -> list[int | None]:
+    """Return which of the readings each source continues, or None for a new source.
+
+    Names decide where both have one, and else fingerprints do, in order.
+    """
+    by_name = {reading.source.name: at for at, reading in enumerate(readings)}
+    found = [by_name.get(name) for name in blend.names] if blend.names else [None] * len(blend.views)
+    taken = set(found)
+    free: dict[str, list[int]] = {}
+    for at, (source, _) in enumerate(readings):
+        if at not in taken and not (blend.names and source.name is not None):
+            free.setdefault(source.fingerprint, []).append(at)
+    for number, view in enumerate(blend.views):
+        if found[number] is None and free.get(view.fingerprint):
+            found[number] = free[view.fingerprint].pop(0)
+    return found
+
+
+def check_kept(blend: Blend, readings: Sequence[Reading], found: Sequence[int | None]) -> None:
+    """Refuse a source that has a saved one's name and other samples, or its place and another seq_len."""
+    for number, (view, at) in enumerate(zip(blend.views, found)):
+        if at is not None and readings[at].source.fingerprint != view.fingerprint:
+            way = f"to read it from its start as a new source, give it a new name and {NOT_STRICT}"
+            raise other_samples(blend, number, readings[at].source, otherwise=way)
+        if at is None and number < len(readings) and number not in found:
+            source = readings[number].source
+            named = blend.names and source.name is not None
+            # Only for a packed view itself is the explanation sure.
+            if (
+                not named
+                and view.fingerprint == view.table.fingerprint
+                and explain_seq_len(view, source.fingerprint)
+            ):
+                raise other_samples(blend, number, source, otherwise="start anew without the state")
+
+
+def other_samples(blend: Blend, number: int, saved: SavedSource, *, otherwise: str) -> StateError:
+    """Return the error for a source whose fingerprint is not the saved one."""
+    view = blend.views[number]
+    table = view.table
+    which = table.url if blend.recipe is None else f"source {blend.label(number)!r}, {table.url},"
+    if saved.version != table.version:
+        way = f"If the dataset has been appended to or overwritten, open it with version={saved.version}"
+    else:
+        way = explain_seq_len(view, saved.fingerprint) or "Open the same dataset with the same views"
+    return StateError(
+        f"The state was saved on the fingerprint {saved.fingerprint} ({saved.samples} samples, version "
+        f"{saved.version}), but {which} has {view.fingerprint} ({len(view)} samples, version "
+        f"{table.version}). {way}, or {otherwise}."
+    )
+
+
+def names_moved(blend: Blend, saved: SavedState) -> bool:
+    """Tell whether a name has another place than it had. Sources of equal samples may have swapped."""
+    before = [source.name for source in saved.sources]
+    return any(name != old and name in before for name, old in zip(blend.names or (), before))
+
+
+def summarise_match(
+    blend: Blend, readings: Sequence[Reading], found: Sequence[int | None], present: int
+) -> str:
+    """Return which sources are kept, added and dropped. The first `present` readings were in the mixture."""
+    groups: dict[str, list[str]] = {"Kept": [], "Added": [], "Dropped": []}
+    for number, at in enumerate(found):
+        label = repr(blend.label(number))
+        if at is not None and at >= present:
+            label += " (back where it stood)"
+        groups["Added" if at is None or at >= present else "Kept"].append(label)
+    for at in sorted(set(range(present)) - set(found)):
+        name = readings[at].source.name
+        groups["Dropped"].append(f"the state's source {at}" if name is None else repr(name))
+    return ". ".join(f"{kind}: {', '.join(labels) or 'none'}" for kind, labels in groups.items())
+
+
+def renamed_sources(blend: Blend, readings: Sequence[Reading], found: Sequence[int | None]) -> Iterator[str]:
+    """Yield a note for each new source that has the samples of a dropped one, and so repeats them."""
+    taken = set(found)
+    dropped = {
+        source.fingerprint: source.name
+        for at, (source, standing) in enumerate(readings)
+        if at not in taken and standing.draws
+    }
+    for number, (view, at) in enumerate(zip(blend.views, found)):
+        if at is None and view.fingerprint in dropped:
+            yield (
+                f"The added source {blend.label(number)!r} has the samples of {dropped[view.fingerprint]!r}, "
+                "and reads them from the start. To go on where that one stood, give it that name."
+            )

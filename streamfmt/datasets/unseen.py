@@ -1,0 +1,169 @@
+"""Views of what the present pass of a saved state has not delivered."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.grouping import find_groups
+from streamfmt.datasets.matching import match, other_samples
+from streamfmt.datasets.packed import PackedTable
+from streamfmt.datasets.resuming import check_groups, resume
+from streamfmt.datasets.saved import Reading, SavedState
+from streamfmt.datasets.selections import Selection
+from streamfmt.datasets.view import View
+from streamfmt.datasets.zipped import ZippedTable
+from streamfmt.errors import StateError, StreamfmtWarning
+from streamfmt.order.intervals import Intervals
+from streamfmt.order.lanes import Layout
+from streamfmt.order.order import passes_of
+from streamfmt.order.permutation import Ints
+from streamfmt.order.recipe import Recipe
+from streamfmt.order.timeline import Standing
+from streamfmt.reading import Table
+
+_MUCH_LEFT_OUT = 0.05
+_POSITIONS_AT_A_TIME = 1 << 17
+
+_log = logging.getLogger("streamfmt")
+
+
+def unseen(blend: Blend, state: Any) -> list[View]:
+    """Return the rest of each source's pass: its samples, or for a packed source its documents."""
+    saved = SavedState(state)
+    readings = _readings(blend, saved)
+    left = [_left(len(view), reading.standing, saved.recipe) for view, reading in zip(blend.views, readings)]
+    waiting = _waiting(blend, saved, readings, left)
+    views = []
+    for number, (view, reading) in enumerate(zip(blend.views, readings)):
+        view = subset(view, Intervals.union(_rest(view, reading, left[number], saved), *waiting[number]))
+        name = view.table.url if blend.recipe is None else f"source {blend.label(number)!r}"
+        views.append(_whole_documents(view, name) if _is_packed(view.table) else view)
+    return views
+
+
+def _readings(blend: Blend, saved: SavedState) -> list[Reading]:
+    """Return how far each source has been read. All must be in the state."""
+    readings, own = saved.readings(), []
+    way = "call unseen on what the loader read, and change the result afterwards"
+    for number, at in enumerate(match(blend, readings)):
+        fingerprint = blend.views[number].fingerprint
+        if at is None and len(readings) > 1:
+            name = "This dataset" if blend.recipe is None else f"Source {blend.label(number)!r}"
+            raise StateError(
+                f"{name} ({blend.views[number].table.url}, fingerprint {fingerprint}) is none of the "
+                f"state's sources. Open it with the same version and views, or {way}."
+            )
+        reading = readings[at or 0]
+        if reading.source.fingerprint != fingerprint or at is None:
+            raise other_samples(blend, number, reading.source, otherwise=way)
+        if blend.recipe is None and sum(source.fingerprint == fingerprint for source, _ in readings) > 1:
+            raise StateError("Several of the state's sources have these samples. Call unseen on the mixture.")
+        own.append(reading)
+    return own
+
+
+def _left(length: int, standing: Standing, recipe: Recipe) -> int:
+    """Return the draws that are left of a source's present pass."""
+    left = standing.left(length)
+    # Where a pass is an epoch, the next one waits for the next epoch. Otherwise it follows at once.
+    return left if left or recipe.counts(recipe.length) == recipe.lengths else length
+
+
+def _rest(view: View, reading: Reading, left: int, saved: SavedState) -> Intervals:
+    """Return the indices of the last draws of a source's present pass."""
+    if left in (0, len(view)):
+        return Intervals(np.array([0]), np.array([left]))
+    lanes, standing = reading.source.lanes if saved.shuffling.shuffle else 0, reading.standing
+    return passes_of(view.selection.layout, lanes, saved.shuffling.seed, standing.number).rest(standing.draws)
+
+
+def _waiting(
+    blend: Blend, saved: SavedState, readings: list[Reading], left: list[int]
+) -> list[list[Intervals]]:
+    """Return, for each source, the indices that its present pass has drawn and their group not delivered."""
+    waiting: list[list[Intervals]] = [[] for _ in blend.views]
+    if not saved.queues:
+        return waiting
+    if [reading.source for reading in readings] != saved.sources:
+        raise StateError("The state was saved inside an epoch with groups. Call unseen on the saved mixture.")
+    order, (group_by, length, _) = resume(blend, saved).order, saved.grouping
+    grouping = find_groups(blend, group_by, length, 1, None if length is None else 1)
+    check_groups(grouping, saved, order)
+    nexts = np.array([position for _, position in saved.queues])
+    first = max(int(nexts.min()), order.timeline.start(saved.epoch))
+    for start in range(first, saved.position, _POSITIONS_AT_A_TIME):
+        positions = np.arange(start, min(start + _POSITIONS_AT_A_TIME, saved.position))
+        positions = positions[positions >= nexts[grouping.groups.at(order, saved.epoch, positions)]]
+        for source, _, draws in order.timeline.draws(saved.epoch, positions):
+            present = draws[
+                draws >= readings[source].standing.draws + left[source] - len(blend.views[source])
+            ]
+            if len(present):
+                waiting[source].append(Intervals.of(order.indices_of(source, present)))
+    return waiting
+
+
+def subset(view: View, kept: Intervals) -> View:
+    """Return a view of some of a view's samples, in its order."""
+    parent = view.selection
+    selection = (
+        _InIntervals(parent, kept) if parent.layout.arrangement is None else parent.pick(kept.indices())
+    )
+    return view.narrowed(
+        selection, "unseen", xxhash.xxh3_128_hexdigest(np.stack(kept, 1).astype("<i8").tobytes())
+    )
+
+
+class _InIntervals(Selection):
+    """The samples in some intervals of a parent whose indices follow its blocks."""
+
+    def __init__(self, parent: Selection, kept: Intervals) -> None:
+        self._parent, self._starts = parent, kept.starts
+        self._before = np.concatenate([[0], np.cumsum(kept.stops - kept.starts)])  # [intervals + 1]
+        edges = parent.layout.starts
+        # For each block: how many intervals start before it, and how far the last of them reaches into it.
+        begun = kept.starts.searchsorted(edges)
+        beyond = np.maximum(np.concatenate([[0], kept.stops])[begun] - edges, 0)
+        super().__init__(Layout(np.diff(self._before[begun] - beyond)))
+
+    def take(self, indices: Ints) -> Ints:
+        intervals = self._before.searchsorted(indices, "right") - 1
+        return self._parent.take(self._starts[intervals] + indices - self._before[intervals])
+
+    def firsts(self) -> Ints | None:
+        return None
+
+
+def _is_packed(table: Table) -> bool:
+    return (
+        _is_packed(table.sides[0].view.table)
+        if isinstance(table, ZippedTable)
+        else isinstance(table, PackedTable)
+    )
+
+
+def _whole_documents(view: View, name: str) -> View:
+    """Return the documents that lie wholly in a view's sequences, and tell how much else these hold."""
+    table, rows = view.table, view.selection.take(np.arange(len(view)))
+    while isinstance(table, ZippedTable):
+        table, rows = table.sides[0].view.table, table.sides[0].rows(rows)
+    assert isinstance(table, PackedTable)
+    rows = np.unique(rows)
+    documents, left_out = table.documents_within(rows)
+    share = left_out / max(1, len(rows) * table.seq_len)
+    note = (
+        f"unseen leaves out {left_out:,} tokens of {name}, {share:.1%} of its undelivered sequences, since "
+        "they belong to documents that these do not hold whole."
+    )
+    if share > _MUCH_LEFT_OUT:
+        way = "A run that is packed with whole=True loses only the rest of documents longer than a sequence."
+        warnings.warn(f"{note} {way}", StreamfmtWarning, stacklevel=4)
+    elif left_out:
+        _log.warning(note)
+    return subset(table.documents, Intervals.of(documents))
