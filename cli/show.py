@@ -25,7 +25,7 @@ _MOST_SAMPLES = 2000
 # These options of `plan` decide which samples a step has, and nothing else.
 _FOR_A_STEP = (
     *("batch_size", "nodes", "ranks_per_node", "shuffle", "shuffle_blocks"),
-    *("drop_last", "pad_last", "epoch"),
+    *("drop_last", "pad_last", "epoch", "state"),
 )
 
 
@@ -109,7 +109,7 @@ def _check_together(given: dict[str, Any]) -> None:
         raise click.UsageError("--step excludes --range and --random. Give one way to choose the samples.")
     context = click.get_current_context()
     for name in _FOR_A_STEP if given["step"] is None else ():
-        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"--{name.replace('_', '-')} describes a job. Give its --step too.")
 
 

@@ -153,7 +153,8 @@ def _as_floats(frames: list[Any]) -> Sound:
 
 def _resampled(pieces: Iterator[Sound], source: int, rate: int) -> Iterator[Sound]:
     """Yield a sound at another rate. Of n samples it makes exactly ceil(n * rate / source)."""
-    av, resamplers = import_av(), []
+    av = import_av()
+    resamplers: list[Any] = []
     taken = given = 0
 
     def convert(piece: Sound) -> Sound:

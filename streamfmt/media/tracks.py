@@ -38,7 +38,7 @@ class Track:
         self._open()
         self._unread: Iterator[Any] | None = self._decoded(self._packets())
         #: The first frame, which knows more than the header: a sound's true rate, and where time starts.
-        self.first = next(self._unread, None)
+        self.first: Any = next(self._unread, None)
         if self.first is None:
             raise self._undecodable(f"its {kind} stream is empty")
         #: Frames or samples a second.

@@ -14,11 +14,11 @@ from streamfmt.format import frames
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Decoder
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
-from streamfmt.order.permutation import Ints
+from streamfmt.order.permutation import Ints, ranges
 from streamfmt.reading.blocks import LARGE_FRAME_BYTES, FrameTable
 from streamfmt.reading.buffers import Buffer, Buffers, Bytes
 from streamfmt.reading.column import Column
-from streamfmt.reading.plan import Values, ranges
+from streamfmt.reading.plan import Values
 from streamfmt.reading.source import BlockSource
 
 

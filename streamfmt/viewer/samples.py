@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from streamfmt.datasets.blend import Blend, Window
 from streamfmt.datasets.view import View
@@ -22,7 +22,8 @@ _READ_TOGETHER = 8
 _FILE_KINDS = {"bytes", "bytearray", "image", "dict", "none", "missing"}
 
 
-class Card(NamedTuple):
+@dataclass(frozen=True)
+class Card:
     """One sample, as it is shown."""
 
     source: int
