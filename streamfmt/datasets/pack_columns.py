@@ -17,7 +17,7 @@ from streamfmt.datasets.pack_reading import (
     numbers_in,
     with_documents,
 )
-from streamfmt.datasets.packed import LABELS, MASK, POSITIONS
+from streamfmt.datasets.pack_sequences import LABELS, MASK, POSITIONS
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError, StreamfmtWarning
 from streamfmt.format.rows import Key

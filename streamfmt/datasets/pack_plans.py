@@ -108,7 +108,7 @@ class WholePlan:
     """Any view's documents, fitted into sequences. Those of a group of blocks lie in its first block."""
 
     def __init__(self, view: View, key: Key, seq_len: int, overflow: str) -> None:
-        self._kept, self._seq_len = _KeptArrays(view, key, _fitted, seq_len, overflow), seq_len
+        self._kept, self._seq_len = _KeptArrays(view, key, _pieces, seq_len, overflow), seq_len
         self.layout = Layout(self._kept.arrays[0].copy())
 
     def spans(self, sequences: Ints) -> Spans:
@@ -163,7 +163,7 @@ def _token_starts(view: View, key: Key) -> Arrays:
     return [[_running_total(columns.lengths(view, key))]]
 
 
-def _fitted(view: View, key: Key, seq_len: int, overflow: str) -> Arrays:
+def _pieces(view: View, key: Key, seq_len: int, overflow: str) -> Arrays:
     """Return each block's sequences, each sequence's first piece, and the last three fields of `Fitted`."""
     layout, lengths = view.selection.layout, _kept_lengths(view, key, seq_len, overflow)
     if layout.arrangement is not None:

@@ -67,18 +67,16 @@ class FetchedSpans:
         self.sizes: Ints = np.add.reduceat(items.sizes, self._firsts[:-1])
 
     def gather(self, start: int, stop: int, dtypes: Mapping[str, Dtype]) -> dict[str, NDArray[Any]]:
-        """Return each column of some sequences, as one flat array with no padding."""
+        """Return each column of some sequences: flat, without padding, and fit to be cast to its dtype."""
         first, last = self._firsts[start], self._firsts[stop]
         columns, arrays = self.items.gather(first, last), {}
         for name, key in self._keys.items():
             if self._uncut is None:
-                parts = _runs(columns[key])
+                arrays[name] = _joined_runs(columns[key], dtypes[name], name)
             else:
-                cuts = map(
-                    slice, self._uncut.starts[first:last].tolist(), self._uncut.stops[first:last].tolist()
-                )
+                cuts = map(slice, self._uncut.starts[first:last], self._uncut.stops[first:last])
                 parts = [_document(columns[key], row, name)[cut] for row, cut in enumerate(cuts)]
-            arrays[name] = _joined(parts, dtypes[name], name)
+                arrays[name] = _joined(parts, dtypes[name], name)
         return arrays
 
 
@@ -147,11 +145,12 @@ def _go_together(first: SpanReader, second: SpanReader, blocks: Any) -> bool:
     return np.array_equal(counts[0][blocks], counts[1][blocks])
 
 
-def _runs(column: Column) -> list[NDArray[Any]]:
+def _joined_runs(column: Column, dtype: Dtype, name: str) -> NDArray[Any]:
     kinds = column.types if column.tags is None else [column.types[tag] for tag in np.unique(column.tags)]
     if len({kind.dtype for kind in kinds}) == 1:
-        return [np.frombuffer(column.joined(), kinds[0].dtype)]
-    return [np.frombuffer(data, column.type_of(row).dtype) for row, data in enumerate(column.data)]
+        return _checked(np.frombuffer(column.joined(), kinds[0].dtype), dtype, name)
+    parts = [np.frombuffer(data, column.type_of(row).dtype) for row, data in enumerate(column.data)]
+    return _joined(parts, dtype, name)
 
 
 def _document(column: Column, row: int, name: str) -> NDArray[Any]:
@@ -164,18 +163,16 @@ def _document(column: Column, row: int, name: str) -> NDArray[Any]:
 
 
 def _joined(parts: list[NDArray[Any]], dtype: Dtype, name: str) -> NDArray[Any]:
-    """Return the parts, one after another, as `dtype` and in memory of their own."""
-    if len(parts) == 1 and parts[0].flags.writeable:
-        return _cast(parts[0], dtype, name)
-    if len({part.dtype for part in parts}) == 1:
-        return _cast(np.concatenate(parts), dtype, name)
-    return np.concatenate([_cast(part, dtype, name) for part in parts])
+    """Return the parts, one after another, in memory of their own."""
+    if len({part.dtype for part in parts}) > 1:
+        return np.concatenate([_checked(part, dtype, name).astype(dtype) for part in parts])
+    return _checked(np.concatenate(parts), dtype, name)
 
 
-def _cast(elements: NDArray[Any], dtype: Dtype, name: str) -> NDArray[Any]:
-    """Return the elements as `dtype`. Only a float dtype may change one."""
+def _checked(elements: NDArray[Any], dtype: Dtype, name: str) -> NDArray[Any]:
+    """Return the elements, if `dtype` holds them. Only a float dtype may change one."""
     if dtype.kind == "f" or np.can_cast(elements.dtype, dtype):
-        return elements.astype(dtype, copy=False)
+        return elements
     with np.errstate(invalid="ignore"):
         cast = elements.astype(dtype)
     if (changed := cast != elements).any():

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamfmt.datasets import columns
 from streamfmt.datasets.pack_plans import IndexPlan, JoinedPlan, Plan, Spans, WholePlan, sums
-from streamfmt.datasets.pack_reading import Dtype, FetchedSpans, span_readers, with_documents
+from streamfmt.datasets.pack_reading import span_readers, with_documents
+from streamfmt.datasets.pack_sequences import MASK, POSITIONS, SEGMENTS, FetchedSequences, Packing
 from streamfmt.datasets.view import View
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import (
-    Column,
     DownloadBytes,
     Fetched,
     Forecast,
@@ -29,31 +28,9 @@ from streamfmt.reading import (
     ranges,
 )
 
-POSITIONS, MASK, SEGMENTS, LABELS = "position_ids", "attention_mask", "segment_ids", "labels"
+__all__ = ["MASK", "POSITIONS", "SEGMENTS", "PackedTable"]
 
 _SEQUENCES_AT_A_TIME = 1 << 16
-
-
-class Packing(NamedTuple):
-    """The checked options of a packed view."""
-
-    #: The stored column of each packed one. The first holds the tokens.
-    keys: Mapping[str, Key]
-    #: Of every column of a sequence.
-    dtypes: Mapping[str, Dtype]
-    #: Of each packed column.
-    pad_values: Mapping[str, float]
-    seq_len: int
-    drop_last: bool
-    #: The rule for long documents if they are kept whole, and None if they are joined and cut.
-    overflow: str | None
-    boundary_token: int | None
-
-    def fingerprint_items(self, documents: View) -> list[Any]:
-        """Return what tells this packing of some documents from every other view of them."""
-        name, key = next(iter(self.keys.items()))
-        rule = [self.drop_last] if self.overflow is None else ["whole", self.overflow]
-        return ["pack", name, self.seq_len, *rule, *columns.order_marks(documents, key)]
 
 
 class PackedTable:
@@ -157,7 +134,7 @@ class PackedTable:
         if isinstance(plan, IndexPlan):  # only the headers tell its documents
             touched, lengths = cast(Any, fetched[0].items).documents()
             counts = sums(touched, counts)
-        return _Sequences(self.packing, self.schema.keys, fetched, real, counts, lengths)
+        return FetchedSequences(self.packing, self.schema.keys, fetched, real, counts, lengths)
 
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
         counts, stored = self._stored_blocks(blocks)
@@ -190,67 +167,3 @@ class PackedTable:
         stored = ranges(blocks, counts)
         used = self.documents.selection.layout.sizes[stored] > 0
         return sums(used, counts), stored[used]
-
-
-class _Sequences:
-    """The fetched tokens of some sequences. Gathering pads them, and adds the columns that are not stored."""
-
-    def __init__(
-        self,
-        packing: Packing,
-        names: Sequence[Key],
-        fetched: Sequence[FetchedSpans],
-        real: Ints,
-        counts: Ints,
-        lengths: NDArray[Any],
-    ) -> None:
-        """A sequence has `real` tokens before its padding, from `counts` documents that give it `lengths`."""
-        self._packing, self._names, self._fetched = packing, names, fetched
-        self._real, self._lengths = real, lengths
-        self._first_documents = np.concatenate([[0], counts.cumsum()])
-        width = packing.seq_len * sum(dtype.itemsize for dtype in packing.dtypes.values())
-        self.sizes = np.maximum(sum(own.sizes for own in fetched), width)
-
-    def gather(self, start: int, stop: int) -> dict[Key, Column]:
-        packing, real = self._packing, self._real[start:stop]
-        dtypes, seq_len = packing.dtypes, packing.seq_len
-        arrays: dict[Key, NDArray[Any]] = {}
-        for fetched in self._fetched:
-            arrays.update(fetched.gather(start, stop, dtypes).items())
-        lengths = self._lengths[self._first_documents[start] : self._first_documents[stop]].astype(np.int64)
-        # Here tokens are counted through all the sequences, without the padding.
-        heads, ends = lengths.cumsum() - lengths, real.cumsum()
-        if packing.boundary_token is not None:
-            tokens = arrays[next(iter(packing.keys))]
-            heads = np.union1d(heads, np.flatnonzero(tokens == packing.boundary_token) + 1)
-        heads = heads[heads < ends[-1]]
-        owners = ends.searchsorted(heads, "right")
-        offsets = heads - (ends - real)[owners]
-        # And from here on with it. Padding begins as a part of the document before it.
-        lengths = np.diff(owners * seq_len + offsets, append=len(real) * seq_len)
-        padding = ranges(np.arange(len(real)) * seq_len + real, seq_len - real)
-        if len(padding):
-            filled = np.ones(len(real) * seq_len, bool)
-            filled[padding] = False
-            for name, pad_value in packing.pad_values.items():
-                data, arrays[name] = arrays[name], np.empty(len(filled), dtypes[name])
-                arrays[name][filled], arrays[name][padding] = data, pad_value
-        positions = offsets.astype(dtypes[POSITIONS]).repeat(lengths).reshape(-1, seq_len)
-        np.subtract(np.arange(seq_len, dtype=positions.dtype), positions, out=positions)
-        made = {POSITIONS: positions.reshape(-1)}
-        if packing.overflow is not None:
-            numbers = np.arange(1, len(owners) + 1) - owners.searchsorted(owners)
-            made[SEGMENTS] = numbers.astype(dtypes[SEGMENTS]).repeat(lengths)
-        if MASK in dtypes:
-            made[MASK] = np.ones(positions.size, dtypes[MASK])
-        for name, array in made.items():
-            array[padding] = 0
-            arrays[name] = array
-        return {name: _column(arrays[name].reshape(-1, seq_len)) for name in self._names}
-
-
-def _column(array: NDArray[Any]) -> Column:
-    rows = array.view(np.uint8)
-    return Column(
-        rows, np.full(len(rows), rows.shape[1]), [ValueType("array", array.dtype.str, array.shape[1:])]
-    )

@@ -15,7 +15,8 @@ import xxhash
 from streamfmt.datasets.pack_columns import choose_columns
 from streamfmt.datasets.pack_plans import OVERFLOW_RULES
 from streamfmt.datasets.pack_reading import Dtype
-from streamfmt.datasets.packed import LABELS, MASK, POSITIONS, SEGMENTS, PackedTable, Packing
+from streamfmt.datasets.pack_sequences import LABELS, MASK, POSITIONS, SEGMENTS, Packing
+from streamfmt.datasets.packed import PackedTable
 from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError, OptionError

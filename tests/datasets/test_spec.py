@@ -36,7 +36,8 @@ def by_product(view, chain):
         else:
             view = getattr(view, name)(**given)
     layout = view._view.selection.layout
-    samples = [s["id"] if "id" in s else [s["tokens"], s["position_ids"]] for s in plain(list(view))]
+    names = [name for name in ("tokens", "position_ids", "segment_ids") if name in view.columns]
+    samples = [s["id"] if "id" in s else [s[name] for name in names] for s in plain(list(view))]
     return _result(view.fingerprint, plain(layout.sizes), plain(layout.arrangement), samples)
 
 
@@ -69,7 +70,7 @@ def test_random_chains_follow_the_spec(stored):
             chain.append(_operation(generator, len(by_reference(chain)["samples"])))
             try:
                 result = by_product(stored, chain)
-            except OptionError:  # these two do not compose, or the blocks are too few
+            except OptionError:  # a pack of a pack, or the blocks are too few
                 break
             assert result == by_reference(chain), chain
             compared += 1
@@ -84,7 +85,13 @@ def _operation(generator, length):
     if kind == "select":
         return kind, {"indices": generator.choices(range(-length, length), k=length)}
     if kind == "pack":
-        return kind, {"seq_len": generator.randint(1, 9), "drop_last": generator.random() < 0.5}
+        return kind, {
+            "seq_len": generator.randint(1, 9),
+            "drop_last": generator.random() < 0.5,
+            "whole": generator.random() < 0.5,
+            "overflow": generator.choice(["split", "truncate", "drop"]),
+            "boundary_token": generator.choice([None, generator.randrange(120)]),
+        }
     weights = [generator.randint(0, 9), generator.randint(1, 9), generator.randint(0, 2)]
     return kind, {
         "fractions": [weight / sum(weights) for weight in weights],
