@@ -22,6 +22,7 @@ from streamfmt.datasets.overriding import row_at_hand
 from streamfmt.datasets.packing import documents_in, pack
 from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.splitting import split
+from streamfmt.datasets.unseen import unseen
 from streamfmt.datasets.view import Transform, View
 from streamfmt.datasets.zipping import rename, zip_views
 from streamfmt.errors import OptionError, import_extra
@@ -328,6 +329,16 @@ class StreamingDataset(SampleSequence):
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Give pandas, Polars, DuckDB and pyarrow a new stream of the samples."""
         return StreamingDataset.to_arrow(self).__arrow_c_stream__(requested_schema)
+
+    def unseen(self, state: Mapping[str, Any]) -> StreamingDataset:
+        """Return a view of what the present pass had not delivered when a loader of this saved `state`.
+
+        Of a packed view it holds the documents that lie wholly in the undelivered sequences, as they were
+        before `pack`. Give it to a new loader, and after one pass go back to the full dataset.
+
+        >>> longer = ds.pack(2048).unseen(loader.state_dict()).pack(4096)
+        """
+        return _dataset(unseen(self._blend, state)[0])
 
     @property
     def _is_overridden(self) -> bool:
