@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from streamfmt.datasets.blend import Window
 from streamfmt.datasets.collation import collate_column, odd_one
+from streamfmt.datasets.window import Window
 from streamfmt.errors import InputError, OptionError
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType

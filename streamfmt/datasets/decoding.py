@@ -43,7 +43,11 @@ def check_decoders(decode: Any, table: Table) -> dict[Key, Decoder]:
             )
         if not len(table.block_rows):  # an empty dataset has no columns to check
             continue
-        if key is not None or table.schema.form != "value":
+        if table.schema.form == "value" and key is not None:
+            raise ColumnError(
+                f"{table.url} has no column {key!r}: each sample is one value. Give decode={{None: decoder}}."
+            )
+        if table.schema.form != "value":
             check_columns([key], [name for name in table.schema.keys if name is not None], table.url)
         kinds = [kind for kind in table.value_types(key) if kind not in (MISSING, NONE)]
         if kinds and not any(kind.kind in _DECODED_KINDS for kind in kinds):

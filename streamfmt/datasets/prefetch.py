@@ -16,11 +16,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from streamfmt.datasets.blend import Blend, FetchedBlend, Window
+from streamfmt.datasets.blend import Blend, FetchedBlend
 from streamfmt.datasets.decoding import DecodeThreads
 from streamfmt.datasets.held_rows import HeldRows
 from streamfmt.datasets.job import Span
 from streamfmt.datasets.view import View
+from streamfmt.datasets.window import Window
 from streamfmt.order.permutation import Ints, derive
 from streamfmt.reading import OpenBlocks
 from streamfmt.storage import retry

@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from streamfmt.datasets.blend import Blend, Window, warn_of
+from streamfmt.datasets.blend import Blend, warn_of
 from streamfmt.datasets.job import SPANS_AHEAD, Job
 from streamfmt.datasets.prefetch import Prefetcher, threads_for
+from streamfmt.datasets.window import Window
 from streamfmt.writing.parallel.crews import usable_cpus
 
 

@@ -15,10 +15,11 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from streamfmt.datasets.batch import Columns, Filled
-from streamfmt.datasets.blend import Blend, Window
+from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.collation import collate, odd_one
 from streamfmt.datasets.job import Span
 from streamfmt.datasets.prefetch import Prefetcher
+from streamfmt.datasets.window import Window
 from streamfmt.errors import CorruptDataError, MissingExtraError, StorageError, StreamfmtError, blame
 from streamfmt.format.codecs import UnknownCodecError
 from streamfmt.loader.parcels import Parcel
@@ -201,9 +202,13 @@ class Builder:
         function, what = self._batching.collate_fn, "collate_fn failed"
         if function is None:
             what = "default_collate failed (make the transformed samples alike, or give a collate_fn)"
-        if function in (None, collate, default_collate) and (odd := odd_one(samples)):
-            return f"{self._blend.name_of(*places[odd[0]])}: {odd[1]}, so {what}"
-        return f"{self._blend.name_of(*places[0])} starts a batch on which {what}"
+        general = f"{self._blend.name_of(*places[0])} starts a batch on which {what}"
+        if function not in (None, collate, default_collate) or not (odd := odd_one(samples)):
+            return general
+        name, others = self._blend.name_of(*places[odd[0]]), samples[: odd[0]] + samples[odd[0] + 1 :]
+        if all(odd_one(pair) for pair in itertools.pairwise(others)):  # none is usual, so none is odd
+            return f"{general}. In {name}, {odd[1]}"
+        return f"{name}: {odd[1]}, so {what}"
 
 
 def _plain_columns(blend: Blend, span: Span, rows: slice, window: Window) -> Columns | Window:
