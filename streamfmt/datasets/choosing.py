@@ -22,9 +22,6 @@ def only_columns(view: View, columns: Iterable[Key] | None) -> View:
     """
     if columns is None:
         return view
-    if not hasattr(view.table, "with_columns"):
-        keys = check_columns(columns, None if view.functions else view.schema.keys, "The view")
-        return replace(view, maps=(*view.maps, functools.partial(_only, keys=keys)))
     if view.getitem is not None or not by_column(view.maps) or (view.maps and not by_column(view.functions)):
         keys = check_columns(columns, None, "The view")
         return replace(view, maps=(*view.maps, functools.partial(_only, keys=keys)))

@@ -17,6 +17,7 @@ from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.column_parts import Part, in_view_order, parts, view_of_blocks
 from streamfmt.datasets.json_text import as_array
 from streamfmt.datasets.scanning import scan_windows
+from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.view import View
 from streamfmt.datasets.zipped import ZippedTable
 from streamfmt.errors import ColumnError
@@ -38,10 +39,10 @@ def one_column(view: View, key: Key) -> tuple[View, Key]:
     if not isinstance(table, ZippedTable):
         return replace(bare, table=table), key
     side, key = table.origin_of(key)
-    if view.fingerprint == table.fingerprint:
-        own = side.view
-    elif side.is_first and side.view.fingerprint == side.view.table.fingerprint:
+    if side.is_first and type(side.view.selection) is Selection:  # the two tables have the same rows
         own = replace(bare, table=side.view.table)
+    elif view.selection is table.selection:
+        own = side.view
     else:
         own = side.view.picked(table.layout.indices_at(view.selection.take(np.arange(len(view)))))
     return one_column(replace(own, open_images=view.open_images), key)

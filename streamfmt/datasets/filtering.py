@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamfmt.datasets.batching import batches
+from streamfmt.datasets.batching import batch_of
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.choosing import only_columns
-from streamfmt.datasets.scanning import scan
+from streamfmt.datasets.scanning import scan, scan_windows
 from streamfmt.datasets.view import View
 from streamfmt.errors import OptionError, blame
 from streamfmt.order.permutation import Ints
@@ -31,16 +31,17 @@ def matching(view: View, predicate: Callable[[Any], object], columns: Iterable[s
 
 def matching_batches(view: View, predicate: Callable[[Any], object], columns: Iterable[str] | None) -> Ints:
     """Return the indices of the accepted samples, for a predicate that judges a batch at a time."""
-    accepted, done = np.empty(len(view), bool), 0
-    with contextlib.closing(batches(view, None, columns)) as read:
-        for count, batch in read:
+    accepted = np.empty(len(view), bool)
+    with contextlib.closing(scan_windows(Blend([only_columns(view, columns)]))) as windows:
+        for rows in windows:
+            batch = batch_of(rows)
             try:
-                accepted[done : done + count] = _verdicts(predicate(batch), count)
+                accepted[rows.indices] = _verdicts(predicate(batch), len(rows))
             except Exception as error:
                 raise blame(
-                    error, f"{view.name_of(done)} starts a batch on which the predicate failed"
+                    error, f"{rows.name_of(0)} starts a batch on which the predicate failed"
                 ) from error
-            done += count
+            del rows, batch
     return np.flatnonzero(accepted)
 
 

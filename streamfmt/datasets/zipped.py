@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.view import View
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
@@ -99,6 +100,10 @@ class ZippedTable:
     def __init__(self, views: Sequence[View], origins: Mapping[Key, Origin], columns: Iterable[Key]) -> None:
         """It reads `columns`, and `with_columns` can choose any others of `origins`."""
         first, self.layout = views[0].table, views[0].selection.layout
+        #: Gives each of the first view's samples its row here.
+        self.selection = Selection(Layout(self.layout.sizes))
+        if self.layout.arrangement is not None:
+            self.selection = self.selection.pick(self.layout.arrangement.argsort())
         self.sides, self._origins = [Side(view, self.layout) for view in views], origins
         self.url, self.version, self.metadata = first.url, first.version, first.metadata
         self.fingerprint, self.derived_cache = views[0].fingerprint, first.derived_cache
@@ -191,6 +196,7 @@ class ZippedTable:
                 kinds.update({key: table.schema.columns.get(own) for key, own in keys.items()})
         self.schema = Schema("dict", {key: kinds[key] for key in columns})
         self._remote = [read for read in self._reads if read.table.cache is not None]
+        self.inner = [read.table for read in self._reads]
         self.cache = self._remote[0].table.cache if self._remote else None
         self.stored_bytes = sum(read.table.stored_bytes for read in self._remote or self._reads)
         self.gains_from_threads = any(read.table.gains_from_threads for read in self._reads)

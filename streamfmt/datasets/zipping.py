@@ -10,7 +10,6 @@ import numpy as np
 
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.choosing import renamed_functions
-from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.sequence import fetch
 from streamfmt.datasets.view import Transform, View
 from streamfmt.datasets.zipped import Origin, ZippedTable
@@ -45,7 +44,7 @@ def zip_views(first: View, second: View) -> View:
             read[names[0][key]] = origins[names[0][key]] = Origin(0, key)
     by_index = any(view.getitem is not None for view in views)
     table = ZippedTable(views, origins | read, [] if by_index else read)
-    zipped = View(table, _places(table.layout), first.fingerprint)
+    zipped = View(table, table.selection, first.fingerprint)
     if by_index:
         return replace(zipped, getitem=_JoinedByIndex(table.layout, [Blend([view]) for view in views]))
     decoders = {
@@ -115,12 +114,6 @@ def _unused(name: str, taken: Mapping[Key, Origin]) -> str:
     while name in taken:
         name += "'"
     return name
-
-
-def _places(layout: Layout) -> Selection:
-    """Return the selection that gives each sample the row at its place in block order."""
-    selection = Selection(Layout(layout.sizes))
-    return selection if layout.arrangement is None else selection.pick(layout.arrangement.argsort())
 
 
 def _opens_images(views: Sequence[View], names: Sequence[Names]) -> bool:
