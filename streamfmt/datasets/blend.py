@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,7 +82,7 @@ class Blend:
     @cached_property
     def caches(self) -> dict[Cache, Table]:
         """The cache of each remote dataset that was opened, and one of the tables that read through it."""
-        return {table.cache: table for table in self.tables if table.cache is not None}
+        return {table.cache: table for table in _innermost(self.tables) if table.cache is not None}
 
     def schema_of(self, views: Sequence[View]) -> Schema:
         """Return the form of a batch of these sources. A column is a tensor only if it is in all alike."""
@@ -207,6 +207,12 @@ def warn_of(troubles: Mapping[str, str]) -> None:
             StreamfmtWarning,
             stacklevel=3,
         )
+
+
+def _innermost(tables: Iterable[Table]) -> Iterator[Table]:
+    """Yield the tables that read a store themselves. A zipped or packed one lists its own as `inner`."""
+    for table in tables:
+        yield from _innermost(table.inner) if hasattr(table, "inner") else [table]
 
 
 def _labelled(sample: Any, key: str, label: str | int) -> dict[Any, Any]:

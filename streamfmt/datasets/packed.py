@@ -48,6 +48,7 @@ class PackedTable:
         self._table = table = with_documents(documents.table, keys) if filled else documents.table
         if len(self._readers) == 1 and not self._readers[0].sides:
             self._table = self._readers[0].table  # so that a reader finds the downloads that it began early
+        self.inner = [self._table]
         self.url, self.version, self.metadata = table.url, table.version, table.metadata
         self.cache, self.derived_cache = table.cache, table.derived_cache
         self.stored_bytes, self.gains_from_threads = table.stored_bytes, table.gains_from_threads
