@@ -17,8 +17,10 @@ def match(blend: Blend, readings: Sequence[Reading]) -> list[int | None]:
 
     Names decide where both have one, and else fingerprints do, in order.
     """
-    by_name = {reading.source.name: at for at, reading in enumerate(readings)}
-    found = [by_name.get(name) for name in blend.names] if blend.names else [None] * len(blend.views)
+    by_name = {reading.source.name: at for at, reading in reversed(list(enumerate(readings)))}
+    found: list[int | None] = [None] * len(blend.views)
+    if blend.names:
+        found = [by_name.get(name) for name in blend.names]
     taken = set(found)
     free: dict[str, list[int]] = {}
     for at, (source, _) in enumerate(readings):
@@ -32,11 +34,12 @@ def match(blend: Blend, readings: Sequence[Reading]) -> list[int | None]:
 
 def check_kept(blend: Blend, readings: Sequence[Reading], found: Sequence[int | None]) -> None:
     """Refuse a source that has a saved one's name and other samples, or its place and another seq_len."""
+    taken = set(found)
     for number, (view, at) in enumerate(zip(blend.views, found)):
         if at is not None and readings[at].source.fingerprint != view.fingerprint:
             way = f"to read it from its start as a new source, give it a new name and {NOT_STRICT}"
             raise other_samples(blend, number, readings[at].source, otherwise=way)
-        if at is None and number < len(readings) and number not in found:
+        if at is None and number < len(readings) and number not in taken:
             source = readings[number].source
             named = blend.names and source.name is not None
             # Only for a packed view itself is the explanation sure.
@@ -67,7 +70,8 @@ def other_samples(blend: Blend, number: int, saved: SavedSource, *, otherwise: s
 def names_moved(blend: Blend, saved: SavedState) -> bool:
     """Tell whether a name has another place than it had. Sources of equal samples may have swapped."""
     before = [source.name for source in saved.sources]
-    return any(name != old and name in before for name, old in zip(blend.names or (), before))
+    known = set(before)
+    return any(name != old and name in known for name, old in zip(blend.names or (), before))
 
 
 def summarise_match(

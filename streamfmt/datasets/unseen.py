@@ -24,7 +24,6 @@ from streamfmt.order.lanes import Layout
 from streamfmt.order.order import passes_of
 from streamfmt.order.permutation import Ints
 from streamfmt.order.recipe import Recipe
-from streamfmt.order.timeline import Standing
 from streamfmt.reading import Table
 
 _MUCH_LEFT_OUT = 0.05
@@ -37,7 +36,7 @@ def unseen(blend: Blend, state: Any) -> list[View]:
     """Return the rest of each source's pass: its samples, or for a packed source its documents."""
     saved = SavedState(state)
     readings = _readings(blend, saved)
-    left = [_left(len(view), reading.standing, saved.recipe) for view, reading in zip(blend.views, readings)]
+    left = _left(readings, saved.recipe)
     waiting = _waiting(blend, saved, readings, left)
     views = []
     for number, (view, reading) in enumerate(zip(blend.views, readings)):
@@ -53,14 +52,14 @@ def _readings(blend: Blend, saved: SavedState) -> list[Reading]:
     way = "call unseen on what the loader read, and change the result afterwards"
     for number, at in enumerate(match(blend, readings)):
         fingerprint = blend.views[number].fingerprint
-        if at is None and len(readings) > 1:
+        if at is None and len(readings) + len(blend.views) > 2:
             name = "This dataset" if blend.recipe is None else f"Source {blend.label(number)!r}"
             raise StateError(
                 f"{name} ({blend.views[number].table.url}, fingerprint {fingerprint}) is none of the "
-                f"state's sources. Open it with the same version and views, or {way}."
+                f"state's sources. Give it the same name, version and views, or {way}."
             )
         reading = readings[at or 0]
-        if reading.source.fingerprint != fingerprint or at is None:
+        if reading.source.fingerprint != fingerprint:
             raise other_samples(blend, number, reading.source, otherwise=way)
         if blend.recipe is None and sum(source.fingerprint == fingerprint for source, _ in readings) > 1:
             raise StateError("Several of the state's sources have these samples. Call unseen on the mixture.")
@@ -68,11 +67,13 @@ def _readings(blend: Blend, saved: SavedState) -> list[Reading]:
     return own
 
 
-def _left(length: int, standing: Standing, recipe: Recipe) -> int:
-    """Return the draws that are left of a source's present pass."""
-    left = standing.left(length)
+def _left(readings: list[Reading], recipe: Recipe) -> list[int]:
+    """Return the draws that are left of each source's present pass."""
     # Where a pass is an epoch, the next one waits for the next epoch. Otherwise it follows at once.
-    return left if left or recipe.counts(recipe.length) == recipe.lengths else length
+    waits = recipe.counts(recipe.length) == recipe.lengths
+    return [
+        standing.left(source.samples) or (0 if waits else source.samples) for source, standing in readings
+    ]
 
 
 def _rest(view: View, reading: Reading, left: int, saved: SavedState) -> Intervals:
@@ -152,7 +153,8 @@ def _whole_documents(view: View, name: str) -> View:
     """Return the documents that lie wholly in a view's sequences, and tell how much else these hold."""
     table, rows = view.table, view.selection.take(np.arange(len(view)))
     while isinstance(table, ZippedTable):
-        table, rows = table.sides[0].view.table, table.sides[0].rows(rows)
+        first = table.sides[0]
+        table, rows = first.view.table, first.rows(rows)
     assert isinstance(table, PackedTable)
     rows = np.unique(rows)
     documents, left_out = table.documents_within(rows)

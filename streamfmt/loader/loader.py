@@ -19,6 +19,7 @@ from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
 from streamfmt.keywords import explain_keywords
 from streamfmt.lazy import cached_property
 from streamfmt.loader import state
+from streamfmt.loader.advice import dropped_groups, order_advice
 from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.cluster import check_place, find_cluster, launcher_advice
 from streamfmt.loader.passes import Pass, Progress
@@ -27,7 +28,7 @@ from streamfmt.loader.supply import Supply, Workers, check_start_method, check_t
 from streamfmt.options import check_callable, check_choice, check_flag, check_int
 from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.order import Order
-from streamfmt.order.steps import FEWEST_LANES_A_NODE, Place, Remainder, Steps
+from streamfmt.order.steps import Place, Remainder, Steps
 
 _TORCH_KEYWORDS = {
     **dict.fromkeys(
@@ -307,44 +308,10 @@ class StreamingDataLoader:
         steps = self._steps()
         if not self._advised:
             self._advised = True
-            dropped = _dropped_groups(steps, self._grouping, self._progress.next.epoch)
-            for advice in (*launcher_advice(self._given_place), *_advice(steps), *dropped):
+            dropped = dropped_groups(steps, self._grouping, self._progress.next.epoch)
+            for advice in (*launcher_advice(self._given_place), *order_advice(steps), *dropped):
                 warnings.warn(advice, StreamfmtWarning, stacklevel=3)
         return steps
 
 
 _OPTIONS = frozenset(inspect.signature(StreamingDataLoader).parameters)
-
-
-def _dropped_groups(steps: Steps | GroupedSteps, grouping: Grouping | None, epoch: int) -> Iterator[str]:
-    """Yield a warning if `drop_last` leaves out whole groups."""
-    if grouping is None or not isinstance(steps, GroupedSteps) or steps.remainder != "drop":
-        return
-    if unfilled := steps.never_full(epoch):
-        names = ", ".join(grouping.labels[group] for group in list(unfilled)[:5])
-        yield (
-            f"With drop_last=True, {len(unfilled):,} groups never fill a step, so "
-            f"their {sum(unfilled.values()):,} samples are left out: {names}{', ...' * (len(unfilled) > 5)}. "
-            "Give drop_last=False, smaller batches, or fewer groups."
-        )
-
-
-def _advice(steps: Steps | GroupedSteps) -> Iterator[str]:
-    """Yield what is probably not as the user intends."""
-    order, cluster = steps.order, steps.cluster
-    nodes = -(-cluster.world_size // cluster.ranks_per_node)
-    if order.shuffle and nodes > 1 and steps.lanes_per_node < FEWEST_LANES_A_NODE:
-        yield (
-            f"Each of {nodes} nodes draws on only {max(1, steps.lanes_per_node)} of the blocks at a time, "
-            f"which is a weak shuffle. Give shuffle_blocks={FEWEST_LANES_A_NODE * nodes} or more, or "
-            "ranks_per_node if ranks share machines."
-        )
-    if (
-        not order.shuffle
-        and order.recipe
-        and order.recipe.describe()["weights"][-1][0] >= max(1, order.length)
-    ):
-        yield (
-            "Without shuffle, every epoch is the first, so the schedule's changes past one epoch of "
-            f"{order.length:,} samples never happen. Give shuffle=True."
-        )

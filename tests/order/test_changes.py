@@ -43,7 +43,10 @@ def test_changes_match_the_vectors(name):
         change=change_to(recipe, saved),
     )
     assert order.timeline.start(saved["epoch"]) == case["start"]
-    rest = order.locate(saved["epoch"], np.arange(case["start"], order.length))
+    positions = np.arange(case["start"], order.length)
+    rest = order.locate(saved["epoch"], positions)
+    until, again = order.forecast(saved["epoch"], positions)
+    assert (saved["epoch"] * order.length + positions < until).all() and (until <= again).all()
     assert pairs(rest) + pairs(whole(order, saved["epoch"] + 1)) == list(
         zip(case["sources"], case["indices"])
     )
