@@ -81,9 +81,9 @@ class _PreparedLoader:
         """Return the loader's state."""
         return self._loader.state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a state."""
-        self._loader.load_state_dict(state_dict)
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Go on from a state. `strict` is passed on only if given, so that a subclass's default holds."""
+        self._loader.load_state_dict(state_dict, *args, **kwargs)
 
 
 def _deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
