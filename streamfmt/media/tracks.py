@@ -205,10 +205,9 @@ class Track:
 @contextlib.contextmanager
 def open_track(value: Any, kind: Literal["audio", "video"]) -> Iterator[Track]:
     """Yield the sound or the pictures of a value. Inside, any fault of the file is an InputError."""
-    with as_file(value) as opened:
-        file = GuardedFile(opened)
-        with file.decoding(), contextlib.closing(Track(file, kind)) as track:
-            yield track
+    file = GuardedFile(as_file(value))
+    with file.decoding(), contextlib.closing(Track(file, kind)) as track:
+        yield track
 
 
 def clip_start(clip: str, draw: float, spare: int) -> int:

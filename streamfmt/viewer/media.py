@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError, InputError, MissingExtraError, StorageError, import_extra
 from streamfmt.media.audio import DecodeAudio
-from streamfmt.media.containers import GuardedFile, import_av
-from streamfmt.media.tracks import Track
+from streamfmt.media.containers import import_av
+from streamfmt.media.tracks import open_track
 from streamfmt.options import format_size
 from streamfmt.viewer.markup import Markup, Preview, data_url, joined, note, tag
 
@@ -92,8 +92,7 @@ def _image(file: BinaryIO, size: int) -> Preview:
 
 
 def _video(file: BinaryIO, size: int) -> Preview:
-    guarded = GuardedFile(file)
-    with guarded.decoding(), contextlib.closing(Track(guarded, "video")) as track:
+    with open_track(file, "video") as track:
         image = _pillow().fromarray(track.first.to_ndarray(format="rgb24"))
         seconds = float(track.declared_seconds)
         facts = f"{track.codec} · {seconds:.1f} s · {float(track.rate):.4g} fps · {format_size(size)}"
@@ -102,8 +101,7 @@ def _video(file: BinaryIO, size: int) -> Preview:
 
 
 def _sound(file: BinaryIO, size: int) -> Preview:
-    guarded = GuardedFile(file)
-    with guarded.decoding(), contextlib.closing(Track(guarded, "audio")) as track:
+    with open_track(file, "audio") as track:
         seconds, channels = float(track.declared_seconds), track.first.layout.nb_channels
     file.seek(0)
     media_type = _PLAYED.get((track.format, track.codec)) if size <= _WHOLE_SOUND_BYTES else None

@@ -101,6 +101,11 @@ def test_a_long_sound_is_shown_by_its_beginning(tmp_path):
     assert len(excerpt) == 30 * 8000
 
 
+def test_a_sound_that_is_cut_short_is_shown_as_bytes(tmp_path):
+    page = show(write(tmp_path, [sound_file(tone(440, 2, 8000, rise=900), 8000, "flac")[:-900]]))
+    assert "66 4c 61 43" in page.text and not page.files["audio"]
+
+
 def test_a_large_video_is_not_downloaded_for_its_first_frame(s3, proxy):
     write(s3, [{"video": enlarged(video_file(3))}] * 2, compression=None)
     s3.options = proxy.options
