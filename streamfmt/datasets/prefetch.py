@@ -117,9 +117,7 @@ class Prefetcher(Generic[T]):
         if self._split_steps and self._blend.decodes:
             ends = np.arange(1, len(costs) + 1)
         elif self._split_steps:
-            large = np.add.reduceat(costs, ends - span.sizes) > BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
-            if large.any():
-                ends = np.union1d(ends, np.flatnonzero(large.repeat(span.sizes)) + 1)
+            ends = _split_large(costs, ends)
         for start, stop, size in _cut(costs, ends, most):
             edges = ends[ends.searchsorted(start, "right") : ends.searchsorted(stop, "right")] - start
             self._waiting.append(_Fetch(span, slice(start, stop), size, edges))
@@ -215,8 +213,9 @@ class Prefetcher(Generic[T]):
             # However large a batch is, the next is decoded while the trainer has it. Half is for the fetches.
             step = (fixed if self._split_steps else sizes).mean() * fetch.span.sizes.max()
             self._budget = max(BUDGET_BYTES, BUDGET_BYTES // 2 + int(2.5 * step))
-        single_steps = fetch.span.by_source and not self._split_steps
-        return _cut(sizes, fetch.edges, 0 if single_steps else most)
+        if self._split_steps:  # rows that compress well show their size only now
+            return _cut(sizes, _split_large(sizes, fetch.edges), most)
+        return _cut(sizes, fetch.edges, 0 if fetch.span.by_source else most)
 
     def _submit(self, executor: Executor, task: Callable[[], R]) -> Future[R]:
         with retry.cancel_on(self.cancelled):
@@ -281,6 +280,13 @@ def _fixed_bytes(view: View) -> int:
 def _wait(future: Future[Any] | None, timeout: float | None) -> None:
     if future and not future.done() and not concurrent.futures.wait([future], timeout).done:
         raise NotReadyError
+
+
+def _split_large(sizes: Ints, edges: Ints) -> Ints:
+    """Return the edges, with one after each row of a run that is too large for the budget."""
+    counts = np.diff(edges, prepend=0)
+    large = np.add.reduceat(sizes, edges - counts) > BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
+    return np.union1d(edges, np.flatnonzero(large.repeat(counts)) + 1) if large.any() else edges
 
 
 def _cut(sizes: Ints, edges: Ints, most: int) -> list[tuple[int, int, int]]:
