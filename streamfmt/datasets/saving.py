@@ -55,7 +55,9 @@ def _keeping_files(view: View) -> View:
     }
     opening = ColumnMap(dict.fromkeys(mapped - {names[key] for key in decoders}, _opened))
     opening.checked = True
-    functions = (opening, *view.functions) if opening and view.open_images else view.functions
+    functions = view.functions
+    if opening and view.open_images:
+        functions = (opening, *functions)
     return replace(view, open_images=False, decoders=decoders, transform=None, maps=functions)
 
 

@@ -43,9 +43,11 @@ class PartitionedReader(ExtendedReader[Any]):
         }
         for number, record in records:
             if isinstance(record, RawBlock):
-                added = [name for name in shared if name not in record.segments]
-                segments = {name: encode_column([shared[name]] * record.rows) for name in added}
-                yield number, RawBlock(record.rows, {**record.segments, **segments})
+                segments = dict(record.segments)
+                for name, value in shared.items():
+                    if name not in segments:
+                        segments[name] = encode_column([value] * record.rows)
+                yield number, RawBlock(record.rows, segments)
                 continue
             if isinstance(record, dict):
                 for name, value in shared.items():
