@@ -213,11 +213,8 @@ def _read(store: Store, name: str, limit: int, parse: Callable[[bytes], T]) -> T
     def check(data: bytes) -> None:
         try:
             parsed.append(parse(data))
-        except ForeignIndexError:
-            raise ForeignIndexError(
-                f"{store.show(name)} is not a streamfmt index. If it belongs to a dataset of another format, "
-                'bring that over to a new folder with "streamfmt convert" or streamfmt.optimize.'
-            ) from None
+        except ForeignIndexError as error:
+            parsed.append(error)  # sound JSON did not come to harm on the way, so it is not asked for again
         except CorruptDataError as error:
             raise damaged(store, name, error) from None
         except FormatVersionError:
@@ -228,5 +225,10 @@ def _read(store: Store, name: str, limit: int, parse: Callable[[bytes], T]) -> T
             raise damaged(store, name, "it changes from read to read") from None
 
     store.read(name, check=check, limit=limit)
+    if isinstance(parsed[-1], ForeignIndexError):
+        raise ForeignIndexError(
+            f"{store.show(name)} is not a streamfmt index. If it belongs to a dataset of another format, "
+            'bring that over to a new folder with "streamfmt convert" or streamfmt.optimize.'
+        )
     result: T = parsed[-1]
     return result

@@ -38,18 +38,24 @@ _OPENERS: dict[bytes, Any] = {
 @contextlib.contextmanager
 def open_content(files: Files, file: SourceFile) -> Iterator[tuple[io.BufferedReader, bool]]:
     """Give the file's content as a stream, and whether the file holds it as it is."""
-    with files.open(file) as source:
-        opener = _opener(source)
-        if opener is None:
-            yield source, True
-            return
-        try:
-            with opener(source) as stream:
-                yield stream, False
-        except StorageError:
-            raise
-        except _DAMAGE as error:
-            raise InputError(f"the compressed data is damaged or cut short ({error}).") from error
+    with files.open(file) as source, unpacked(source) as stream:
+        yield stream, stream is source
+
+
+@contextlib.contextmanager
+def unpacked(source: io.BufferedReader) -> Iterator[io.BufferedReader]:
+    """Give a stream's content: decompressed if it starts as compressed data does, and else itself."""
+    opener = _opener(source)
+    if opener is None:
+        yield source
+        return
+    try:
+        with opener(source) as stream:
+            yield stream
+    except StorageError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"the compressed data is damaged or cut short ({error}).") from error
 
 
 def estimate_size(files: Files, file: SourceFile) -> int:

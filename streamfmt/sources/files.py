@@ -18,6 +18,7 @@ import bracex
 
 from streamfmt.errors import NotFoundError, OptionError
 from streamfmt.options import suggest
+from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.location import redact
 from streamfmt.storage.opening import is_on_web, web_options
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
@@ -26,7 +27,16 @@ from streamfmt.storage.store import Store
 # Left by file managers and archivers, like every name that starts with a dot.
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "icon\r", "__pycache__"}
 _WILDCARD = re.compile(r"[*?\[]")
-_STAMP_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+_STAMP_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "LastModified",
+    "last_modified",
+    "Last-Modified",
+    "mtime",
+    "created",
+)
 _REQUEST_BYTES = 8 << 20
 
 
@@ -88,12 +98,12 @@ class Files:
 
     def find(self, sources: Sequence[str]) -> list[SourceFile]:
         """Return the files of each source in turn, sorted by name within a source, and its empty folders."""
-        found = [
-            sorted(self._find(url), key=lambda file: file.name.replace("/", "\0"))
-            for source in sources
-            for url in _expand(source.removeprefix("file://"))
+        urls = [url for source in sources for url in _expand(source.removeprefix("file://"))]
+        are_remote = sum("://" in url for url in urls) > 1
+        found = (in_parallel if are_remote else map)(self._find, urls)
+        files = [
+            file for group in found for file in sorted(group, key=lambda file: file.name.replace("/", "\0"))
         ]
-        files = [file for group in found for file in group]
         roots = {file.root for file in files}
         if len(roots) > 1 and roots == {file.root for file in files if "/" not in file.name}:
             # A shell turns photos/* into its class folders, whose names are the labels, and loose files.
@@ -136,7 +146,7 @@ class Files:
     def open(self, file: SourceFile, read_ahead: bool = True) -> io.BufferedReader:
         if file.local:
             return open(file.path, "rb")
-        return io.BufferedReader(_Ranges(self, file), _REQUEST_BYTES if read_ahead else 1)
+        return io.BufferedReader(RangeStream(self, file), _REQUEST_BYTES if read_ahead else 1)
 
     def read(self, file: SourceFile, span: Span | None = None) -> bytes:
         start, end = (span.start, span.end) if span else (0, file.size)
@@ -153,7 +163,7 @@ class Files:
     def store(self, root: str) -> Store:
         if root not in self._stores:
             options = self._web_options if is_on_web(root) else self._storage_options
-            self._stores[root] = Store(root, options, self._retry_seconds)
+            self._stores.setdefault(root, Store(root, options, self._retry_seconds))
         return self._stores[root]
 
     def _find(self, source: str) -> list[SourceFile]:
@@ -217,11 +227,11 @@ class Files:
             yield SourceFile(root, f"{name}/", 0, "", named=False)
 
 
-class _Ranges(io.RawIOBase):
+class RangeStream(io.RawIOBase):
     """A remote file, read by ranges so that a failed request repeats only itself."""
 
     def __init__(self, files: Files, file: SourceFile) -> None:
-        self._files, self._file, self._position = files, file, 0
+        self._files, self.file, self._position = files, file, 0
 
     def readable(self) -> bool:
         return True
@@ -230,12 +240,12 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        self._position = offset + (0, self._position, self.file.size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._file.size)
-        data = self._files.read(self._file, Span(self._position, end)) if end > self._position else b""
+        end = min(self._position + len(buffer), self.file.size)
+        data = self._files.read(self.file, Span(self._position, end)) if end > self._position else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import HfFileSystem, constants, get_session, hf_hub_url
+from huggingface_hub import HfApi, HfFileSystem, constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from streamfmt.storage import ranges
@@ -27,6 +28,17 @@ class FileSystem(HfFileSystem):
 
     def size(self, path: str) -> Any:
         return self.info(path, refresh=True)["size"]  # without it, the folder is listed once and for all
+
+    def pinned(self, path: str, commits: dict[tuple[str, str], Any]) -> str:
+        """Return a path or a glob at the commit that its revision stands for. `commits` keeps the answers."""
+        file: Any = self.resolve_path(path)
+        if hasattr(file, "bucket_id") or re.fullmatch("[0-9a-f]{40}", file.revision):
+            return path
+        repository = constants.REPO_TYPES_URL_PREFIXES.get(file.repo_type, "") + file.repo_id
+        if (key := (repository, file.revision)) not in commits:
+            api = HfApi(self.endpoint, token=self.token)
+            commits[key] = api.repo_info(file.repo_id, repo_type=file.repo_type, revision=file.revision).sha
+        return f"{repository}@{commits[key]}/{file.path_in_repo}".rstrip("/") if commits[key] else path
 
     def _address(self, path: str) -> str:
         """Return a file's URL. `url` would ask the Hub's API, which has a rate limit, each time."""

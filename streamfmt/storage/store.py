@@ -66,6 +66,11 @@ class Store:
         return {**vars(self), "_sessions": {}}
 
     @property
+    def location(self) -> str:
+        """The absolute path, or the URL as it was given. It may hold a secret."""
+        return self._location.root
+
+    @property
     def service(self) -> tuple[str, str]:
         """Is equal for the stores of one bucket or host that are reached in one way. It may hold a secret."""
         return "/".join(self.url.split("/")[:3]), repr(self.storage_options)

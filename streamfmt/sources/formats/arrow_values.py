@@ -25,7 +25,7 @@ _NUMBERS = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 
 def is_vector(kind: pa.DataType) -> bool:
     """Say if a type is that of embeddings: lists of floats, or of a fixed number of integers."""
-    return _is_numbers(kind) and (pa.types.is_fixed_size_list(kind) or pa.types.is_floating(kind.value_type))
+    return is_numbers(kind) and (pa.types.is_fixed_size_list(kind) or pa.types.is_floating(kind.value_type))
 
 
 def to_values(column: pa.Array, feature: Any, arrays: bool) -> tuple[list[Any], Finish | None]:
@@ -37,7 +37,7 @@ def to_values(column: pa.Array, feature: Any, arrays: bool) -> tuple[list[Any], 
         used = column.indices.dictionary_encode()
         values, finish = to_values(column.dictionary.take(used.dictionary), feature, arrays)
         return [None if index is None else values[index] for index in used.indices.to_pylist()], finish
-    if arrays and _is_numbers(column.type) and not column.null_count and not column.flatten().null_count:
+    if arrays and is_numbers(column.type) and not column.null_count and not column.flatten().null_count:
         ends = np.cumsum(pc.list_value_length(column).to_numpy()).tolist()
         numbers = column.flatten().to_numpy()
         return [numbers[start:end] for start, end in itertools.pairwise([0, *ends])], None
@@ -45,11 +45,24 @@ def to_values(column: pa.Array, feature: Any, arrays: bool) -> tuple[list[Any], 
     return (column if plain == column.type else column.view(plain)).to_pylist(), finish
 
 
+def finished(column: pa.Array, feature: Any, arrays: bool) -> list[Any]:
+    """Return a column's values, with nothing left to do. One that is bad raises an error."""
+    values, finish = to_values(column, feature, arrays)
+    return [_apply(finish, value) for value in values] if finish else values
+
+
+def is_image(kind: pa.DataType, feature: Any) -> bool:
+    """Say if values are images as `datasets` stores them: each file's bytes, or its path."""
+    names = {field.name for field in kind} if pa.types.is_struct(kind) else None
+    return hub_features.type_of(feature) == "Image" and names == {"bytes", "path"}
+
+
 def _is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _is_numbers(kind: pa.DataType) -> bool:
+def is_numbers(kind: pa.DataType) -> bool:
+    """Say if a type is that of lists of numbers."""
     return _is_list(kind) and (pa.types.is_integer(kind.value_type) or pa.types.is_floating(kind.value_type))
 
 
@@ -62,13 +75,9 @@ def _plan(kind: pa.DataType, feature: Any, arrays: bool) -> tuple[pa.DataType, F
         str(feature.get("dtype"))
     ):
         return kind, functools.partial(_array, feature["dtype"])
-    if (
-        meaning == "Image"
-        and pa.types.is_struct(kind)
-        and {field.name for field in kind} == {"bytes", "path"}
-    ):
+    if is_image(kind, feature):
         return kind, _image
-    if arrays and _is_numbers(kind):
+    if arrays and is_numbers(kind):
         dtype = pa.array([], kind.value_type).to_numpy().dtype
         return kind, lambda values: values if None in values else np.array(values, dtype)
     if getattr(kind, "unit", None) == "ns":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import json
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from streamfmt.errors import InputError, import_extra
+from streamfmt.errors import InputError, StorageError, import_extra
 from streamfmt.format.limits import MAX_SAMPLE_BYTES
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import Files, SourceFile
@@ -32,10 +33,12 @@ class Index:
     """What an index.json says: the chunks in order, and how their items are encoded."""
 
     chunks: dict[str, int]  # the items in each file
+    sizes: dict[str, Any]  # its bytes, before any compression of the whole file
     encodings: list[str]  # of an item's leaves
     spec: dict[str, Any]  # the tree that the leaves make
     is_tokens: bool  # an item is one array, with no sizes before it
     items_compressed: bool
+    config: dict[str, Any]
 
     @classmethod
     def read(cls, files: Files, file: SourceFile) -> Index:
@@ -47,10 +50,12 @@ class Index:
                 raise ValueError("they are encrypted" if config.get("encryption") else f"they need {loader}")
             return cls(
                 {chunk["filename"]: int(chunk["chunk_size"]) for chunk in index["chunks"]},
+                {chunk["filename"]: chunk.get("chunk_bytes") for chunk in index["chunks"]},
                 [str(encoding) for encoding in config["data_format"]],
                 litdata_values.parse_spec(config["data_spec"]),
                 loader == "TokensLoader",
                 config.get("compression_level") == "sample",
+                config,
             )
         except (*MALFORMED, AttributeError) as error:
             raise InputError(
@@ -58,27 +63,29 @@ class Index:
                 "docs/convert.md."
             ) from error
 
-    def samples(self, files: Files, chunk: SourceFile) -> Iterator[Any]:
+    def samples(self, files: Files, chunk: SourceFile, arrays: bool) -> Iterator[Any]:
         """Yield the samples of a chunk, with a `Bad` for each that cannot be decoded."""
         with open_content(files, chunk) as (stream, _):
             data = stream.read()
         count = self.chunks[chunk.basename]
-        try:
-            if data.endswith(_ARROW_END):
-                yield from _arrow_rows(data, count)
+        with blaming_the_chunk():
+            if has_arrow(data):
+                for batch in arrow_batches(data, count):
+                    yield from _arrow_rows(batch, arrays)
             else:
-                yield from self._decode(_items(data, count))
-        except (*MALFORMED, OSError, zstandard.ZstdError) as error:
-            raise InputError(f"it is damaged or cut short ({error}).") from error
+                yield from self._decode(items(data, count))
 
-    def _decode(self, items: Iterator[bytes]) -> Iterator[Any]:
+    def unpack(self, item: bytes) -> bytes:
+        """Return an item's sizes and leaves, which may be compressed."""
+        return zstandard.ZstdDecompressor().stream_reader(item).read() if self.items_compressed else item
+
+    def _decode(self, stored: Iterator[bytes]) -> Iterator[Any]:
         decoders: list[Callable[[bytes], Any]]
         decoders = [litdata_values.decoder(encoding) or bytes for encoding in self.encodings]
         sizes = struct.Struct(f"<{len(decoders)}I")
-        for item in items:
+        for packed in stored:
             try:
-                if self.items_compressed:
-                    item = zstandard.ZstdDecompressor().stream_reader(item).read()
+                item = self.unpack(packed)
                 leaves = [item] if self.is_tokens else split(item, sizes.size, sizes.unpack_from(item))
                 sample = litdata_values.assemble(
                     self.spec, iter([f(leaf) for f, leaf in zip(decoders, leaves)])
@@ -90,7 +97,23 @@ class Index:
                 yield {"tokens": sample} if is_ids else sample
 
 
-def _items(data: bytes, count: int) -> Iterator[bytes]:
+@contextlib.contextmanager
+def blaming_the_chunk() -> Iterator[None]:
+    """Surround code that takes a chunk apart, so that whatever it trips over is an InputError."""
+    try:
+        yield
+    except (InputError, StorageError):
+        raise
+    except (*MALFORMED, OSError, zstandard.ZstdError) as error:
+        raise InputError(f"it is damaged or cut short ({error}).") from error
+
+
+def has_arrow(data: bytes) -> bool:
+    """Tell whether a chunk holds its rows as an Arrow file."""
+    return data.endswith(_ARROW_END)
+
+
+def items(data: bytes, count: int) -> Iterator[bytes]:
     """Yield a chunk's items. It holds their count, offsets and bytes, or has those bytes in zstd frames."""
     framed = data.startswith(_FRAMED_MAGIC)
     table = _FRAMED_HEADER.size if framed else 4
@@ -110,8 +133,8 @@ def _items(data: bytes, count: int) -> Iterator[bytes]:
         yield item
 
 
-def _arrow_rows(data: bytes, count: int) -> Iterator[Any]:
-    """Yield the rows of the Arrow file that a chunk ends with, before its size and a magic."""
+def arrow_batches(data: bytes, count: int) -> list[Any]:
+    """Return the record batches of the Arrow file that a chunk ends with, before its size and a magic."""
     pa = import_extra("pyarrow", "arrow", "Reading these litdata chunks")
     end = len(data) - len(_ARROW_END) - 4
     (size,) = struct.unpack_from("<I", data, end)
@@ -121,8 +144,14 @@ def _arrow_rows(data: bytes, count: int) -> Iterator[Any]:
     except pa.ArrowException as error:
         raise ValueError(error) from error
     _check_count(table.num_rows, count)
-    for batch in table.to_batches():
-        yield from batch.to_pylist()
+    return [batch for batch in table.to_batches() if batch.num_rows]
+
+
+def _arrow_rows(batch: Any, arrays: bool) -> Iterator[dict[str, Any]]:
+    from streamfmt.sources.formats import arrow_values  # which needs pyarrow
+
+    columns = [arrow_values.finished(column, None, arrays) for column in batch.columns]
+    return (dict(zip(batch.schema.names, row)) for row in zip(*columns))
 
 
 def _check_count(found: int, listed: int) -> None:
@@ -152,4 +181,4 @@ class LitdataReader(Reader[SourceFile]):
         yield file
 
     def read(self, file: SourceFile, piece: SourceFile) -> Records:
-        return enumerate(self._indexes[file.attached[0][1]].samples(self.files, file), 1)
+        return enumerate(self._indexes[file.attached[0][1]].samples(self.files, file, self.options.arrays), 1)

@@ -22,11 +22,16 @@ _FILES = ("bytes", "file", "audio", "video", "pdf", "nifti", "mesh", "tifffile")
 
 def decoder(encoding: str) -> Callable[[bytes], Any] | None:
     """Return the decoder of an encoding, or None if it is pickled or unknown."""
-    name, _, detail = encoding.partition(":")
+    name = encoding.partition(":")[0]
     if name in ("no_header_numpy", "no_header_tensor"):
-        dtypes = _NUMPY_DTYPES if name == "no_header_numpy" else _TORCH_DTYPES
-        return lambda data: np.frombuffer(data, dtypes[int(detail)])
+        return lambda data: np.frombuffer(data, vector_dtype(encoding))
     return bytes if name in _FILES else _DECODERS.get(name)
+
+
+def vector_dtype(encoding: str) -> np.dtype[Any]:
+    """Return the dtype of an array that is stored with no header. It raises as a decoder does."""
+    name, _, code = encoding.partition(":")
+    return np.dtype({"no_header_numpy": _NUMPY_DTYPES, "no_header_tensor": _TORCH_DTYPES}[name][int(code)])
 
 
 def assemble(spec: dict[str, Any], leaves: Iterator[Any]) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import decimal
+import io
 import json
 import struct
 from collections.abc import Callable, Iterator
@@ -11,28 +13,31 @@ from typing import IO, Any
 
 import numpy as np
 
-from streamfmt.errors import InputError
+from streamfmt.errors import InputError, StorageError, import_extra
 from streamfmt.sources import media
-from streamfmt.sources.compressed import open_content
+from streamfmt.sources.compressed import unpacked
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.formats.serialized import MALFORMED, list_of, pixels, split
 from streamfmt.sources.reader import PIECE_BYTES, Bad, Reader, Records
 
-_Column = tuple[str, str, int | None]  # name, encoding, and size where that is fixed
+MdsColumn = tuple[str, str, int | None]  # name, encoding, and size where that is fixed
 
-# An array's first byte is its dtype's bits, plus 1 if signed or 2 if floating.
-_DTYPES = {
+#: An array's first byte is its dtype's bits, plus 1 if signed or 2 if floating.
+DTYPES = {
     bits + code: f"{kind}{bits}"
     for bits in (8, 16, 32, 64)
     for code, kind in enumerate(("uint", "int", "float"))
     if (kind, bits) != ("float", 8)
 }
 
+# The densest snappy spends 3 bytes on 64.
+_SNAPPY_EXPANSION = 22
+
 
 @dataclass(frozen=True, slots=True)
 class _Samples:
     first: int
-    columns: list[_Column]
+    columns: list[MdsColumn]
     data: list[bytes]
 
 
@@ -40,10 +45,8 @@ class MdsReader(Reader[_Samples]):
     unit = "sample"
 
     def cut(self, file: SourceFile) -> Iterator[_Samples]:
-        if file.name.lower().endswith((".br", ".snappy")):
-            raise InputError("brotli and snappy are not read. Decompress the shards, or see docs/convert.md.")
-        with open_content(self.files, file) as (stream, _):
-            columns, sizes = _read_header(stream)
+        with self.files.open(file) as source, open_shard(source, file.name) as stream:
+            columns, sizes = read_header(stream)
             piece, size = _Samples(1, columns, []), 0
             for number, length in enumerate(sizes, 1):
                 data = stream.read(length)
@@ -79,21 +82,58 @@ class MdsReader(Reader[_Samples]):
     def _decoder(self, name: str, encoding: str) -> Callable[[bytes], Any]:
         if not self.wants(name):
             return bytes
-        if encoding.partition(":")[0] == "ndarray":
-            return lambda data: _array(data, *encoding.split(":")[1:])
-        if encoding in _DTYPES.values():
-            return lambda data: np.frombuffer(data, encoding)[0]
-        if encoding not in _DECODERS:
-            kind = (
-                "pickled. It is never loaded"
-                if encoding == "pkl"
-                else f"encoded as {encoding!r}. It is not decoded"
-            )
-            self.context.note(f"The column {name!r} is {kind}, and is kept as bytes.")
-        return _DECODERS.get(encoding, bytes)
+        if (decode := decoder(encoding)) is None:
+            self.context.note(kept_as_bytes(name, encoding))
+        return decode or bytes
 
 
-def _read_header(stream: IO[bytes]) -> tuple[list[_Column], list[int]]:
+def decoder(encoding: str) -> Callable[[bytes], Any] | None:
+    """Return the decoder of an encoding, or None if it is pickled or unknown."""
+    if encoding.partition(":")[0] == "ndarray":
+        return lambda data: _array(data, *encoding.split(":")[1:])
+    if encoding in DTYPES.values():
+        return lambda data: np.frombuffer(data, encoding)[0]
+    return _DECODERS.get(encoding)
+
+
+def kept_as_bytes(name: str, encoding: str) -> str:
+    """Return the note for a column that has no decoder."""
+    kind = (
+        "pickled. It is never loaded" if encoding == "pkl" else f"encoded as {encoding!r}. It is not decoded"
+    )
+    return f"The column {name!r} is {kind}, and is kept as bytes."
+
+
+@contextlib.contextmanager
+def open_shard(source: io.BufferedReader, name: str) -> Iterator[IO[bytes]]:
+    """Give a shard's content. Only its name tells of brotli and snappy, which start with no magic."""
+    if not name.lower().endswith((".br", ".snappy")):
+        with unpacked(source) as stream:
+            yield stream
+        return
+    pa = import_extra("pyarrow", "arrow", "Reading shards that are compressed with brotli or snappy")
+    try:
+        if name.lower().endswith(".br"):
+            yield pa.CompressedInputStream(pa.BufferReader(source.read()), "brotli")
+        else:
+            data = source.read()
+            yield io.BytesIO(pa.decompress(data, _snappy_size(data), "snappy", asbytes=True))
+    except StorageError:
+        raise
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"the compressed data is damaged or cut short ({error}).") from error
+
+
+def _snappy_size(data: bytes) -> int:
+    """Return the size that snappy data starts with, 7 bits to a byte, if so much data can hold it."""
+    last = next((place for place, byte in enumerate(data[:5]) if byte < 128), 4)
+    size = sum((byte & 127) << 7 * place for place, byte in enumerate(data[: last + 1]))
+    if size > _SNAPPY_EXPANSION * len(data):
+        raise InputError("the compressed data is damaged or cut short (it claims too many bytes).")
+    return size
+
+
+def read_header(stream: IO[bytes]) -> tuple[list[MdsColumn], list[int]]:
     """Return the columns and the size of each sample. The header is a count, offsets, and then JSON."""
     try:
         count, first = struct.unpack("<II", stream.read(8))
@@ -113,7 +153,7 @@ def _read_header(stream: IO[bytes]) -> tuple[list[_Column], list[int]]:
 
 def _array(data: bytes, dtype: str | None = None, fixed_shape: str | None = None) -> np.ndarray:
     if dtype is None:
-        dtype, data = _DTYPES[data[0]], data[1:]
+        dtype, data = DTYPES[data[0]], data[1:]
     if fixed_shape is not None:
         shape = [int(length) for length in fixed_shape.split(",")]
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from streamfmt.errors import InputError
 from streamfmt.format.limits import MAX_BLOCK_ROWS, MAX_SAMPLE_BYTES
 from streamfmt.sources.files import Files, SourceFile, Span
 from streamfmt.sources.reader import PIECE_BYTES, Reader, Records
+from streamfmt.storage.executors import in_parallel
 
 MAGIC = b"MMIDIDX\0\0"
 
@@ -45,28 +47,34 @@ class Sequences:
         """Return the number of tokens in each of these sequences."""
         return self._entries(files, _HEADER.size, "<i4", rows)
 
-    def runs(self, files: Files, size: int) -> Iterator[range]:
-        """Yield runs of sequences of about `size` bytes, which follow from the index alone."""
-        for first in range(0, self.count, MAX_BLOCK_ROWS):
-            rows = range(first, min(first + MAX_BLOCK_ROWS, self.count))
-            sizes = self.lengths(files, rows) * np.dtype(self.dtype).itemsize
+    def runs(self, files: Files, size: int) -> Iterator[tuple[range, np.ndarray]]:
+        """Yield runs of sequences of about `size` bytes, with their lengths. The index alone decides."""
+        every = range(self.count)
+        parts = [every[first : first + MAX_BLOCK_ROWS] for first in every[::MAX_BLOCK_ROWS]]
+        for rows, lengths in zip(parts, in_parallel(lambda part: self.lengths(files, part), parts)):
+            sizes = lengths * np.dtype(self.dtype).itemsize
             ends = (np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // size)) + 1).tolist()
-            yield from (rows[start:end] for start, end in zip([0, *ends], [*ends, len(rows)]))
+            yield from ((rows[a:b], lengths[a:b]) for a, b in zip([0, *ends], [*ends, len(rows)]))
 
-    def read(self, files: Files, rows: range) -> list[np.ndarray]:
-        """Return these sequences, with one read of the tokens."""
+    def offsets(self, files: Files, rows: range) -> np.ndarray:
+        """Return [rows + 1]: where each of these sequences starts in the .bin file."""
         sizes = self.lengths(files, rows) * np.dtype(self.dtype).itemsize
         starts = self._entries(files, _HEADER.size + 4 * self.count, "<i8", rows)
         ends = starts + sizes
         place = f"sequences {rows.start + 1:,} to {rows.stop:,}"
         if sizes.min() < 0 or starts.min() < 0 or (starts[1:] != ends[:-1]).any():
             raise InputError(f"{self.index} is damaged: {place} do not follow one another.")
-        if ends[-1] > self.data.size:
+        if max(starts[0], ends[-1]) > self.data.size:
             raise InputError(f"it is cut short: its index has {place} end at byte {ends[-1]:,}.")
         if sizes.max() > MAX_SAMPLE_BYTES:
             raise InputError(f"one of {place} has {sizes.max():,} bytes, and the limit is 1 GiB a sample.")
-        data = memoryview(files.read(self.data, Span(int(starts[0]), int(ends[-1]))))
-        spans = zip((starts - starts[0]).tolist(), (ends - starts[0]).tolist())
+        return np.append(starts, ends[-1])
+
+    def read(self, files: Files, rows: range) -> list[np.ndarray]:
+        """Return these sequences, with one read of the tokens."""
+        offsets = self.offsets(files, rows)
+        data = memoryview(files.read(self.data, Span(int(offsets[0]), int(offsets[-1]))))
+        spans = itertools.pairwise((offsets - offsets[0]).tolist())
         return [np.frombuffer(data[start:end], self.dtype) for start, end in spans]
 
     def _entries(self, files: Files, table: int, dtype: str, rows: range) -> np.ndarray:
@@ -88,7 +96,7 @@ class MegatronReader(Reader[tuple[Sequences, range]]):
                 f"{file}: its {sequences.documents:,} documents are stored as {sequences.count:,} sequences, "
                 "and each sequence becomes a sample."
             )
-        yield from ((sequences, rows) for rows in sequences.runs(self.files, PIECE_BYTES))
+        yield from ((sequences, rows) for rows, _ in sequences.runs(self.files, PIECE_BYTES))
 
     def read(self, file: SourceFile, piece: tuple[Sequences, range]) -> Records:
         sequences, rows = piece

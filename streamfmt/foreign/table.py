@@ -1,0 +1,176 @@
+"""A dataset of another format, as a table whose blocks are its shards."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from streamfmt.cache import Cache
+from streamfmt.errors import CorruptDataError
+from streamfmt.foreign.fetching import Fetcher
+from streamfmt.foreign.gathering import CopiedRows
+from streamfmt.foreign.pages import UNREADABLE
+from streamfmt.foreign.shards import Shards, identity
+from streamfmt.format.rows import Key
+from streamfmt.format.types import NONE, ValueType
+from streamfmt.order.permutation import Ints
+from streamfmt.reading import (
+    Column,
+    DownloadBytes,
+    Forecast,
+    Schema,
+    by_block,
+    check_columns,
+    open_gathered,
+    value_lengths,
+)
+from streamfmt.storage.executors import in_parallel
+
+# A shard counts as one open block for each so many bytes, so that 256 lanes open about 4 GiB.
+_LANE_BYTES = 16 << 20
+
+# What a fetch keeps of each value besides its bytes.
+_VALUE_BYTES = 64
+
+# Where the index leaves a column's type or shape open, so many of the first values are looked at.
+_FIRST_ROWS, _FIRST_BYTES = 1024, 4 << 20
+
+
+class ForeignTable:
+    """The samples that `convert --arrays` would make, or some columns of them. It is a `Table`."""
+
+    noun = "Sample"
+    version = 1
+    gains_from_threads = False
+
+    def __init__(self, url: str, shards: Shards, cache: Cache, columns: Iterable[Key] | None = None) -> None:
+        self.url, self.shards, self.derived_cache = url, shards, cache
+        self.fingerprint = shards.fingerprint
+        self.is_local = all(file.local for file in shards.files)
+        self.cache = None if self.is_local and shards.has_offsets else cache
+        self.block_rows = np.ascontiguousarray(shards.records["rows"])
+        self.block_starts = np.append(0, self.block_rows.cumsum())
+        self.stored_bytes = sum(file.size for file in shards.files)
+        raw = shards.records["raw"].astype(float)
+        typical = float(raw @ raw) / max(raw.sum(), 1)  # the size of the shard that a byte lies in
+        self.lane_cost = 1 << round(math.log2(max(typical / _LANE_BYTES, 1)))
+        self._identity = identity(shards.files)
+        # These are shared with the tables of other columns.
+        self._first_values: dict[Key, Column] = {}
+        self._fetchers: dict[tuple[Key, ...], Fetcher] = {}
+        self._choose(columns)
+        self.metadata: Mapping[str, Any] = shards.metadata(self._keys)
+
+    def with_columns(self, columns: Iterable[Key] | None) -> ForeignTable:
+        table = copy.copy(self)
+        table._choose(columns)
+        return table
+
+    def column_id(self, key: Key) -> str:
+        # Two datasets may differ in nothing that their indexes show.
+        return f"{self.fingerprint} {self._identity}/{key!r}"
+
+    def value_types(self, key: Key) -> list[ValueType]:
+        if types := self.shards.columns[key].types:
+            return list(types)
+        # Runs of numbers are cast as they are packed, so for them the first values are a safe guide.
+        seen = self._first(key).types if len(self.block_rows) else []
+        runs = [kind for kind in seen if kind.is_vector]
+        return seen if runs and set(seen) <= {*runs, NONE} else []
+
+    def lengths(self, key: Key, blocks: Ints) -> Ints:
+        """Return the lengths of a column's values. Where the format stores none, the column is read."""
+        stacked = self.shards.columns[key].stacked
+        if stacked is not None:
+            return np.full(self.block_rows[blocks].sum(), stacked.shape[0] if stacked.shape else -1)
+        fetcher, largest = self._fetcher_of([key]), int(self.shards.records["raw"][blocks].max(initial=1))
+        lengths = in_parallel(lambda number: self._lengths(fetcher, key, number), blocks.tolist(), largest)
+        return np.concatenate([np.zeros(0, np.int64), *lengths])
+
+    def row_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
+        share = min(1, sum(self.shards.columns[key].raw_share for key in self._keys))
+        sizes = self.shards.records["raw"][blocks] * share / self.block_rows[blocks]
+        counted: Ints = ((sizes + _VALUE_BYTES * (1 + len(self._keys))) * self._growth).astype(np.int64)
+        return counted
+
+    def download_bytes(self, blocks: Ints, *, rows: bool = True) -> DownloadBytes:
+        share = min(1, sum(self.shards.columns[key].stored_share for key in self._keys))
+        whole = self.shards.records["stored"][blocks] * float(share if self.shards.by_column else 1)
+        first = np.minimum(4.0 * self.block_rows[blocks], whole) if self.shards.has_offsets else whole
+        return DownloadBytes(first, whole - first, whole)
+
+    def fetch(self, rows: Ints, forecast: Forecast | None = None) -> CopiedRows:
+        blocks = self.block_starts.searchsorted(rows, "right") - 1
+        fetched = self._fetch(rows, blocks, self._keys, forecast)
+        for key, column in fetched.columns.items():
+            if UNREADABLE in column.types:
+                item = 0 if column.tags is None else (column.tags == column.types.index(UNREADABLE)).argmax()
+                file, reason = self.shards.file_of(blocks[item]), bytes(column.data[item]).decode()
+                raise CorruptDataError(
+                    f"Sample {rows[item]} of {self.url} cannot be read from {file}: in the column {key!r}, "
+                    f"{reason}. Leave out that column with columns=, or that sample with select."
+                )
+        # An index does not show how far compression and dictionaries have shrunk the values.
+        expected = self.row_bytes(blocks, copied=True).sum() / self._growth
+        self._growth = max(1, self._growth / 2, float(fetched.sizes.sum() / expected))
+        return fetched
+
+    def open(self, row: int, key: Key) -> BinaryIO | None:
+        return open_gathered(self.with_columns([key]) if key not in self._keys else self, row, key)
+
+    def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
+        self._fetcher_of(self._keys).preload(blocks, forecast, share)
+
+    def counts(self) -> dict[str, float]:
+        decoders = [fetcher.decoder for fetcher in self._fetchers.copy().values()]
+        hits, misses = sum(own.hits for own in decoders), sum(own.misses for own in decoders)
+        return {**self.shards.access.counts(), "cache_hits": hits, "cache_misses": misses}
+
+    def _choose(self, columns: Iterable[Key] | None) -> None:
+        known = list(self.shards.columns)
+        if columns is not None:
+            known = check_columns(columns, [key for key in known if key is not None], self.url)
+        self._keys, self._growth = known, 1.0
+        self.schema = Schema(self.shards.form, {key: self._stacked(key) for key in known})
+
+    def _stacked(self, key: Key) -> ValueType | None:
+        """Return a column's type and shape if all its values have them, as the index and the first show."""
+        facts = self.shards.columns[key]
+        if facts.stacked is not None or not facts.even or not len(self.block_rows):
+            return facts.stacked
+        _, lengths, (kind, *others), _ = self._first(key)
+        if others or not kind.is_numeric or kind.kind == "ints" or lengths.min() < lengths.max():
+            return None
+        return kind._replace(shape=kind.shape_for(int(lengths[0])))
+
+    def _first(self, key: Key) -> Column:
+        """Return the types and the lengths of a column's first values."""
+        if key not in self._first_values:
+            _, _, rows, _, raw = self.shards.records.item(0)
+            first = np.arange(min(rows, _FIRST_ROWS, 2 + rows * _FIRST_BYTES // max(raw, 1)))
+            column = self._fetch(first, np.zeros_like(first), [key], None).columns[key]
+            self._first_values[key] = column._replace(data=())
+        return self._first_values[key]
+
+    def _fetch(self, rows: Ints, blocks: Ints, keys: list[Key], forecast: Forecast | None) -> CopiedRows:
+        requests = by_block(blocks, rows - self.block_starts[blocks], forecast)
+        return CopiedRows(self._fetcher_of(keys).fetch(requests, forecast), keys)
+
+    def _fetcher_of(self, keys: list[Key]) -> Fetcher:
+        return self._fetchers.get(tuple(keys)) or self._fetchers.setdefault(
+            tuple(keys), Fetcher(self.shards, self.derived_cache, keys)
+        )
+
+    def _lengths(self, fetcher: Fetcher, key: Key, number: int) -> Ints:
+        with self.shards.access.reading(self.shards.file_of(number)):
+            if (stored := self.shards.lengths(number, key)) is not None:
+                return stored
+            if self.cache is None:
+                blocks = self.shards.decode(number, [key])
+                return np.concatenate([value_lengths(block.segments[key]) for block in blocks])
+        pages = fetcher.decoder.pages(number, int(self.block_rows[number]), None, {})
+        return np.concatenate([value_lengths(page.describe(key)) for page in pages])
