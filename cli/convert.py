@@ -56,10 +56,11 @@ def _note(message: str) -> None:
 Examples:
   streamfmt convert reviews.jsonl.gz data/reviews
   streamfmt convert photos/ --dry-run
-  streamfmt convert photos/ s3://bucket/photos --subset train
+  streamfmt convert photos/ s3://bucket/photos --subset train --max-side 512
   streamfmt convert speech/manifest.jsonl data/speech --files audio_filepath
   streamfmt convert 's3://bucket/raw/*.parquet' data/text --columns id,text
   streamfmt convert books/ data/tokens --tokenize openai-community/gpt2
+  streamfmt convert chats.jsonl data/chats --tokenize HuggingFaceTB/SmolLM2-135M-Instruct --chat
   streamfmt convert sales.csv data/sales --type zip=str --null n/a --on-error skip
   streamfmt convert 'shards/train-{000..127}.tar' data/train --executor ray
 
@@ -81,7 +82,16 @@ After an interruption, the same command continues where it stopped.""",
 @columns_option
 @click.option("--arrays", is_flag=True, help="Store lists of numbers as NumPy arrays.")
 @click.option(
+    "--max-side", type=click.IntRange(min=1), metavar="N", help="Shrink images whose longer side is over N."
+)
+@click.option(
     "--tokenize", metavar="NAME_OR_FILE", help="Store text as token ids: a Hub name or a tokenizer.json."
+)
+@click.option(
+    "--chat", is_flag=True, help="Tokenize conversations by the chat template, into tokens and labels."
+)
+@click.option(
+    "--split-special-tokens", is_flag=True, help="Keep text that spells a special token as ordinary text."
 )
 @click.option("--text-column", metavar="NAME", help="The column to tokenize.  [default: text]")
 @click.option("--eos-token", metavar="TOKEN", help="The token that ends each text; for token files, its id.")
@@ -169,8 +179,8 @@ def command(
     """Turn files, folders, globs or URLs into a dataset at DST.
 
     It reads JSON Lines, JSON arrays, CSV, TSV and text (also as .gz, .zst, .bz2 or .xz), Parquet, Arrow,
-    .npy, folders of images, audio or any files with their annotations, WebDataset, MDS and litdata shards,
-    and token files.
+    .npy, folders of images, audio, videos or any files with their annotations, WebDataset, MDS and litdata
+    shards, and token files.
     """
     if len(places) < (1 if dry_run else 2):
         raise click.UsageError("Give what to convert, and then the folder or URL to write the dataset to.")

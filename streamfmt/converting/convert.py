@@ -12,17 +12,19 @@ from typing import Any
 import xxhash
 
 from streamfmt import catalog
-from streamfmt.converting import destination, tokens
+from streamfmt.converting import chat, destination, tokens
 from streamfmt.converting.class_lists import read_classes
+from streamfmt.converting.conversations import TEXT_COLUMNS
 from streamfmt.converting.first_pass import ParallelMap
 from streamfmt.converting.samples import SampleMaker
+from streamfmt.converting.shrinking import ShrinkingReader
 from streamfmt.errors import InputError
 from streamfmt.format.index import Root
 from streamfmt.sources.files import Files
 from streamfmt.sources.layouts.find import open_source
 from streamfmt.sources.layouts.layout import Layout
 from streamfmt.sources.options import ReadOptions
-from streamfmt.sources.parts import Parts
+from streamfmt.sources.parts import Parts, records
 from streamfmt.sources.reader import PREVIEW_FILES, Context, Reader
 from streamfmt.sources.text.encodings import check_encoding
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
@@ -132,17 +134,26 @@ def _open(
     sources: Sequence[str], store: Store | None, base: Root | None, context: Context
 ) -> tuple[Layout, SampleMaker, Parts, dict[str, Any]]:
     """Return the input's layout, what makes samples of its parts, the parts, and the dataset's metadata."""
-    options, tokenizer = _prepare(context.options)
+    options, tokenizer = _prepare(context.options, context.note)
     known, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
+    if options.chat:
+        types |= dict.fromkeys(TEXT_COLUMNS, "str")
     classes = read_classes(options.classes_from, context) if options.classes_from else known.get("classes")
     context = dataclasses.replace(context, options=options, classes=classes or (), types=types)
     layout, reader = open_source(destination.outside(context.files.find(sources), store), context)
+    if options.max_side:
+        reader = ShrinkingReader(reader, options.max_side)
     metadata = _metadata(reader, tokenizer)
     if store:
         appended(store.url, known, metadata)  # a misfit should stop the run before it starts
     make = SampleMaker(reader, tokenizer, context.skips)
     parts = Parts(reader, layout.files[:PREVIEW_FILES] if context.preview else layout.files)
     make.look_ahead(parts)
+    first_records = (record for part in parts for _, record in records(reader, part))
+    if isinstance(tokenizer, chat.ChatTokenizer):
+        tokenizer.check_columns(first_records)
+    elif isinstance(reader, ShrinkingReader):
+        reader.note_if_idle(first_records)
     return layout, make, parts, metadata
 
 
@@ -166,17 +177,22 @@ def _forget_run(store: Store, identity: dict[str, Any]) -> None:
             runs.delete_run(store, run.token)
 
 
-def _prepare(options: ReadOptions) -> tuple[ReadOptions, tokens.Tokenizer | None]:
+def _prepare(
+    options: ReadOptions, note: Callable[[str], None]
+) -> tuple[ReadOptions, tokens.Tokenizer | None]:
     if options.encoding:
         check_encoding(options.encoding)
     if options.tokenize is None:
         return options, None
+    if options.chat:
+        # Which columns hold the conversation shows only in each record, so the tokenizer heeds --columns.
+        return dataclasses.replace(options, columns=None), chat.ChatTokenizer(options, note)
     text = options.text_column or "text"
     if options.columns:
         # The text is needed whether it is named, its tokens are, or neither.
         columns = [text if name == tokens.COLUMN else name for name in options.columns]
         options = dataclasses.replace(options, columns=list(dict.fromkeys([*columns, text])))
-    return options, tokens.Tokenizer(str(options.tokenize), text, options.eos_token)
+    return options, tokens.Tokenizer(options, note)
 
 
 def _metadata(reader: Reader[Any], tokenizer: tokens.Tokenizer | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import xxhash
 
 from streamfmt.errors import InputError, NotFoundError, OptionError, import_extra
 from streamfmt.options import suggest
+from streamfmt.sources.options import ReadOptions
 
 COLUMN = "tokens"
 
@@ -24,9 +26,13 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 class Tokenizer:
     """Replaces a sample's text by its tokens, which end with the end-of-text token."""
 
-    def __init__(self, name: str, text_column: str, eos_token: str | None) -> None:
-        self._text_column = text_column
-        self._tokenizer, declared_end = _load(name)
+    def __init__(self, options: ReadOptions, note: Callable[[str], None]) -> None:
+        name, eos_token = str(options.tokenize), options.eos_token
+        self._options, self._note = options, note
+        self._path = _locate(name)
+        self._tokenizer, declared_end = _load(self._path)
+        self._special = special_token_pattern(self._tokenizer)
+        self._noted_special = False
         # A tokenizer that was saved for a model may cut or pad to that model's length.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -51,7 +57,7 @@ class Tokenizer:
         }
 
     def __call__(self, sample: Any) -> dict[str, Any]:
-        column = self._text_column
+        column = self._options.text_column or "text"
         if isinstance(sample, str):
             sample = {column: sample}
         if not isinstance(sample, dict) or column not in sample:
@@ -60,7 +66,8 @@ class Tokenizer:
             )
             hint = f", such as {max(texts, key=lambda key: len(sample[key]))!r}" if texts else ""
             raise InputError(
-                f"it has no column {column!r} to tokenize. Name the text with --text-column{hint}."
+                f"it has no column {column!r} to tokenize. Name the text with --text-column{hint}. "
+                "For conversations, give --chat."
             )
         if not isinstance(text := sample[column], str):
             raise InputError(
@@ -68,6 +75,9 @@ class Tokenizer:
             )
         if COLUMN in sample and column != COLUMN:
             raise InputError(f"it already has a column {COLUMN!r}. Leave that out with --columns.")
+        self._note_special(text)
+        # Set at each call, since a tokenizer loses it on the way to a worker.
+        self._tokenizer.encode_special_tokens = self._options.split_special_tokens
         try:
             ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library raises the base class itself
@@ -76,10 +86,28 @@ class Tokenizer:
         tokens = np.array(ids, self._dtype)
         return dict((COLUMN, tokens) if key == column else (key, value) for key, value in sample.items())
 
+    def _note_special(self, text: str) -> None:
+        """Tell of the first text that spells a special token, unless such text is kept as text."""
+        if self._noted_special or self._options.split_special_tokens:
+            return
+        if found := self._special.search(text):
+            self._noted_special = True
+            self._note(
+                f"Text that spells a special token, such as {found[0]}, is stored as that token. To keep it "
+                "as text, give --split-special-tokens."
+            )
 
-def _load(name: str) -> tuple[Any, str | None]:
-    """Return the tokenizer, and the end-of-text token that the configuration beside it names."""
-    library = import_extra("tokenizers", "tokenizers", "--tokenize")
+
+def special_token_pattern(tokenizer: Any) -> re.Pattern[str]:
+    """Return a pattern that finds the special tokens of a `tokenizers.Tokenizer` in text."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    special = sorted((token.content for token in added if token.special), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+
+def _locate(name: str) -> Path:
+    """Return the tokenizer.json that --tokenize names, which is downloaded if it is on the Hub."""
+    import_extra("tokenizers", "tokenizers", "--tokenize")
     path = Path(os.path.expanduser(name))
     if path.is_dir():
         path /= "tokenizer.json"
@@ -87,8 +115,15 @@ def _load(name: str) -> tuple[Any, str | None]:
         path = _download(name)
     if not path.is_file():
         raise NotFoundError(f"{path} does not exist. Give --tokenize a tokenizer.json, or a name on the Hub.")
+    return path
+
+
+def _load(path: Path) -> tuple[Any, str | None]:
+    """Return the tokenizer, and the end-of-text token that the configuration beside it names."""
+    import tokenizers
+
     try:
-        tokenizer = library.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # the library raises the base class itself
         raise OptionError(f"{path} is not a tokenizer.json of the tokenizers library ({error}).") from error
     try:

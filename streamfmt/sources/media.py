@@ -1,7 +1,8 @@
-"""Encoded files as values: images that are checked and keep their bytes, and .npy arrays."""
+"""Encoded files as values: images and videos that are checked and keep their bytes, and .npy arrays."""
 
 from __future__ import annotations
 
+import collections
 import io
 import math
 import tokenize
@@ -12,12 +13,17 @@ import numpy as np
 
 from streamfmt.errors import InputError, import_extra
 from streamfmt.format.images import Image, open_image
+from streamfmt.media.tracks import open_track
 
 _ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of a whole JPEG and a whole PNG
 
 
 def pillow() -> Any:
     return import_extra("PIL.Image", "images", "Converting images")
+
+
+def pyav() -> Any:
+    return import_extra("av", "media", "Checking videos")
 
 
 def checked_image(data: bytes) -> Image:
@@ -38,6 +44,17 @@ def checked_image(data: bytes) -> Image:
             ) from error
         raise InputError(f"the image is damaged ({error}).") from error
     return Image(data)
+
+
+def checked_video(data: bytes) -> bytes:
+    """Return a video file, having decoded its first and its last frames, which shows if it is cut short."""
+    try:
+        with open_track(data, "video") as track:
+            collections.deque(track.frames(max(track.length() - 1, 0)), maxlen=0)
+    except InputError as error:
+        # The decoder's advice is for a loader.
+        raise InputError(str(error).partition(" Replace it, or give the loader")[0]) from error
+    return data
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,8 @@ _COMPRESSIONS = {*compressed.SUFFIXES, ".br", ".snappy"}
 
 #: The formats whose files are tables.
 TABLES = ("json", "csv", "parquet", "arrow")
+#: The formats whose files are media.
+MEDIA_FORMATS = ("images", "audio", "videos")
 
 # The words by which Hugging Face's `datasets` knows a split.
 _SPLITS = {

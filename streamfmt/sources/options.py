@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 FORMATS = (
     *("jsonl", "json", "csv", "tsv", "text"),
     *("parquet", "arrow", "npy"),
-    *("images", "audio", "files"),
+    *("images", "audio", "videos", "files"),
     *("webdataset", "mds", "litdata"),
     *("megatron", "tokens"),
 )
@@ -28,6 +28,7 @@ class ReadOptions:
     columns: list[str] | None = None
     subset: str | None = None
     arrays: bool = False
+    max_side: int | None = None
     max_record_size: int = MAX_RECORD_SIZE
     encoding: str | None = None
     split: str | None = None
@@ -47,6 +48,8 @@ class ReadOptions:
     type: dict[str, str] = field(default_factory=dict)
     null: tuple[str, ...] = ()
     tokenize: str | None = None
+    chat: bool = False
+    split_special_tokens: bool = False
     text_column: str | None = None
     eos_token: str | None = None
     token_dtype: str | None = None

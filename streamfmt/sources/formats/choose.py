@@ -33,6 +33,7 @@ _READERS: dict[str, type[Reader[Any]]] = {
     "npy": NpyReader,
     "images": folders.ImagesReader,
     "audio": folders.AudioReader,
+    "videos": folders.VideosReader,
     "files": folders.FilesReader,
     "webdataset": WebDatasetReader,
     "mds": MdsReader,
@@ -44,7 +45,9 @@ _WHOLE_FILE_READERS: dict[str, type[Reader[Any]]] = {
     "text": folders.DocumentsReader,
     "npy": folders.ArraysReader,
 }
-_FOR_ALL_FORMATS = ("format", "columns", "subset", "arrays", "max_record_size", "tokenize", "text_column")
+_FOR_ALL_FORMATS = ("format", "columns", "subset", "arrays", "max_record_size", "tokenize")
+_FOR_TOKENIZING = ("chat", "split_special_tokens", "text_column", "eos_token")
+_WITH_IMAGES = ("images", "webdataset", "parquet", "arrow", "mds", "litdata")
 
 
 def open_reader(kind: str, sources: Sequence[SourceFile], context: Context) -> Reader[Any]:
@@ -63,16 +66,17 @@ def reads_whole_files(kind: str, options: ReadOptions) -> bool:
 def check_options(kind: str, options: ReadOptions, others: Sequence[str] = ()) -> None:
     """Refuse an option that neither the format heeds, nor is among `others`."""
     heeded = {*_FOR_ALL_FORMATS, *_reader_class(kind, options).settings, *others}
+    if kind in _WITH_IMAGES:
+        heeded.add("max_side")
     if options.tokenize:
-        heeded.add("eos_token")
-    elif options.text_column or (options.eos_token and "eos_token" not in heeded):
-        raise OptionError("--text-column and --eos-token apply only with --tokenize.")
+        heeded.update(_FOR_TOKENIZING)
     defaults = dataclasses.asdict(ReadOptions())
     for name, value in dataclasses.asdict(options).items():
         if value != defaults[name] and name not in heeded:
-            raise OptionError(
-                f"--{name.replace('_', '-')} does not apply to {kind} input. Leave it out, or give --format."
-            )
+            flag = f"--{name.replace('_', '-')}"
+            if name in _FOR_TOKENIZING:
+                raise OptionError(f"{flag} applies only with --tokenize. Name the tokenizer there.")
+            raise OptionError(f"{flag} does not apply to {kind} input. Leave it out, or give --format.")
 
 
 def _reader_class(kind: str, options: ReadOptions) -> type[Reader[Any]]:

@@ -40,6 +40,8 @@ def decode(field: str, data: bytes, context: Context) -> Any:
         return value
     if extension in _PICKLES:
         context.note(f"The field {field!r} is pickled. It is never loaded, and is kept as bytes.")
+    if context.options.format == "videos" and names.medium(extension) == "video":
+        return media.checked_video(data)
     return media.checked_image(data) if names.medium(extension) == "image" else data
 
 

@@ -1,4 +1,4 @@
-"""Folders of images, audio or any files: a sample for each file, labelled by its subfolder."""
+"""Folders of images, audio, videos or any files: a sample for each file, labelled by its subfolder."""
 
 from __future__ import annotations
 
@@ -59,6 +59,17 @@ class ImagesReader(FilesReader):
 
     def load(self, file: SourceFile) -> Any:
         return media.checked_image(self.files.read(file))
+
+
+class VideosReader(FilesReader):
+    column = "video"
+
+    def __init__(self, sources: Sequence[SourceFile], context: Context) -> None:
+        media.pyav()  # a missing extra should stop the run before it starts
+        super().__init__(sources, context)
+
+    def load(self, file: SourceFile) -> Any:
+        return media.checked_video(self.files.read(file))
 
 
 class DocumentsReader(FilesReader):

@@ -86,7 +86,7 @@ def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, 
 
 def _open_manifests(layout: Layout, context: Context) -> Reader[Any]:
     options = context.options
-    check_options(layout.format, options, ("files", "allow_outside", "labels", "classes_from"))
+    check_options(layout.format, options, ("files", "allow_outside", "labels", "classes_from", "max_side"))
     naming = [column.column for column in layout.file_columns]
     needed = options.columns and [*options.columns, *naming]
     # A preview goes through a small table whole, to tell which files it leaves out.

@@ -24,16 +24,26 @@ _MAGIC = {
     "webdataset": rb"(?s:.{257})ustar",
     "json": rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"',
 }
+# No extension stands for "videos": they are read as "files" unless that format is given.
+_WITH_VIDEOS = ("files", "videos")
 
 
 def choose_format(layout: Layout, context: Context) -> None:
     """Settle the format, and leave out the files that are not of it."""
     data = [file for file in layout.files if not is_companion(file)]
     kind = layout.format = layout.format or _detect(data or layout.files, layout, context)
+    videos = [file for file in data if names.medium(file.name) == "video"] if kind in _WITH_VIDEOS else []
     if kind == "files":
+        if len(videos) * 2 > len(data) and not context.options.format:
+            context.note(
+                "The videos are stored unchecked, in the column 'data'. To check them and name the column "
+                "'video', give --format videos."
+            )
         return
     # Where no name fits the format, the names mean nothing.
-    if any(layout.format_of(file) == kind for file in data):
+    if videos:
+        data = [file for file in data if file.named or names.medium(file.name) == "video"]
+    elif any(layout.format_of(file) == kind for file in data):
         data = [file for file in data if file.named or layout.format_of(file) == kind]
     elif kind == "tokens":
         data = [file for file in data if file.named or names.suffix(file.name) in (".bin", ".npy")] or data
@@ -112,4 +122,4 @@ def _looks_like_classes(files: Sequence[SourceFile]) -> bool:
 
 
 def _label(kind: str) -> str:
-    return {"files": "other", "images": "image"}.get(kind, kind)
+    return {"files": "other", "images": "image", "videos": "video"}.get(kind, kind)

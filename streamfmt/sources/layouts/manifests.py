@@ -40,7 +40,7 @@ def find_manifests(layout: Layout, context: Context) -> None:
     given = [FileColumn.parse(text) for text in context.options.files]
     tables = [file for file in layout.files if _table_kind(file, layout) and not is_companion(file)]
     rows = {file: _first_row(file, layout, context, strict=True) for file in tables if given}
-    if not given and layout.format in ("", "images", "audio"):
+    if not given and layout.format in ("", *names.MEDIA_FORMATS):
         rows = _metadata_rows(tables, layout, context)
     known = dict.fromkeys(name for row in rows.values() for name in row)
     columns = given or [FileColumn(name) for name in known if _FILE_NAME.fullmatch(name)]
@@ -186,7 +186,7 @@ def _subfolders(table: SourceFile) -> list[str]:
 
 def _table_kind(file: SourceFile, layout: Layout) -> str:
     kind = layout.format if file.named and layout.format else layout.format_of(file)
-    return kind if kind in names.TABLES and layout.format in (kind, "", "images", "audio") else ""
+    return kind if kind in names.TABLES and layout.format in (kind, "", *names.MEDIA_FORMATS) else ""
 
 
 def _first_row(table: SourceFile, layout: Layout, context: Context, strict: bool = False) -> dict[str, Any]:

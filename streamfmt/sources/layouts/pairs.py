@@ -18,7 +18,7 @@ from streamfmt.sources.reader import AmbiguousInputError, Context
 
 _Attached = dict[SourceFile, dict[str, SourceFile]]  # the files that join each one, by their columns
 
-_FORMATS = {"image": "images", "audio": "audio", "video": "files"}
+_FORMATS = {"image": ("images",), "audio": ("audio",), "video": ("videos", "files")}
 _OWN_COLUMNS = ("image", "audio", "data", "path")
 _SIDECAR_COLUMNS = {"txt": "text"} | {name: f"{name}_file" for name in (*_OWN_COLUMNS, "label")}
 _NEVER_SIDECARS = ("csv", "parquet", "arrow", "webdataset", "mds")
@@ -31,7 +31,7 @@ _MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt)\.\w+$", re.IGNORECAS
 def join_by_stem(layout: Layout, context: Context) -> None:
     media = collections.Counter(names.medium(file.name) for file in layout.files)
     del media[None]
-    wanted = [medium for medium, _ in media.most_common() if layout.format in ("", _FORMATS[str(medium)])]
+    wanted = [medium for medium, _ in media.most_common() if layout.format in ("", *_FORMATS[str(medium)])]
     if not wanted and not context.options.pair:
         return
     leaders = [file for file in layout.files if not wanted or names.medium(file.name) == wanted[0]]
@@ -147,9 +147,10 @@ def _join_folders(
     keys: dict[str, list[SourceFile]] = {}
     for key, file in keyed.pop(folders[0]):
         keys.setdefault(key, []).append(file)
+    own = (*_OWN_COLUMNS, "video") if layout.format == "videos" else _OWN_COLUMNS
     for name, files in keyed.items():
         column = re.sub(r"(?<=[^s])s$", "", name.lower())
-        column = f"{name}_file" if column in _OWN_COLUMNS else column
+        column = f"{name}_file" if column in own else column
         for key, file in files:
             for leader in keys.get(key) or keys.get(_ROLE_SUFFIX.sub("", key)) or ():
                 if (other := attached[leader].setdefault(column, file)) is not file:
