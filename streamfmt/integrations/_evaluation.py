@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 
-from streamfmt.integrations._tracking import tracked
+from streamfmt.datasets.grouping import Grouping
+from streamfmt.integrations._tracking import TrackedStep, tracked
 from streamfmt.loader.loader import StreamingDataLoader
+from streamfmt.order.groups import GroupedSteps, Groups
+from streamfmt.order.permutation import Ints
+from streamfmt.order.steps import Place
+
+_NO_WORKERS = {"num_workers": 0, "persistent_workers": False, "prefetch_factor": None}
 
 
 class EvaluationLoader:
@@ -18,12 +25,12 @@ class EvaluationLoader:
 
     A model returns one loss for a batch, from which a repeat cannot be taken out again. So the full steps
     are followed by one that shares out as much of the rest as divides evenly, and then by one of a single
-    sample a rank, in which the ranks that got a repeat are ignored.
+    sample a rank, in which the ranks that got a repeat are ignored. With groups, each has two such steps.
 
     Args:
         accelerator: The Trainer's.
         make: Returns an unshuffled loader of the dataset, given the options that differ.
-        batch_size: Samples in each rank's full batch.
+        batch_size: Samples in each rank's full batch, unless a budget of length decides that.
         sharing: How many consecutive processes get the same batch.
     """
 
@@ -36,25 +43,36 @@ class EvaluationLoader:
     ) -> None:
         self._accelerator, self._make, self._sharing = accelerator, make, sharing
         self._full = make(batch_size=batch_size, drop_last=True)
-        self.dataset, self.batch_size = self._full.dataset, batch_size
+        self.dataset, self.batch_size = self._full.dataset, self._full.batch_size
         self._ranks = accelerator.num_processes // sharing
-        self._share, self._odd = divmod(len(self.dataset) % (batch_size * self._ranks), self._ranks)
+        steps = self._full._steps()
+        self.grouped = isinstance(steps, GroupedSteps)
+        if isinstance(steps, GroupedSteps):
+            self._full._advised = True  # no group is dropped, whatever `drop_last` would warn of
+            totals, sizes = steps.groups.totals(steps.order, 0), steps.groups.batch_sizes
+        else:
+            totals, sizes = np.array([len(self.dataset)]), np.array([batch_size])
+        # For each group:
+        self._shares, self._odd = np.divmod(totals % (sizes * self._ranks), self._ranks)
+        self._length = int((totals // (sizes * self._ranks) + (self._shares > 0) + (self._odd > 0)).sum())
         # Of the step just delivered:
         self._rows, self._real_ranks = batch_size, self._ranks
+        # With groups, the indices of each step that this pass has delivered.
+        self._delivered: list[Ints] = []
 
     def __len__(self) -> int:
-        return len(self._full) + bool(self._share) + bool(self._odd)
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        return tracked(self._accelerator, self._batches(), len(self), self._odd if self._sharing == 1 else 0)
+        return tracked(self._accelerator, self._tracked_steps())
 
     def gather(self, data: Any, *, loss_rows: int, as_objects: bool) -> Any:
         """Return the real ranks' results of the step just delivered, in order.
 
-        The Trainer repeats a loss `loss_rows` times, however short the batch was.
+        The Trainer repeats a loss `loss_rows` times, however many rows the batch had.
         """
         if isinstance(data, torch.Tensor) and data.shape == (loss_rows,):
-            data = data[: self._rows]
+            data = data[: self._rows] if self._rows <= loss_rows else data[:1].repeat(self._rows)
         processes = self._accelerator.num_processes
         if processes == 1:
             return data
@@ -67,23 +85,63 @@ class EvaluationLoader:
             lambda joined: torch.cat(joined.tensor_split(processes)[kept]), self._accelerator.gather(data)
         )
 
+    def in_order(self, results: Any) -> Any:
+        """Return a whole pass's results with the rows of each array in the dataset's order, not by group."""
+        if not self._delivered:
+            return results
+        order = np.concatenate(self._delivered).argsort()
+        return recursively_apply(
+            lambda array: array[order],
+            results,
+            test_type=lambda leaf: isinstance(leaf, np.ndarray) and leaf.shape[:1] == order.shape,
+        )
+
     def close(self) -> None:
         """End the workers."""
         self._full.close()
 
-    def _batches(self) -> Iterator[Any]:
+    def _tracked_steps(self) -> Iterator[TrackedStep]:
         # The same epoch each time, so that a random collator does not add noise to the metrics.
         self._full.set_epoch(0)
-        self._rows, self._real_ranks = self.batch_size, self._ranks
-        yield from self._full
-        end = len(self.dataset) - self._odd
-        if self._share:
-            yield self._step_at(end - self._share * self._ranks, self._share, self._ranks)
-        if self._odd:
-            yield self._step_at(end, 1, self._odd)
+        batches = self._grouped_batches() if self.grouped else self._batches()
+        for number, (batch, samples) in enumerate(batches, 1):
+            self._rows, self._real_ranks = -(-samples // self._ranks), min(samples, self._ranks)
+            trims = samples < self._ranks and self._sharing == 1
+            yield TrackedStep(batch, number == len(self), samples if trims else 0)
 
-    def _step_at(self, position: int, rows: int, real_ranks: int) -> Any:
-        self._rows, self._real_ranks = rows, real_ranks
-        loader = self._make(batch_size=rows, num_workers=0, persistent_workers=False, prefetch_factor=None)
-        loader.load_state_dict({**loader.state_dict(), "position": position})
-        return next(iter(loader))
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        """Yield each batch, and its step's real samples on all the ranks."""
+        yield from ((batch, self._full._batch_size * self._ranks) for batch in self._full)
+        share, odd = int(self._shares[0]), int(self._odd[0])
+        position = len(self.dataset) - odd - share * self._ranks
+        for rows, samples in ((share, share * self._ranks), (1, odd)):
+            if samples:
+                loader = self._make(batch_size=rows, **_NO_WORKERS)
+                loader.load_state_dict({**loader.state_dict(), "position": position})
+                yield next(iter(loader)), samples
+                position += samples
+
+    def _grouped_batches(self) -> Iterator[tuple[Any, int]]:
+        """Yield the same in three passes, each of which goes on where the one before left each group."""
+        self._delivered, place = [], Place(0, 0)
+        rest = ((np.maximum(self._shares, 1), True), (np.ones_like(self._shares), False))
+        for loader in (self._full, *(self._resized(sizes, drop_last) for sizes, drop_last in rest)):
+            if loader is not self._full:
+                loader._progress.load(place)
+            steps = cast(GroupedSteps, loader._steps())
+            batches = iter(loader)
+            for some in steps.walk(place):
+                for indices in np.split(some.positions, some.sizes.cumsum()[:-1]):
+                    self._delivered.append(indices)
+                    yield next(batches), len(indices)
+                place = steps.places(place, some.groups, some.sizes, some.ends)[-1]
+
+    def _resized(self, sizes: Ints, drop_last: bool) -> StreamingDataLoader:
+        """Return a loader of the same groups, with these batch sizes."""
+        loader = self._make(
+            drop_last=drop_last, group_by=None, length=None, max_batch_length=None, **_NO_WORKERS
+        )
+        grouping = cast(Grouping, self._full._grouping)
+        groups = Groups(grouping.groups.codes, sizes, are_sources=grouping.groups.are_sources)
+        loader._grouping, loader._advised = grouping._replace(groups=groups), True
+        return loader

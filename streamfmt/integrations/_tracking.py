@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+
+
+class TrackedStep(NamedTuple):
+    """A batch, and what accelerate should know of it."""
+
+    batch: Any
+    last: bool
+    #: How many of all the ranks' rows `gather_for_metrics` keeps, or 0 for all of them.
+    kept_rows: int
 
 
 @dataclass(eq=False)
 class _Standing:
     """What accelerate's GradientState reads of the active loader."""
 
-    remainder: int
+    remainder: int = 0
     end_of_dataloader: bool = False
 
 
-def tracked(accelerator: Accelerator, batches: Iterable[Any], count: int, remainder: int) -> Iterator[Any]:
-    """Yield a pass of `count` batches on the accelerator's device.
-
-    `gather_for_metrics` keeps the first `remainder` rows of the last step, or for 0 all of them.
-    """
+def tracked(accelerator: Accelerator, steps: Iterable[TrackedStep]) -> Iterator[Any]:
+    """Yield the batches of a pass, on the accelerator's device."""
     from accelerate.utils import send_to_device
 
-    standing, state = _Standing(remainder), accelerator.gradient_state
+    standing, state = _Standing(), accelerator.gradient_state
     state._add_dataloader(standing)
     try:
-        for step, batch in enumerate(batches, 1):
-            standing.end_of_dataloader = step == count
+        for batch, standing.end_of_dataloader, standing.remainder in steps:
             if accelerator.device_placement:
                 batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
             yield batch
@@ -37,3 +43,22 @@ def tracked(accelerator: Accelerator, batches: Iterable[Any], count: int, remain
         # An abandoned pass may be collected after accelerate has been reset.
         if state.initialized:
             state._remove_dataloader(standing)
+
+
+def trim_every_step(accelerator: Accelerator) -> None:
+    """Make `gather_for_metrics` leave out the repeats of any step, since each group has its own last one.
+
+    accelerate trims only at the end of a pass. To claim that for a whole step would also sync the gradients.
+    """
+    if getattr(accelerator.gather_for_metrics, "func", None) is not _gather_trimmed:
+        accelerator.gather_for_metrics = functools.partial(_gather_trimmed, accelerator)
+
+
+def _gather_trimmed(accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+    active = accelerator.gradient_state.active_dataloader
+    standing = active if isinstance(active, _Standing) else _Standing()
+    was_last, standing.end_of_dataloader = standing.end_of_dataloader, True
+    try:
+        return type(accelerator).gather_for_metrics(accelerator, *args, **kwargs)
+    finally:
+        standing.end_of_dataloader = was_last

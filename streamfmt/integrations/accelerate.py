@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from streamfmt.errors import OptionError
-from streamfmt.integrations._tracking import tracked
+from streamfmt.integrations._tracking import TrackedStep, tracked, trim_every_step
 from streamfmt.loader.loader import StreamingDataLoader
 from streamfmt.options import check_flag
+from streamfmt.order.groups import GroupedSteps
+from streamfmt.order.steps import Place, Steps
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -23,8 +25,8 @@ def prepare_loader(
 ) -> _PreparedLoader:
     """Return the loader with what `accelerator.prepare` adds to a DataLoader, except the sharding.
 
-    Batches arrive on the accelerator's device, `gather_for_metrics` leaves out the repeats of the last
-    step, and `accumulate` syncs on it. Every method and attribute of the loader is still there.
+    Batches arrive on the accelerator's device, `gather_for_metrics` leaves out repeats, and `accumulate`
+    syncs on the last step. Every method and attribute of the loader is still there.
 
     >>> train = prepare_loader(accelerator, sf.StreamingDataLoader(ds, batch_size=64, shuffle=True))
 
@@ -44,7 +46,11 @@ def prepare_loader(
     _check_ranks(accelerator, loader)
     # `prepare` would take it from a torch DataLoader, and raises if it is given none.
     if (deepspeed := _deepspeed_config(accelerator)).get(_MICRO_BATCH) == "auto":
-        deepspeed[_MICRO_BATCH] = loader.batch_size
+        deepspeed[_MICRO_BATCH] = (
+            loader.batch_size or 1
+        )  # under a budget of length it serves only its reports
+    if loader._grouping is not None:
+        trim_every_step(accelerator)
     if check_flag("checkpoint", checkpoint):
         accelerator.register_for_checkpointing(prepared)
     return prepared
@@ -60,13 +66,18 @@ class _PreparedLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
+        return tracked(self._accelerator, self._tracked_steps())
+
+    def _tracked_steps(self) -> Iterator[TrackedStep]:
         # A generator, so that as in the loader nothing is decided before the first `next`.
-        steps, start = self._loader._steps(), self._loader._progress.next.position
-        ranks = steps.cluster.world_size
-        rest = (steps.order.length - start) % (steps.batch_size * ranks)
-        # Where processes share a batch, the repeats are not the tail of what is gathered.
-        trims = steps.remainder != "drop" and ranks == self._accelerator.num_processes
-        yield from tracked(self._accelerator, self._loader, steps.count(start), rest if trims else 0)
+        loader, progress = self._loader, self._loader._progress
+        before = progress.next
+        for batch in loader:
+            steps, after = loader._steps(), progress.shown
+            # Where processes share a batch, the repeats are not the tail of what is gathered.
+            trims = steps.remainder != "drop" and steps.cluster.world_size == self._accelerator.num_processes
+            yield TrackedStep(batch, not steps.left(after), _short_rows(steps, before, after) if trims else 0)
+            before = progress.shown  # which a skip or a load inside the loop has moved
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -84,6 +95,14 @@ class _PreparedLoader:
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         """Go on from a state. `strict` is passed on only if given, so that a subclass's default holds."""
         self._loader.load_state_dict(state_dict, *args, **kwargs)
+
+
+def _short_rows(steps: Steps | GroupedSteps, before: Place, after: Place) -> int:
+    """Return the real samples of the step between two places, on all ranks, or 0 if the step is full."""
+    if isinstance(steps, Steps):
+        return (after.position - before.position) % (steps.batch_size * steps.cluster.world_size)
+    taken = steps.undelivered(before) - steps.undelivered(after)
+    return int((taken % (steps.groups.batch_sizes * steps.cluster.world_size)).sum())
 
 
 def _deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:

@@ -6,45 +6,53 @@ import functools
 import json
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed
-from transformers import Trainer
+from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from streamfmt.datasets.packed import MASK, POSITIONS
 from streamfmt.datasets.sequence import SampleSequence
 from streamfmt.errors import ColumnError, OptionError, StateError, StreamfmtWarning
+from streamfmt.integrations._causal_lm import causal_lm_collate
 from streamfmt.integrations._evaluation import EvaluationLoader
+from streamfmt.integrations._resuming import STATE_FILE, EvenEpochs, resume
+from streamfmt.integrations._trl import TrlHooks, is_of_trl
 from streamfmt.integrations.accelerate import _PreparedLoader, prepare_loader
 from streamfmt.loader.loader import StreamingDataLoader
 from streamfmt.options import suggest
 
-__all__ = ["StreamingTrainer", "StreamingTrainerMixin"]
+__all__ = ["StreamingTrainer", "StreamingTrainerMixin", "causal_lm_collate"]
 
-_STATE_FILE = "streamfmt_loader.json"
 # The loader's options on which TrainingArguments have no say.
-_FREE_OPTIONS = ("on_error", "ranks_per_node", "shuffle_blocks", "timeout", "worker_init_fn")
+_FREE_OPTIONS = (
+    *("group_by", "length", "max_batch_length", "num_threads"),
+    *("on_error", "ranks_per_node", "shuffle_blocks", "timeout", "worker_init_fn"),
+)
+_SFT_COLLATOR = "DataCollatorForLanguageModeling"
 _RESUME_HOOKS = ("_init_training_state", "get_resumed_dataloader")
 
 if TYPE_CHECKING:
     _Host = Trainer
 else:
-    _Host = object
+    _Host = TrlHooks
 
 
 class StreamingTrainerMixin(_Host):
     """Gives a Trainer subclass streamfmt's order, read-ahead, exact evaluation and instant resume.
 
-    List it first. Any other kind of dataset is loaded as the subclass would load it.
+    List it first. It also suits TRL's SFTTrainer and DPOTrainer. Any other kind of dataset is loaded as the
+    subclass would load it.
 
     >>> class Translator(StreamingTrainerMixin, Seq2SeqTrainer): ...
 
     Args:
-        loader_options: Options of StreamingDataLoader that TrainingArguments lack: `shuffle_blocks`,
-            `on_error`, `ranks_per_node`, `timeout` and `worker_init_fn`.
+        loader_options: Options of StreamingDataLoader that TrainingArguments lack: `group_by`, `length`,
+            `max_batch_length`, `num_threads`, `shuffle_blocks`, `on_error`, `ranks_per_node`, `timeout` and
+            `worker_init_fn`.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -90,6 +98,8 @@ class StreamingTrainerMixin(_Host):
         )
         prepared = prepare_loader(self.accelerator, loader, checkpoint=False)
         if starting:
+            if loader._grouping is not None and dataset._blend.recipe is not None:
+                prepared = EvenEpochs(self.accelerator, loader)
             self.__training = prepared
         return prepared
 
@@ -140,13 +150,29 @@ class StreamingTrainerMixin(_Host):
         # divide by the tokens it would come out multiplied by the number of ranks.
         if settings.world_size > 1 and self.__parallel("tp", "cp", "sp") == 1:
             settings.average_tokens_across_devices = False
+        if (score := self.compute_metrics) and dataloader.grouped and not settings.batch_eval_metrics:
+            self.compute_metrics = functools.partial(_score_in_order, score, dataloader)
         try:
-            return loop()
+            output = loop()
+            predictions, labels = dataloader.in_order((output.predictions, output.label_ids))
+            return output._replace(predictions=predictions, label_ids=labels)
         finally:
+            if dataloader.grouped:
+                self.compute_metrics = score
             settings.average_tokens_across_devices = averaged
             self.gather_function = functools.partial(
                 self.accelerator.gather_for_metrics, use_gather_object=settings.eval_use_gather_object
             )
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return the collator, which gets only the model's columns unless it knows ours."""
+        if not _reads_our_tokens(data_collator):
+            return super()._get_collator_with_removed_columns(data_collator, *args, **kwargs)
+        if is_of_trl(type(data_collator), _SFT_COLLATOR):
+            from streamfmt.integrations._trl_samples import collate_for_sft
+
+            return functools.partial(collate_for_sft, data_collator)
+        return data_collator
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         can_resume = all(hasattr(Trainer, hook) for hook in _RESUME_HOOKS)
@@ -180,20 +206,8 @@ class StreamingTrainerMixin(_Host):
         loader = self.__training
         if loader is None or resume_from_checkpoint is None or self.args.ignore_data_skip:
             return by_step
-        _load_state(loader, Path(resume_from_checkpoint, _STATE_FILE))
-        epoch, done = loader.state_dict()["epoch"], len(loader) - loader.remaining
-        done -= done % self.args.gradient_accumulation_steps
-        by_state = (epoch, done) if loader.remaining else (epoch + 1, 0)
-        if by_state != by_step:
-            warnings.warn(
-                f"The data goes on where it stopped, at batch {by_state[1]} of epoch {by_state[0]}, but "
-                f"step {self.state.global_step} now means batch {by_step[1]} of epoch {by_step[0]}. The "
-                "learning rate and the end of training follow the step. To keep them in line, resume with "
-                "the same ranks x batch size x gradient_accumulation_steps.",
-                StreamfmtWarning,
-                stacklevel=2,
-            )
-        return by_state
+        accumulation = self.args.gradient_accumulation_steps
+        return resume(loader, resume_from_checkpoint, by_step, self.state.global_step, accumulation)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         # Written first, so that no finished or uploaded checkpoint lacks it.
@@ -203,7 +217,7 @@ class StreamingTrainerMixin(_Host):
             state = self.__begun[1] if self.__begun and self.__begun[0] == step else None
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / _STATE_FILE).write_text(json.dumps(state or self.__training.state_dict()))
+            (folder / STATE_FILE).write_text(json.dumps(state or self.__training.state_dict()))
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def __evaluation(self, dataset: SampleSequence, description: str, **options: Any) -> EvaluationLoader:
@@ -226,7 +240,10 @@ class StreamingTrainerMixin(_Host):
         # Left to find its place itself, the loader also learns which ranks share a node.
         if sharing > 1 or args.world_size == 1 or not torch.distributed.is_initialized():
             options |= {"rank": args.process_index // sharing, "world_size": args.world_size // sharing}
-        return StreamingDataLoader(dataset, **(options | self.__options | own))
+        options |= self.__options | own
+        if options.get("max_batch_length") is not None:
+            del options["batch_size"]
+        return StreamingDataLoader(dataset, **options)
 
     def __sharing(self) -> int:
         """Return how many consecutive processes work on the same batch."""
@@ -250,13 +267,16 @@ class StreamingTrainerMixin(_Host):
         blend = dataset._blend
         if not self.args.remove_unused_columns or blend.transformed or blend.schema.form != "dict":
             return
+        if _reads_our_tokens(self.data_collator):
+            return
         self._set_signature_columns_if_needed()
         columns = list(blend.schema.columns)
         if len(dataset) and not set(columns) & set(self._signature_columns or ()) - {POSITIONS, MASK}:
             raise ColumnError(
                 f"{type(self.model).__name__}.forward takes no input among the columns {columns}, so "
                 "remove_unused_columns would drop them. Give them the model's names with dataset.map(fn), "
-                "or set remove_unused_columns=False if the collator reads them."
+                "or set remove_unused_columns=False if the collator reads them. For tokens, give "
+                "data_collator=causal_lm_collate."
             )
 
 
@@ -266,6 +286,17 @@ class StreamingTrainer(StreamingTrainerMixin, Trainer):
     >>> trainer = StreamingTrainer(model, args, train_dataset=sf.StreamingDataset("s3://bucket/train"))
     >>> trainer.train(resume_from_checkpoint=True)
     """
+
+
+def _score_in_order(score: Callable[[Any], Any], loader: EvaluationLoader, result: EvalPrediction) -> Any:
+    fields = ("predictions", "label_ids", "inputs", "losses")
+    return score(EvalPrediction(*loader.in_order([getattr(result, name, None) for name in fields])))
+
+
+def _reads_our_tokens(collator: Any) -> bool:
+    """Say if a collator is to get whole samples, since `tokens` and the columns of a packed view suit it."""
+    plain = collator.func if isinstance(collator, functools.partial) else collator
+    return plain is causal_lm_collate or is_of_trl(type(collator), _SFT_COLLATOR)
 
 
 def _check_options(options: Any) -> dict[str, Any]:
@@ -278,16 +309,3 @@ def _check_options(options: Any) -> dict[str, Any]:
                 f"{', '.join(_FREE_OPTIONS)}; the loader's other options follow from TrainingArguments."
             )
     return dict(options or {})
-
-
-def _load_state(loader: _PreparedLoader, file: Path) -> None:
-    way = "To resume the model alone, from the start of its epoch, set ignore_data_skip=True."
-    try:
-        loader.load_state_dict(json.loads(file.read_bytes()))
-    except FileNotFoundError:
-        raise StateError(
-            f"{file} is missing, so the checkpoint does not say which samples were seen: another kind of "
-            f"Trainer or dataset saved it. {way}"
-        ) from None
-    except ValueError as error:
-        raise StateError(f"{file} cannot be resumed. {error} {way}") from error

@@ -19,6 +19,7 @@ def folder(tmp_path_factory):
 def ranks(request, folder):
     """What each of 2 ranks found when it ran the module's `JOB`."""
     toy.write(folder / "data")
+    toy.write_grouped(folder / "grouped")
     torchrun(request.path.with_name(request.module.JOB), folder, cwd=folder, timeout=280)
     return [torch.load(folder / f"findings-{rank}.pt", weights_only=False) for rank in range(2)]
 

@@ -78,13 +78,15 @@ def accelerated(folder, resume):
 
 def gathered(accelerator, dataset, start=0, **options):
     loader = prepare_loader(accelerator, sf.StreamingDataLoader(dataset, **options), checkpoint=False)
-    loader.load_state_dict({**loader.state_dict(), "position": start})
-    found = {"tensors": [], "nested": [], "objects": [], "padding": 0}
+    if start:
+        loader.load_state_dict({**loader.state_dict(), "position": start})
+    found = {"tensors": [], "nested": [], "objects": [], "padding": 0, "ends": []}
     for batch in loader:
         found["tensors"] += accelerator.gather_for_metrics(batch["id"]).tolist()
         found["nested"] += accelerator.gather_for_metrics({"pair": (batch["id"],) * 2})["pair"][1].tolist()
         found["objects"] += accelerator.gather_for_metrics(batch["name"])
         found["padding"] += loader.padding
+        found["ends"].append(accelerator.gradient_state.end_of_dataloader)
     return found
 
 
@@ -102,6 +104,9 @@ def main(folder):
         "resumed": gathered(accelerator, dataset, start=7, batch_size=4, pad_last=True),
         "dropped": gathered(accelerator, dataset, batch_size=4, drop_last=True),
     }
+    grouped = sf.StreamingDataset(folder / "grouped")
+    findings["groups"] = gathered(accelerator, grouped, batch_size=4, group_by="size", pad_last=True)
+    findings["budget"] = gathered(accelerator, grouped, shuffle=True, **toy.GROUPINGS["budget"])
     for loop in (plain, accelerated):
         for resume in (None, *STOPS):
             findings[loop.__name__, resume] = loop(folder, resume)

@@ -118,3 +118,12 @@ def test_a_loader_that_shards_otherwise_than_the_accelerator_is_refused(accelera
 def test_another_kind_of_loader_is_refused(accelerator):
     with pytest.raises(OptionError, match=r"DataLoader.*accelerator\.prepare with any other"):
         prepare_loader(accelerator, torch.utils.data.DataLoader(range(3)))
+
+
+@pytest.mark.parametrize("grouping", toy.GROUPINGS)
+def test_the_repeats_of_each_groups_last_step_are_left_out(ranks, grouping):
+    assert ranks[1][grouping]["padding"] >= 5
+    for found in (rank[grouping] for rank in ranks):
+        assert sorted(found["tensors"]) == list(range(toy.SAMPLES))
+        assert found["objects"] == [f"sample {n}" for n in found["nested"]]
+        assert found["ends"] == [False] * (len(found["ends"]) - 1) + [True]

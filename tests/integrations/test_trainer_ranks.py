@@ -48,6 +48,19 @@ def test_predictions_and_loss_are_those_of_one_process(ranks, dataset, case):
         assert rank[case]["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.parametrize("grouping", toy.GROUPINGS)
+def test_grouped_evaluation_is_exact_and_in_the_datasets_order(ranks, folder, grouping):
+    samples, model = list(sf.StreamingDataset(folder / "grouped")), classifier().eval()
+    with torch.no_grad():
+        logits = torch.cat([model(torch.tensor(sample["input_ids"])[None]).logits for sample in samples])
+    labels = [sample["labels"] for sample in samples]
+    for found in (rank[grouping] for rank in ranks):
+        assert found["labels"].tolist() == found["test_scored"] == labels
+        np.testing.assert_allclose(found["logits"], logits, atol=1e-5, strict=True)
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels)).item()
+        assert found["test_loss"] == pytest.approx(loss, rel=1e-5)
+
+
 def test_a_loss_by_token_is_that_of_one_process(ranks, dataset, tmp_path):
     expected = Trainer(language_model(), arguments(tmp_path)).evaluate(dataset.map(as_text))["eval_loss"]
     assert ranks[0]["tokens"]["eval_loss"] == pytest.approx(expected, rel=1e-5)

@@ -8,6 +8,7 @@ import torch
 import streamfmt as sf
 
 SAMPLES = 101
+GROUPINGS = {"groups": {"group_by": "size"}, "budget": {"length": "input_ids", "max_batch_length": 24}}
 
 
 def write(path):
@@ -16,6 +17,17 @@ def write(path):
     with sf.Writer(path, chunk_size=16) as writer:
         columns = {"id": np.arange(SAMPLES), "input_ids": tokens, "labels": tokens[:, 0] % 2}
         writer.write_batch({**columns, "name": [f"sample {n}" for n in range(SAMPLES)]})
+    return sf.StreamingDataset(path)
+
+
+def write_grouped(path):
+    """Groups of 47, 31, 15, 7 and 1 samples. A group's samples have its number of tokens, `size`."""
+    random = np.random.default_rng(0)
+    with sf.Writer(path, chunk_size=16) as writer:
+        for n, size in enumerate(random.permutation(np.repeat([2, 3, 4, 6, 8], [47, 31, 15, 7, 1])).tolist()):
+            tokens = random.integers(1, 32, size)
+            sample = {"id": n, "input_ids": tokens, "labels": int(tokens[0] % 2), "name": f"sample {n}"}
+            writer.write(sample | {"size": size})
     return sf.StreamingDataset(path)
 
 

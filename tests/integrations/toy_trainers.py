@@ -1,14 +1,18 @@
 """Tiny transformers models, and Trainers that tell which samples they trained on."""
 
+import numpy as np
 import transformers
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
     GPT2Config,
     GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
     TrainingArguments,
 )
 
+import streamfmt as sf
 from streamfmt.integrations.transformers import StreamingTrainer
 
 
@@ -25,6 +29,23 @@ def language_model():
     transformers.set_seed(0)
     config = GPT2Config(vocab_size=32, n_positions=16, n_embd=16, n_layer=1, n_head=1, initializer_range=0.2)
     return GPT2LMHeadModel(config)
+
+
+def llama(**options):
+    transformers.set_seed(0)
+    size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=270, initializer_range=0.5, **size, **options))
+
+
+def write_documents(path):
+    """Documents as `convert --chat` stores them, of which every other has a prompt of 2 tokens."""
+    random = np.random.default_rng(0)
+    with sf.Writer(path) as writer:
+        for n, length in enumerate(random.integers(3, 12, 16)):
+            tokens = random.integers(1, 20, length, np.uint16)
+            labels = np.where(np.arange(length) < n % 2 * 2, -100, tokens.astype(np.int32))
+            writer.write({"tokens": tokens, "labels": labels, "id": n})
+    return sf.StreamingDataset(path)
 
 
 def as_text(sample):

@@ -32,6 +32,16 @@ def count(result):
     return {"count": len(result.label_ids)}
 
 
+def score_by_group(folder, dataset, grouping):
+    def scored_labels(result):
+        return {"count": len(result.label_ids), "scored": result.label_ids.tolist()}
+
+    args = arguments(folder, per_device_eval_batch_size=3)
+    trainer = StreamingTrainer(classifier(), args, compute_metrics=scored_labels, loader_options=grouping)
+    predicted = trainer.predict(dataset)
+    return {"logits": predicted.predictions, "labels": predicted.label_ids, **predicted.metrics}
+
+
 def score(kind, folder, dataset, **options):
     trainer = kind(classifier(), arguments(folder, **options), compute_metrics=count)
     predicted = trainer.predict(dataset)
@@ -78,6 +88,8 @@ def main(folder):
         findings[size, batch] = score(
             StreamingTrainer, folder, dataset[:size], per_device_eval_batch_size=batch
         )
+    for name, grouping in toy.GROUPINGS.items():
+        findings[name] = score_by_group(folder, sf.StreamingDataset(folder / "grouped"), grouping)
     findings["tokens"] = StreamingTrainer(language_model(), arguments(folder)).evaluate(dataset.map(as_text))
     as_objects = arguments(folder, eval_use_gather_object=True, eval_do_concat_batches=False)
     findings["objects"] = StreamingTrainer(classifier(), as_objects).predict(dataset).label_ids
