@@ -22,6 +22,7 @@ _METADATA_WIDTH = 90
 Examples:
   streamfmt info data/reviews
   streamfmt info s3://bucket/photos --storage-option anon=true
+  streamfmt info 'hf://datasets/team/web/data/train-*.parquet'
   streamfmt info data/reviews --version 1 --json""",
 )
 @click.argument("dataset")
@@ -37,15 +38,41 @@ def command(
     retry_seconds: float,
 ) -> None:
     """Show a dataset's columns, counts, sizes, metadata and versions. It reads only the indexes."""
-    from streamfmt.reading import summarise_dataset
+    from streamfmt.foreign.summary import summarise
     from streamfmt.storage.store import Store
 
-    summary = summarise_dataset(Store(dataset, storage_options, retry_seconds), version)
+    summary = summarise(Store(dataset, storage_options, retry_seconds), version)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
-        sections = (section(summary) for section in (_overview, _columns, _metadata, _versions))
-        click.echo("\n\n".join(filter(None, sections)))
+        own = (_overview, _columns, _metadata, _versions)
+        sections = (_foreign_overview, _foreign_columns, _metadata) if "format" in summary else own
+        click.echo("\n\n".join(filter(None, (section(summary) for section in sections))))
+
+
+def _foreign_overview(summary: dict[str, Any]) -> str:
+    rows = [
+        ["Dataset", summary["url"]],
+        ["Format", f"{summary['format']}, read in place"],
+        ["Samples", f"{summary['samples']:,}"],
+        ["Size", f"{format_size(summary['stored_bytes'])} stored"],
+        ["Layout", f"{count(summary['files'], 'file')}, {count(summary['blocks'], 'block')}"],
+        ["Checksums", summary["checksums"]],
+        ["Fingerprint", summary["fingerprint"]],
+    ]
+    return table(rows, "<<")
+
+
+def _foreign_columns(summary: dict[str, Any]) -> str:
+    rows = [
+        [_name(column), ", ".join(column["types"]) or "(not in the index)", _shape(column)]
+        for column in summary["columns"]
+    ]
+    return table([["Column", "Type", "Shape"], *rows], "<<<") if rows else ""
+
+
+def _name(column: dict[str, Any]) -> str:
+    return "(the sample)" if column["name"] is None else str(column["name"])
 
 
 def _overview(summary: dict[str, Any]) -> str:
@@ -65,7 +92,7 @@ def _overview(summary: dict[str, Any]) -> str:
 def _columns(summary: dict[str, Any]) -> str:
     rows = [
         [
-            "(the sample)" if column["name"] is None else str(column["name"]),
+            _name(column),
             _types(column["types"]),
             _shape(column),
             f"{column['missing']:,}",

@@ -24,6 +24,7 @@ _LARGEST_STATE = 64 << 20
 def planned_job(given: dict[str, Any]) -> PlannedEpoch:
     """Return the job, and warn as the mixture and the loader would."""
     from streamfmt.datasets.job import Shuffling
+    from streamfmt.datasets.large_shards import large_shards
     from streamfmt.datasets.planning import PlannedEpoch
     from streamfmt.datasets.tokenizers import mixed_tokenizers
 
@@ -35,6 +36,7 @@ def planned_job(given: dict[str, Any]) -> PlannedEpoch:
         epoch, position = given["epoch"], 0
     else:
         order, epoch, position = _resumed(given, blend, saved)
+    _warn(*filter(None, [large_shards(order, given["nodes"])]))
     remainder: Any = "drop" if given["drop_last"] else "pad" if given["pad_last"] else "short"
     cluster = given["nodes"], given["ranks_per_node"], given["batch_size"]
     return PlannedEpoch(blend, order, *cluster, remainder, epoch, position)
@@ -57,13 +59,13 @@ def _blend(given: dict[str, Any], saved: SavedState | None) -> Blend:
     from streamfmt.datasets.blend import Blend
     from streamfmt.datasets.packing import pack
     from streamfmt.datasets.view import View
+    from streamfmt.foreign import open_table
     from streamfmt.order.recipe import Recipe
-    from streamfmt.reading import StoredTable
     from streamfmt.storage.executors import in_parallel
     from streamfmt.storage.opening import open_stores
 
     stores = open_stores(given["sources"], given["storage_options"], given["retry_seconds"])
-    tables = in_parallel(lambda store: StoredTable(store, given["version"], None, given["columns"]), stores)
+    tables = in_parallel(lambda store: open_table(store, given["columns"], version=given["version"]), stores)
     views = list(map(View.of, tables))
     if given["seq_len"]:
         column = given["pack_column"] or "tokens"

@@ -15,6 +15,7 @@ from streamfmt.datasets.view import View
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints, derive, ranges
 from streamfmt.order.steps import Cluster, Dealt, Place, Steps
+from streamfmt.order.timeline import Change
 from streamfmt.reading import MANY_RANGES, MEMORY_BYTES, Forecast
 
 #: How many spans a reader is given ahead of time.
@@ -37,10 +38,11 @@ class Shuffling(NamedTuple):
     seed: int = 0
     shuffle_blocks: int = 1
 
-    def order(self, blend: Blend, lanes: list[int] | None = None) -> Order:
+    def order(self, blend: Blend, lanes: list[int] | None = None, change: Change | None = None) -> Order:
         """Return the order of a dataset or a mixture."""
         layouts = [view.selection.layout for view in blend.views]
-        return Order(layouts, blend.recipe, lanes=lanes, **self._asdict())
+        costs = [view.table.lane_cost for view in blend.views]
+        return Order(layouts, blend.recipe, lanes=lanes, change=change, costs=costs, **self._asdict())
 
 
 class Upcoming(NamedTuple):

@@ -51,6 +51,7 @@ class PackedTable:
         self.inner = [self._table]
         self.url, self.version, self.metadata = table.url, table.version, table.metadata
         self.cache, self.derived_cache = table.cache, table.derived_cache
+        self.lane_cost = table.lane_cost
         self.stored_bytes, self.gains_from_threads = table.stored_bytes, table.gains_from_threads
         self.fingerprint = documents.narrowed(
             documents.selection, *packing.fingerprint_items(documents)

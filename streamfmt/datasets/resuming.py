@@ -74,15 +74,10 @@ def check_groups(grouping: Grouping | None, saved: SavedState, order: Order) -> 
         raise malformed("groups")
 
 
-def _order(blend: Blend, saved: SavedState, lanes: list[int], change: Change | None) -> Order:
-    layouts = [view.selection.layout for view in blend.views]
-    return Order(layouts, blend.recipe, lanes=lanes, change=change, **saved.shuffling._asdict())
-
-
 def _same_order(blend: Blend, saved: SavedState) -> Order:
     """Return the order that saved the state, if `blend` has it too up to the saved position."""
     _check_sources(blend, saved)
-    order = _order(blend, saved, [source.lanes for source in saved.sources], saved.change)
+    order = saved.shuffling.order(blend, [source.lanes for source in saved.sources], saved.change)
     if blend.recipe is None and order.lanes != saved.shuffling.order(blend).lanes:
         raise malformed("lanes")
     if mismatch := order.describe_mismatch(saved.mixture, saved.epoch, saved.position, saved.trained):
@@ -166,7 +161,7 @@ def _changed(blend: Blend, recipe: Recipe, saved: SavedState) -> Resumed:
             f"{recipe.length:,}. So epoch {saved.epoch} is over: the next pass is empty, and the one after "
             f"it is epoch {saved.epoch + 1}. For a longer epoch, give epoch_size."
         )
-    return Resumed(_order(blend, saved, lanes, change), change.position, notes)
+    return Resumed(saved.shuffling.order(blend, lanes, change), change.position, notes)
 
 
 def _of_this_epoch(saved: SavedState) -> Timeline:

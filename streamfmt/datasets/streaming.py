@@ -26,12 +26,11 @@ from streamfmt.datasets.unseen import unseen
 from streamfmt.datasets.view import Transform, View
 from streamfmt.datasets.zipping import rename, zip_views
 from streamfmt.errors import OptionError, import_extra
+from streamfmt.foreign import open_table
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
 from streamfmt.media.decoder import Decoder
 from streamfmt.options import check_callable, check_flag
-from streamfmt.reading import StoredTable
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
-from streamfmt.storage.store import Store
 
 if TYPE_CHECKING:
     import pyarrow
@@ -54,13 +53,15 @@ class StreamingDataset(SampleSequence):
     >>> train, validation = ds.split([0.9, 0.1])
 
     Args:
-        url: The dataset's folder: a path, or any fsspec URL.
+        url: The dataset's folder: a path, or any fsspec URL. Parquet, MDS, litdata and Megatron data are read
+            where they lie, and may also be given as a file, a glob or a list.
         columns: Read only these columns.
         transform: A function that each sample goes through, or a dict of functions by column.
         decode: A decoder for each of some columns, such as `DecodeImage`. It runs before `transform`, on the
             loader's threads. With False, image files stay `Image`s, so that writing them keeps their bytes.
+        format: "streamfmt", "parquet", "mds", "litdata" or "megatron", where the files leave a doubt.
         version: Open this version, not the newest.
-        cache_dir: Where downloaded blocks are kept. A local dataset is read in place.
+        cache_dir: Where downloaded blocks are kept. A local dataset of ours is read in place.
         max_cache_size: A hard limit on the cache's use of the disk, such as "50GB".
         storage_options: Passed to fsspec.
         retry_seconds: How long a failing store is tried again.
@@ -69,11 +70,12 @@ class StreamingDataset(SampleSequence):
     @explain_keywords(_ELSEWHERE)
     def __init__(
         self,
-        url: str | os.PathLike[str],
+        url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         columns: Iterable[str] | Iterable[int] | None = None,
         transform: Transform | Mapping[Any, Transform] | None = None,
         *,
         decode: Mapping[Any, Decoder] | bool | None = None,
+        format: str | None = None,
         version: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         max_cache_size: int | str | None = None,
@@ -90,8 +92,8 @@ class StreamingDataset(SampleSequence):
         if not self._is_overridden:
             early = vars(self).pop("transform", None)
             transform = early if transform is None else transform
-        store, cache = Store(url, storage_options, retry_seconds), Cache(cache_dir, max_cache_size)
-        view = View.of(StoredTable(store, version, cache, columns))
+        cache = Cache(cache_dir, max_cache_size)
+        view = View.of(open_table(url, columns, format, version, cache, storage_options, retry_seconds))
         view = replace(view, decoders=check_decoders(decode, view.table), open_images=decode is not False)
         self._adopt(replace(view, transform=check_transform("transform", transform, view.schema)))
 
@@ -255,7 +257,7 @@ class StreamingDataset(SampleSequence):
     def compute(
         self,
         fn: Callable[[Any], Mapping[str, Any]],
-        url: str | os.PathLike[str],
+        url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         columns: Iterable[str] | Iterable[int] | None = None,
         batch_size: int = 256,
         **options: Any,

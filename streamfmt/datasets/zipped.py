@@ -107,6 +107,7 @@ class ZippedTable:
         self.sides, self._origins = [Side(view, self.layout) for view in views], origins
         self.url, self.version, self.metadata = first.url, first.version, first.metadata
         self.fingerprint, self.derived_cache = views[0].fingerprint, first.derived_cache
+        self.lane_cost = first.lane_cost
         # The rows of a part of a dataset do not have their stored numbers here.
         self.noun = first.noun if self.fingerprint == first.fingerprint else "Zipped sample"
         self._choose(list(columns))

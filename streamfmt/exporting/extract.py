@@ -11,11 +11,11 @@ from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.scanning import scan_windows
 from streamfmt.datasets.view import View
 from streamfmt.errors import CorruptDataError
+from streamfmt.foreign import open_table
 from streamfmt.format import codecs
 from streamfmt.format.limits import MAX_NESTING
 from streamfmt.format.rows import Key
 from streamfmt.progress import progress_bar
-from streamfmt.reading import Schema, StoredTable
 from streamfmt.storage.store import Store
 
 
@@ -23,16 +23,17 @@ class Extract:
     """Some or all columns of one version. Image files stay encoded, and a codec's values stay as stored."""
 
     def __init__(self, store: Store, version: int | None, names: Sequence[str] | None) -> None:
-        self.table = StoredTable(store, version)
+        # A number may be a column's name, or a place in a tuple.
+        are_names = names is not None and not any(name.isdecimal() for name in names)
+        self.table = open_table(store, names if are_names else None, version=version)
         self._url = store.url
-        root = self.table.root
-        self.count = root.samples
+        self.count = int(self.table.block_rows.sum())
         self._chosen: list[Key] | None = None
         if names is not None:
-            places = set(root.forms) == {"tuple"}
+            places = self.table.schema.form == "tuple"
             self._chosen = [int(name) if places and name.isdecimal() else name for name in names]
-        self.schema = Schema.of(root, self._chosen, store.url)
-        self.columns = {key: root.columns[key] for key in self.schema.keys}
+        self.schema = self.table.with_columns(self._chosen).schema
+        self.columns = self.schema.keys
         #: The bytes of the values that `samples` has yielded so far.
         self.bytes_read = 0
         #: The codecs that were met, and that this process lacks.

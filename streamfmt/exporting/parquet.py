@@ -63,11 +63,12 @@ def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict
     if _has_columns(extract):
         surveys = {str(key): Survey() for key in extract.columns}
         unsettled = []
-        for key, column in extract.columns.items():
+        for key in extract.columns:
             if not is_unicode(str(key)):
                 raise _unfit(str(key), "its name is not valid Unicode")
-            kinds = {kind.kind for kind in column.types} - {"none"}
-            if column.count < extract.count:
+            kinds = {kind.kind for kind in extract.table.value_types(key)} - {"none"}
+            if "missing" in kinds:
+                kinds.remove("missing")
                 note(str(key), "missing values as null")
             if len(kinds) == 1 and kinds <= STAND_INS.keys() and extract.schema.form == "dict":
                 surveys[str(key)].add(STAND_INS[kinds.pop()])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from streamfmt.datasets.grouping import Grouping
+from streamfmt.datasets.large_shards import large_shards
 from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.steps import FEWEST_LANES_A_NODE, Steps
 
@@ -26,7 +27,9 @@ def order_advice(steps: Steps | GroupedSteps) -> Iterator[str]:
     """Yield what is probably not as the user intends."""
     order, cluster = steps.order, steps.cluster
     nodes = -(-cluster.world_size // cluster.ranks_per_node)
-    if order.shuffle and nodes > 1 and steps.lanes_per_node < FEWEST_LANES_A_NODE:
+    if weak := large_shards(order, nodes):
+        yield weak
+    elif order.shuffle and nodes > 1 and steps.lanes_per_node < FEWEST_LANES_A_NODE:
         yield (
             f"Each of {nodes} nodes draws on only {max(1, steps.lanes_per_node)} of the blocks at a time, "
             f"which is a weak shuffle. Give shuffle_blocks={FEWEST_LANES_A_NODE * nodes} or more, or "

@@ -19,6 +19,8 @@ from streamfmt.order.weights import MAX_POSITION
 ORDER_VERSION = 1
 
 _FEWEST_LANES = 8
+# Blocks that count as several share this many lanes, unless `shuffle_blocks` is more.
+_USUAL_LANES = 256
 
 Floats = NDArray[np.float64]
 
@@ -38,6 +40,7 @@ class Order:
     `lanes` takes back the `.lanes` of a saved state: a source must keep its number of lanes once it has
     been read, whatever its weight becomes. A 0 stands for a source that has never had weight. With a
     `change`, the order goes on from where other mixtures have left the sources, and has no earlier positions.
+    `costs` says for each source how many lanes one of its open blocks counts as.
 
     >>> order = Order([Layout(np.array([3, 2]))], shuffle=False, seed=0, shuffle_blocks=256)
     >>> order.locate(0, np.arange(5)).block.tolist()
@@ -54,14 +57,15 @@ class Order:
         shuffle_blocks: int,
         lanes: Sequence[int] | None = None,
         change: Change | None = None,
+        costs: Sequence[int] = (),
     ) -> None:
         self.layouts, self.recipe, self.shuffle, self._seed = list(layouts), recipe, shuffle, seed
         self.length = layouts[0].length if recipe is None else recipe.length
         self.timeline = Timeline(recipe or Recipe([self.length]), shuffle, change)
         most = min(shuffle_blocks, MAX_LANES)
-        self.lanes = (
-            [most] if recipe is None else [_lanes_for(share, most) for share in recipe.largest_shares()]
-        )
+        self.costs = list(costs) or [1] * len(layouts)
+        caps = (max(1, cap // cost) for cap, cost in zip(_lanes(recipe, max(most, _USUAL_LANES)), self.costs))
+        self.lanes = list(map(min, _lanes(recipe, most), caps))
         if lanes is not None:
             self.lanes = [saved or new for saved, new in zip(_check_lanes(lanes, len(layouts)), self.lanes)]
         #: For each source: the sample of each of its draws.
@@ -161,6 +165,10 @@ def passes_of(layout: Layout, lanes: int, seed: int, number: int) -> ShuffledPas
     if lanes and layout.length:
         return ShuffledPasses(layout, lanes, derive("source", seed, number))
     return StoredPasses(layout)
+
+
+def _lanes(recipe: Recipe | None, most: int) -> list[int]:
+    return [most] if recipe is None else [_lanes_for(share, most) for share in recipe.largest_shares()]
 
 
 def _lanes_for(share: Fraction, most: int) -> int:

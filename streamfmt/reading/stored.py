@@ -16,6 +16,7 @@ from streamfmt.cache import Cache
 from streamfmt.errors import ColumnError, CorruptDataError
 from streamfmt.format.blocks import Segment
 from streamfmt.format.compress import NARROW_BYTES
+from streamfmt.format.raw import RawSegment
 from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING, ValueType
 from streamfmt.lazy import cached_property
@@ -53,6 +54,7 @@ class StoredTable:
     """The samples as they were written, or some columns of them. It is a `Table`."""
 
     noun = "Sample"
+    lane_cost = 1
 
     def __init__(
         self,
@@ -107,7 +109,7 @@ class StoredTable:
         for first in range(0, len(blocks), _HEADERS_AT_A_TIME):
             for block in source.headers(blocks[first : first + _HEADERS_AT_A_TIME].tolist()):
                 segment = block.segments.get(key)
-                lengths.append(np.zeros(block.rows, np.int64) if segment is None else _lengths(segment))
+                lengths.append(np.zeros(block.rows, np.int64) if segment is None else value_lengths(segment))
         return np.concatenate(lengths)
 
     def with_documents(self, keys: Sequence[Key]) -> StoredTable:
@@ -205,8 +207,8 @@ class StoredTable:
                 ended.set()
 
 
-def _lengths(segment: Segment) -> Ints:
-    """Return what `Table.lengths` gives for one block."""
+def value_lengths(segment: Segment | RawSegment) -> Ints:
+    """Return what `Table.lengths` gives for one column of some rows."""
     lengths = np.empty(len(segment.lengths), np.int64)
     for tag, kind in enumerate(segment.types):
         rows = segment.tags == tag if len(segment.types) > 1 else slice(None)

@@ -10,14 +10,14 @@ from streamfmt.errors import CorruptDataError, FormatVersionError, NotFoundError
 from streamfmt.format.columns import Column
 from streamfmt.format.index import version_path
 from streamfmt.format.rows import Key
+from streamfmt.reading.stored import StoredTable
 from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.store import Store
 
 
-def summarise_dataset(store: Store, version: int | None = None) -> dict[str, Any]:
+def summarise_dataset(table: StoredTable) -> dict[str, Any]:
     """Return a JSON-safe description of one version, and a list of all versions. No chunk is read."""
-    root = catalog.open_root(store, version)
-    contents = catalog.read_contents(store, root)
+    store, root, contents = table.store, table.root, table.contents
     kept = sorted({root.version, *catalog.kept_versions(store, root.version)})
     return {
         "url": store.url,

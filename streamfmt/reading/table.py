@@ -45,6 +45,8 @@ class Table(Protocol):
     stored_bytes: int
     #: Whether `gather` spends most of its time without the GIL: in zstd, or in reading large values.
     gains_from_threads: bool
+    #: How many of a shuffle's lanes one open block counts as: more than 1 for another format's large shards.
+    lane_cost: int
 
     @property
     def block_rows(self) -> NDArray[np.integer]:

@@ -21,11 +21,21 @@ def folder_values(file: SourceFile) -> dict[str, str | None]:
     return {name: None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text) for name, text in pairs}
 
 
+def partition_values(sources: Sequence[SourceFile]) -> list[dict[str, str | int | None]]:
+    """Return the values that each file's folders give. A column holds ints if it does in all of them."""
+    texts = list(map(folder_values, sources))
+    pairs = {pair for own in texts for pair in own.items()}
+    words = {name for name, text in pairs if text is not None and not _INTEGER.fullmatch(text)}
+    return [
+        {name: text if text is None or name in words else int(text) for name, text in own.items()}
+        for own in texts
+    ]
+
+
 class PartitionedReader(ExtendedReader[Any]):
     def __init__(self, inner: Reader[Any], sources: Sequence[SourceFile]) -> None:
-        values = [pair for file in sources for pair in folder_values(file).items()]
-        super().__init__(inner, dict(values), inner.context)
-        self._texts = {name for name, text in values if text is not None and not _INTEGER.fullmatch(text)}
+        self._values = {file.folder: own for file, own in zip(sources, partition_values(sources))}
+        super().__init__(inner, {name: None for own in self._values.values() for name in own}, inner.context)
 
     def cut(self, file: SourceFile) -> Iterator[Any]:
         return self.inner.cut(file)
@@ -37,10 +47,7 @@ class PartitionedReader(ExtendedReader[Any]):
         return self._extended(file, self.inner.read_columns(file, piece))
 
     def _extended(self, file: SourceFile, records: Records) -> Records:
-        shared = {
-            name: text if text is None or name in self._texts else int(text)
-            for name, text in folder_values(file).items()
-        }
+        shared = self._values[file.folder]
         for number, record in records:
             if isinstance(record, RawBlock):
                 segments = dict(record.segments)
