@@ -33,6 +33,7 @@ def pytest_configure():
         FETCH_RAW_TOKEN_EXPIRY="false",  # or gcsfs would ask Google about a dummy token
         NO_GCE_CHECK="true",
         GCSFS_NO_TELEMETRY="true",
+        HF_HUB_DISABLE_TELEMETRY="1",  # TRL reports each trainer that is built
         HF_HUB_DISABLE_TELEMETRY="true",
     )
     # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
