@@ -145,7 +145,8 @@ def _of_step(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
     room, sections = _checked(given["samples"] or len(ranks) * job.batch_size), []
     for batch in samples_of_step(job, given["step"], ranks[:room]):
         sources, indices = (np.array(batch[name][:room], np.int64) for name in ("sources", "indices"))
-        heading = f"Epoch {job.epoch}, step {given['step'] % job.steps().count():,}, rank {batch['rank']}"
+        step = f"step {given['step'] % job.step_count():,}" + (" after the state" if job.position else "")
+        heading = f"Epoch {job.epoch}, {step}, rank {batch['rank']}"
         if len(indices) < len(batch["indices"]):
             heading += f": the first {len(indices):,} of {len(batch['indices']):,}"
         elif batch["padding"]:

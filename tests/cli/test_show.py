@@ -3,11 +3,14 @@
 import base64
 import html.parser
 import io
+import json
 import re
 from random import Random
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import streamfmt as sf
@@ -144,6 +147,22 @@ def test_a_range_a_draw_and_a_step_choose_the_samples(tmp_path):
     batches = [loader.batch_at(3, epoch=1) for loader in loaders]
     assert show(url, *job).indices == [number for batch in batches for number in batch["id"].tolist()]
     assert set(batches[1]["text"]) < set(show(url, *job, "--rank", 1).texts)
+
+
+def test_a_step_is_counted_from_a_saved_state(tmp_path):
+    url = write(tmp_path / "data", numbered(0, 40))
+    loader = sf.StreamingDataLoader(sf.StreamingDataset(url), 4, True, seed=5)
+    next(batches := iter(loader))
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    page = show(url, "--batch-size", 4, "--state", tmp_path / "state.json", "--step", 0)
+    assert page.indices == next(batches)["id"].tolist() and "step 0 after the state" in page.text
+
+
+def test_parquet_is_shown_in_place(tmp_path):
+    images = [{"bytes": photo(size=(30, 20)).data, "path": "a.jpg"}, None]
+    pq.write_table(pa.table({"image": images, "text": ["one", "two"]}), tmp_path / "a.parquet")
+    page = show(tmp_path / "a.parquet")
+    assert [image.size for image in page.images()] == [(30, 20)] and {"one", "two"} < set(page.texts)
 
 
 def test_packed_sequences_mixtures_and_empty_data_are_shown(tmp_path):
