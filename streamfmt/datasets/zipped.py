@@ -17,7 +17,17 @@ from streamfmt.format.types import ValueType
 from streamfmt.lazy import cached_property
 from streamfmt.order.lanes import Layout
 from streamfmt.order.permutation import Ints
-from streamfmt.reading import Column, DownloadBytes, Fetched, Forecast, Schema, Table, check_columns, ranges
+from streamfmt.reading import (
+    Column,
+    DownloadBytes,
+    Fetched,
+    Forecast,
+    Schema,
+    StoredTable,
+    Table,
+    check_columns,
+    ranges,
+)
 from streamfmt.storage.executors import in_parallel
 
 # A side with longer blocks than the first's would be opened again for each of those. If it is no larger than
@@ -110,6 +120,7 @@ class ZippedTable:
         self.lane_cost = first.lane_cost
         # The rows of a part of a dataset do not have their stored numbers here.
         self.noun = first.noun if self.fingerprint == first.fingerprint else "Zipped sample"
+        self._page_bytes = [0, *(_page_bytes(first) for _ in views[1:])]  # for each side
         self._choose(list(columns))
 
     @property
@@ -119,6 +130,13 @@ class ZippedTable:
     def with_columns(self, columns: Iterable[Key] | None) -> ZippedTable:
         table, known = copy.copy(self), list(self._origins)
         table._choose(known if columns is None else check_columns(columns, known, self.url))
+        return table
+
+    def in_pages(self, page_bytes: int) -> ZippedTable:
+        """Return the same table, whose sides are as `StoredTable.in_pages` makes them."""
+        table = copy.copy(self)
+        table._page_bytes = [page_bytes] * len(self.sides)
+        table._choose(self.schema.keys)
         return table
 
     def origin_of(self, key: Key) -> tuple[Side, Key]:
@@ -193,6 +211,8 @@ class ZippedTable:
         for number, side in enumerate(self.sides):
             if keys := {key: self._origins[key].key for key in columns if self._origins[key].side == number}:
                 table = side.view.table.with_columns(None if None in keys.values() else keys.values())
+                if self._page_bytes[number] and isinstance(table, StoredTable | ZippedTable):
+                    table = table.in_pages(self._page_bytes[number])
                 self._reads.append(_Read(side, table, keys))
                 kinds.update({key: table.schema.columns.get(own) for key, own in keys.items()})
         self.schema = Schema("dict", {key: kinds[key] for key in columns})
@@ -201,6 +221,14 @@ class ZippedTable:
         self.cache = self._remote[0].table.cache if self._remote else None
         self.stored_bytes = sum(read.table.stored_bytes for read in self._remote or self._reads)
         self.gains_from_threads = any(read.table.gains_from_threads for read in self._reads)
+
+
+def _page_bytes(first: Table) -> int:
+    """Return how much may be downloaded for a tiny block, such as `compute` makes, beside one of `first`."""
+    blocks = np.flatnonzero(first.block_rows)
+    sizes = first.download_bytes(blocks[:: len(blocks) // 100 + 1]).whole
+    # A power of two, so that other views of the data find the same pages in the cache.
+    return 2 ** int(np.log2(max(sizes.mean() / 16, 1))) if len(blocks) else 0
 
 
 class _FetchedSides:

@@ -28,6 +28,7 @@ from streamfmt.reading.fetch import fetch
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.gather import FetchedRows
 from streamfmt.reading.local import LocalSource
+from streamfmt.reading.pages import PagedDownloader
 from streamfmt.reading.remote import RemoteSource
 from streamfmt.reading.samples import Schema
 from streamfmt.reading.source import BlockSource
@@ -90,6 +91,13 @@ class StoredTable:
         table = copy.copy(self)
         table.schema = Schema.of(self.root, columns, self.url)
         table._project(Projection.of(self.contents, table.schema.keys))
+        return table
+
+    def in_pages(self, page_bytes: int) -> StoredTable:
+        """Return the same table, whose blocks are downloaded with their neighbours if they are tiny."""
+        table = copy.copy(self)
+        table._downloader = self._downloader and PagedDownloader(self._downloader, page_bytes)
+        table._project(self._source.projection)
         return table
 
     def column_id(self, key: Key) -> str:

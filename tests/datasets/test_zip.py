@@ -10,7 +10,7 @@ from streamfmt.datasets.columns import order_marks
 from streamfmt.errors import ColumnError, OptionError, StateError
 from tests.datasets.stock import VIEWS, Doubled, assert_reads_as, dataset, documents, loaded, plain, relabel
 from tests.support.folders import write
-from tests.support.remote import Remote
+from tests.support.remote import Remote, entries, payload
 
 
 def scores(count):
@@ -266,3 +266,23 @@ def test_a_scattered_side_that_outgrows_its_cache_is_read_by_range(s3, proxy, tm
     proxy.reset()
     assert remote.read(sf.StreamingDataLoader(both, 10)) == order.tolist()
     assert proxy.bytes_served < 1.3 * remote.size
+
+
+def test_the_tiny_blocks_of_a_computed_column_share_requests_and_are_still_checked(s3, proxy, tmp_path):
+    samples = [{"id": n, "data": payload(n, 20_000)} for n in range(80)]
+    files = dataset(tmp_path / "files", samples, chunk_size=2)
+    files.compute(lambda batch: {"x": -batch["id"]}, s3.url, ["id"], storage_options=s3.options)
+
+    def read():
+        beside = sf.StreamingDataset(s3.url, storage_options=proxy.options, cache_dir=tmp_path / "cache")
+        loader = sf.StreamingDataLoader(files.zip(beside.rename({"x": "minus"})), 80, shuffle=True)
+        proxy.reset()
+        [batch] = loader
+        assert (batch["minus"] == -batch["id"]).all()
+        return proxy.requests
+
+    assert 0 < read() <= 3  # for 40 blocks
+    assert read() == 0
+    for path in entries(tmp_path / "cache"):
+        path.write_bytes(bytes(byte ^ (place % 97 == 0) for place, byte in enumerate(path.read_bytes())))
+    assert read() > 0
