@@ -29,6 +29,9 @@ BLOCK = np.dtype(
 
 CHUNK_FOLDER = "chunks"
 
+# The bytes before every so many blocks are kept, where a chunk has more.
+_STRIDE = 1024
+
 # A fingerprint is a polynomial in the blocks' hashes, so that of a join needs no block to be read.
 MODULUS = (1 << 127) - 1
 _BASE = 0x5851F42D4C957F2D14057B7EF767814F
@@ -76,7 +79,21 @@ class Contents:
     def place_of(self, block: int) -> tuple[int, int]:
         """Return the number of a block's chunk, and the block's first byte in it."""
         chunk = int(self.chunk_starts.searchsorted(block, "right")) - 1
-        return chunk, int(self.blocks["size"][self.chunk_starts[chunk] : block].sum(dtype=np.int64))
+        first = int(self.chunk_starts[chunk])
+        if block - first > _STRIDE:  # a chunk of a computed column may have 100,000 tiny blocks
+            return chunk, self._bytes_before(block) - self._bytes_before(first)
+        return chunk, int(self.blocks["size"][first:block].sum(dtype=np.int64))
+
+    def _bytes_before(self, block: int) -> int:
+        stride, rest = divmod(block, _STRIDE)
+        return int(
+            self._stride_starts[stride] + self.blocks["size"][block - rest : block].sum(dtype=np.int64)
+        )
+
+    @cached_property
+    def _stride_starts(self) -> NDArray[np.int64]:
+        sizes = self.blocks["size"][: len(self.blocks) // _STRIDE * _STRIDE].reshape(-1, _STRIDE)
+        return np.concatenate([[0], sizes.sum(axis=1, dtype=np.int64).cumsum()])
 
     def files(self) -> list[str]:
         """Return the chunks and dictionaries, as paths within the dataset, each once."""
