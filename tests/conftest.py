@@ -34,7 +34,6 @@ def pytest_configure():
         NO_GCE_CHECK="true",
         GCSFS_NO_TELEMETRY="true",
         HF_HUB_DISABLE_TELEMETRY="1",  # TRL reports each trainer that is built
-        HF_HUB_DISABLE_TELEMETRY="true",
     )
     # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
