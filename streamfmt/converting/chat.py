@@ -88,6 +88,8 @@ class ChatTokenizer(tokens.Tokenizer):
             text, ids, mask = template.encode(chat)
         except InputError:
             raise
+        except TypeError as error:  # how the library refuses a lone surrogate
+            raise InputError(f"its text is not valid Unicode ({error}).") from error
         except Exception as error:  # the library raises the base class itself
             raise InputError(f"it cannot be tokenized ({error}).") from error
         if not mask.any():

@@ -12,7 +12,9 @@ from streamfmt.errors import InputError
 Message = dict[str, Any]
 
 #: The columns whose cells in a CSV file are text, even if they look like numbers.
-TEXT_COLUMNS = ("prompt", "completion", "system")
+TEXT_COLUMNS = [
+    spell(name) for name in ("prompt", "completion", "system") for spell in (str.lower, str.title, str.upper)
+]
 
 _COLUMNS = ("messages", "conversations", "conversation")
 _ROLES = {
@@ -36,6 +38,9 @@ class Conversation:
 
 def find_conversation(record: dict[str, Any], named: str | None) -> Conversation:
     """Return a record's conversation, from the column `named` if that is given, or raise InputError."""
+    # A spreadsheet's header may be "Prompt". Where both are there, the name in lower case wins.
+    spelled = {str(name).lower(): name for name in record} | {name: name for name in record}
+    given, record = list(record), {name: record[own] for name, own in spelled.items()}
     # Parquet gives None for what a row lacks, and CSV an empty text.
     present = {name for name, value in record.items() if value is not None and not _is_empty_text(value)}
     column = next((name for name in ([named] if named else _COLUMNS) if name in present), None)
@@ -48,7 +53,7 @@ def find_conversation(record: dict[str, Any], named: str | None) -> Conversation
         wanted = repr(named) if named else "'messages', 'conversations', or 'prompt' and 'completion'"
         raise InputError(
             f"it has no conversation: it needs {wanted}, and has values for "
-            f"{[name for name in record if name in present]!r:.200}. --text-column can name a list of turns."
+            f"{[name for name in given if name in present]!r:.200}. --text-column can name a list of turns."
         )
     if not isinstance(turns, list) or not isinstance(context, list):
         raise InputError(f"{' or '.join(map(repr, columns))} holds no list of turns.")
@@ -69,7 +74,8 @@ def find_conversation(record: dict[str, Any], named: str | None) -> Conversation
     if not trained:
         but = " whose weight is not 0" if answers else ""
         raise InputError(f"it has no assistant turn{but}, and so nothing to train on.")
-    return Conversation(messages, tools or None, trained, [*columns, "system", "tools"])
+    used = [spelled.get(name, name) for name in (*columns, "system", "tools")]
+    return Conversation(messages, tools or None, trained, used)
 
 
 def _is_empty_text(value: Any) -> bool:

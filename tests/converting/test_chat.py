@@ -99,7 +99,7 @@ def test_tables_convert_too():
     convert("chats.parquet", *COMMAND[1:], "--text-column=dialogue")
     assert samples()[0]["tokens"].tolist() == ids(tokenizer, TOOL_USE)
     with open("sums.csv", "w", newline="") as file:
-        csv.writer(file).writerows([["prompt", "completion"], ["6 x 7", "42"], ["1 / 2", "0.50"]])
+        csv.writer(file).writerows([["Prompt", "COMPLETION"], ["6 x 7", "42"], ["1 / 2", "0.50"]])
     convert("sums.csv", "sums", *COMMAND[2:])
     assert [trained(tokenizer, one) for one in samples("sums")] == [["42<|close|>\n"], ["0.50<|close|>\n"]]
 
@@ -146,6 +146,7 @@ def test_what_a_template_leaves_out_is_told():
         ({"messages": turns("a", None)}, "turn 2 has no content"),
         ({"messages": turns([{"type": "image"}], "b")}, "only text"),
         ({"messages": ["a", "b"]}, "turn 1 is no object"),
+        ({"messages": turns("\ud800", "b")}, "not valid Unicode"),
         ({"messages": "a"}, "no list of turns"),
         ({"text": "a"}, "no conversation"),
         ({"messages": turns("a", "b", system="c")}, "refuses it (No system role)"),

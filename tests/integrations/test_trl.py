@@ -76,10 +76,11 @@ def test_text_is_prepared_as_trl_prepares_it(tmp_path, build, layout):
     assert batches(trainer.get_eval_dataloader()) == expected
 
 
-@pytest.mark.parametrize("case", ["tokens", "packed", "pairs"])
+@pytest.mark.parametrize("case", ["tokens", "mixture", "pairs"])
 def test_a_run_resumes_with_the_weights_of_the_unbroken_one(tmp_path, build, case):
     dataset = stored(tmp_path, PAIRS) if case == "pairs" else write_documents(tmp_path / "data")
-    dataset = dataset.pack(24, whole=True) if case == "packed" else dataset
+    if case == "mixture":
+        dataset = sf.CombinedStreamingDataset([dataset.pack(24, whole=True), dataset.pack(24)], [2, 1])
     kind, options = Dpo if case == "pairs" else Sft, {"max_steps": 5, "per_device_train_batch_size": 3}
     unbroken, resumed = (
         build(kind, dataset, save_strategy="steps", save_steps=2, **options),
