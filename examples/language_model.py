@@ -22,10 +22,13 @@ import streamfmt as sf
 VOCABULARY, SEQ_LEN, BATCH_SIZE, WIDTH, HEADS = 1024, 64, 8, 64, 2
 
 
-def write_corpora(folder):
-    """Store each document's tokens once. The sequence length is chosen only when they are read."""
+def read_corpora():
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[::3]
-    corpora = {"code": [file.read_text("utf-8") for file in files], "prose": list(topics.values())}
+    return {"code": [file.read_text("utf-8") for file in files], "prose": list(topics.values())}
+
+
+def write_corpora(folder, corpora):
+    """Store each document's tokens once. The sequence length is chosen only when they are read."""
     tokenizer = ByteLevelBPETokenizer()
     texts = [text[:4000] for documents in corpora.values() for text in documents]
     tokenizer.train_from_iterator(texts, VOCABULARY, special_tokens=["<end>"], show_progress=False)
@@ -39,9 +42,9 @@ def tokenise(tokenizer, text):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self):
+    def __init__(self, seq_len=SEQ_LEN):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(SEQ_LEN, WIDTH)
+        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(seq_len, WIDTH)
         self.layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 2 * WIDTH, dropout=0, batch_first=True)
         self.head = nn.Linear(WIDTH, VOCABULARY)
 
@@ -58,7 +61,7 @@ class LanguageModel(nn.Module):
 def main(folder, steps):
     dist.init_process_group("gloo")
     if dist.get_rank() == 0:
-        write_corpora(folder)
+        write_corpora(folder, read_corpora())
     dist.barrier()
 
     total = steps * BATCH_SIZE * dist.get_world_size()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import msgpack
@@ -27,8 +27,7 @@ OVERFLOW_RULES = ("split", "truncate", "drop", "raise")
 # A smaller plan is copied out of the cache, so that it pins no file and holds no descriptor.
 _SMALLEST_MAP = 16 << 20
 
-#: Some arrays, each as its parts, which are of one dtype.
-Arrays = Sequence[Sequence[NDArray[Any]]]
+Arrays = list[NDArray[Any]]
 
 
 class Spans(NamedTuple):
@@ -113,8 +112,8 @@ class WholePlan:
 
     def spans(self, sequences: Ints) -> Spans:
         _, firsts, documents, numbers, lengths = self._kept.arrays
-        counts = firsts[sequences + 1] - firsts[sequences]
-        pieces = ranges(firsts[sequences], counts)
+        counts = (firsts[sequences + 1] - firsts[sequences]).astype(np.int64)
+        pieces = ranges(firsts[sequences].astype(np.int64), counts)
         starts = numbers[pieces].astype(np.int64) * self._seq_len
         return Spans(counts, documents[pieces].astype(np.int64), starts, starts + lengths[pieces])
 
@@ -138,8 +137,8 @@ class _KeptArrays:
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     @cached_property
-    def arrays(self) -> list[NDArray[Any]]:
-        """What `make` returns, with the parts of each array joined."""
+    def arrays(self) -> Arrays:
+        """What `make` returns, read-only."""
         arrays, end = [], 0
         header_size = int.from_bytes(self._content[-8:], "little")
         for dtype, count in msgpack.unpackb(self._content[-8 - header_size : -8]):
@@ -154,13 +153,12 @@ class _KeptArrays:
 
     def _serialised(self) -> bytes:
         arrays = self._make()
-        header = msgpack.packb([[parts[0].dtype.str, sum(map(len, parts))] for parts in arrays])
-        data = (part.data for parts in arrays for part in parts)
-        return b"".join([*data, header, len(header).to_bytes(8, "little")])
+        header = msgpack.packb([[array.dtype.str, len(array)] for array in arrays])
+        return b"".join([*(array.data for array in arrays), header, len(header).to_bytes(8, "little")])
 
 
 def _token_starts(view: View, key: Key) -> Arrays:
-    return [[_running_total(columns.lengths(view, key))]]
+    return [_running_total(columns.lengths(view, key))]
 
 
 def _pieces(view: View, key: Key, seq_len: int, overflow: str) -> Arrays:
@@ -169,17 +167,19 @@ def _pieces(view: View, key: Key, seq_len: int, overflow: str) -> Arrays:
     if layout.arrangement is not None:
         lengths = lengths[layout.arrangement]
     tokens = [int(lengths[start:stop].sum()) for start, stop in itertools.pairwise(layout.starts)]
-    dtypes = list(map(np.min_scalar_type, (len(view), int(lengths.max(initial=0)) // seq_len, seq_len)))
-    block_rows, firsts = np.zeros(len(tokens), np.int64), [np.zeros(1, np.int64)]
-    fields = [[np.zeros(0, dtype)] for dtype in dtypes]
+    most_pieces, longest = len(view) + sum(tokens) // seq_len, int(lengths.max(initial=0))
+    dtypes = list(map(np.min_scalar_type, (most_pieces, len(view), longest // seq_len, seq_len)))
+    # These grow in place, where the memory of many small arrays would not be given back.
+    fields = [bytearray(dtypes[0].itemsize), bytearray(), bytearray(), bytearray()]
+    block_rows, pieces = np.zeros(len(tokens), np.int64), 0
     for block, stop in itertools.pairwise([*group_starts(tokens, seq_len), len(tokens)]):
         start = layout.starts[block]
         counts, places, *others = fit(lengths[start : layout.starts[stop]].astype(np.int64), seq_len)
-        block_rows[block] = len(counts)
-        firsts.append(firsts[-1][-1] + counts.cumsum())
-        for parts, part, dtype in zip(fields, (layout.indices_at(start + places), *others), dtypes):
-            parts.append(part.astype(dtype))
-    return [[block_rows], firsts, *fields]
+        parts = (pieces + counts.cumsum(), layout.indices_at(start + places), *others)
+        for field, part, dtype in zip(fields, parts, dtypes):
+            field.extend(part.astype(dtype).data)
+        block_rows[block], pieces = len(counts), pieces + len(places)
+    return [block_rows, *map(np.frombuffer, fields, dtypes)]
 
 
 def _kept_lengths(view: View, key: Key, seq_len: int, overflow: str) -> NDArray[Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +18,22 @@ from streamfmt.format import values
 from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING, NONE, ValueType
 from streamfmt.order.permutation import Ints
-from streamfmt.reading import Column, Fetched, Forecast, StoredTable, Table
+from streamfmt.reading import Column, Forecast, StoredTable, Table
 
 Dtype = np.dtype[Any]
 
 #: The kinds of values that are stored item by item, such as a list of bools.
 LISTS = ("list", "tuple")
+
+
+class FetchedSpans(Protocol):
+    """Some columns of the spans of some sequences."""
+
+    #: [sequences]: the bytes that gathering each takes, beside the result.
+    sizes: Ints
+
+    def gather(self, start: int, stop: int, dtypes: Mapping[str, Dtype]) -> dict[str, NDArray[Any]]:
+        """Return each column of some sequences: flat, without padding, and fit to be cast to its dtype."""
 
 
 class SpanReader(NamedTuple):
@@ -40,7 +52,7 @@ class SpanReader(NamedTuple):
         for side in self.sides:
             rows, forecast = side.rows(rows), side.forecast(forecast)
         if not (self.by_element and isinstance(self.table, StoredTable)):
-            return FetchedSpans(self.keys, self.table.fetch(rows, forecast), spans.counts, spans)
+            return CutSpans(self, rows, spans, forecast)
         counts, _, starts, stops = spans
         # Documents that are stored end to end are read as one run.
         apart = np.ones(len(rows), bool)
@@ -53,31 +65,43 @@ class SpanReader(NamedTuple):
             counts, lengths = sums(apart, counts), np.add.reduceat(stops - starts, heads)
             rows, starts, forecast = rows[heads], starts[heads], forecast and forecast[heads]
             stops = starts + lengths
-        return FetchedSpans(self.keys, self.table.fetch_elements(rows, starts, stops, forecast), counts, None)
+        return FetchedRuns(self.keys, self.table.fetch_elements(rows, starts, stops, forecast), counts)
 
 
-class FetchedSpans:
-    """Some columns of the spans of some sequences."""
+class FetchedRuns:
+    """The runs of elements that some sequences are made of, still compressed."""
 
-    def __init__(self, keys: dict[str, Key], items: Fetched, counts: Ints, uncut: Spans | None) -> None:
-        """A sequence has `counts` items. If they are whole documents, `uncut` says what is wanted of each."""
-        self.items, self._keys, self._uncut = items, keys, uncut
+    def __init__(self, keys: dict[str, Key], items: Any, counts: Ints) -> None:
+        """`items` is what `fetch_elements` gave, and a sequence has `counts` of them."""
+        self.items, self._keys = items, keys
         self._firsts = np.concatenate([[0], counts.cumsum()])
-        #: [sequences]: the bytes that gathering each takes.
         self.sizes: Ints = np.add.reduceat(items.sizes, self._firsts[:-1])
 
     def gather(self, start: int, stop: int, dtypes: Mapping[str, Dtype]) -> dict[str, NDArray[Any]]:
-        """Return each column of some sequences: flat, without padding, and fit to be cast to its dtype."""
+        columns = self.items.gather(self._firsts[start], self._firsts[stop])
+        return {name: _joined(_arrays(columns[key]), dtypes[name], name) for name, key in self._keys.items()}
+
+
+class CutSpans:
+    """The spans of some sequences, cut out of whole documents at once so that the rest of those is freed."""
+
+    def __init__(self, reader: SpanReader, rows: Ints, spans: Spans, forecast: Forecast | None) -> None:
+        # A long document is read once, however many of the sequences it lies in.
+        _, heads, places = np.unique(rows, return_index=True, return_inverse=True)
+        if forecast is not None:
+            forecast = replace(forecast[heads], whole=np.bincount(places, forecast.whole) > 0)
+        columns = reader.table.fetch(rows[heads], forecast).gather(0, len(heads))
+        cuts = list(zip(places.tolist(), spans.starts.tolist(), spans.stops.tolist()))
+        self._parts = {}
+        for name, key in reader.keys.items():
+            documents = _documents(columns[key], name)
+            self._parts[name] = [documents[place][start:stop].copy() for place, start, stop in cuts]
+        self._firsts = np.concatenate([[0], spans.counts.cumsum()])
+        self.sizes = np.zeros_like(spans.counts)
+
+    def gather(self, start: int, stop: int, dtypes: Mapping[str, Dtype]) -> dict[str, NDArray[Any]]:
         first, last = self._firsts[start], self._firsts[stop]
-        columns, arrays = self.items.gather(first, last), {}
-        for name, key in self._keys.items():
-            if self._uncut is None:
-                arrays[name] = _joined_runs(columns[key], dtypes[name], name)
-            else:
-                cuts = map(slice, self._uncut.starts[first:last], self._uncut.stops[first:last])
-                parts = [_document(columns[key], row, name)[cut] for row, cut in enumerate(cuts)]
-                arrays[name] = _joined(parts, dtypes[name], name)
-        return arrays
+        return {name: _joined(parts[first:last], dtypes[name], name) for name, parts in self._parts.items()}
 
 
 def span_readers(view: View, keys: Mapping[str, Key]) -> list[SpanReader]:
@@ -145,28 +169,32 @@ def _go_together(first: SpanReader, second: SpanReader, blocks: Any) -> bool:
     return np.array_equal(counts[0][blocks], counts[1][blocks])
 
 
-def _joined_runs(column: Column, dtype: Dtype, name: str) -> NDArray[Any]:
+def _arrays(column: Column) -> list[NDArray[Any]]:
+    """Return the elements of a column of runs: in one array if they have one dtype."""
     kinds = column.types if column.tags is None else [column.types[tag] for tag in np.unique(column.tags)]
     if len({kind.dtype for kind in kinds}) == 1:
-        return _checked(np.frombuffer(column.joined(), kinds[0].dtype), dtype, name)
-    parts = [np.frombuffer(data, column.type_of(row).dtype) for row, data in enumerate(column.data)]
-    return _joined(parts, dtype, name)
+        return [np.frombuffer(column.joined(), kinds[0].dtype)]
+    return [np.frombuffer(data, column.type_of(row).dtype) for row, data in enumerate(column.data)]
 
 
-def _document(column: Column, row: int, name: str) -> NDArray[Any]:
-    if (numbers := numbers_in(column, row)) is None:
+def _documents(column: Column, name: str) -> list[Any]:
+    """Return each value of a column as a flat array."""
+    if column.tags is None and is_packable(kind := column.types[0]):
+        return list(map(np.frombuffer, column.data, itertools.repeat(kind.dtype)))
+    documents = [numbers_in(column, row) for row in range(len(column.lengths))]
+    if any(numbers is None for numbers in documents):
         raise ColumnError(
-            f"The column {name!r} holds a {column.type_of(row).label} with other items than numbers. Leave "
-            "such documents out with filter, or give pack a list of the other columns."
+            f"The column {name!r} holds a value that is no flat list of numbers. Leave such documents out "
+            "with filter, or give pack a list of the other columns."
         )
-    return numbers
+    return documents
 
 
 def _joined(parts: list[NDArray[Any]], dtype: Dtype, name: str) -> NDArray[Any]:
-    """Return the parts, one after another, in memory of their own."""
+    """Return the parts, one after another."""
     if len({part.dtype for part in parts}) > 1:
         return np.concatenate([_checked(part, dtype, name).astype(dtype) for part in parts])
-    return _checked(np.concatenate(parts), dtype, name)
+    return _checked(parts[0] if len(parts) == 1 else np.concatenate(parts), dtype, name)
 
 
 def _checked(elements: NDArray[Any], dtype: Dtype, name: str) -> NDArray[Any]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 import numpy as np
 
 from streamfmt.datasets import columns
 from streamfmt.datasets.pack_plans import IndexPlan, JoinedPlan, Plan, Spans, WholePlan, sums
-from streamfmt.datasets.pack_reading import span_readers, with_documents
+from streamfmt.datasets.pack_reading import FetchedRuns, span_readers, with_documents
 from streamfmt.datasets.pack_sequences import MASK, POSITIONS, SEGMENTS, FetchedSequences, Packing
 from streamfmt.datasets.view import View
 from streamfmt.format.rows import Key
@@ -134,7 +134,7 @@ class PackedTable:
         counts, lengths = spans.counts, spans.stops - spans.starts
         real = sums(lengths, counts)
         if isinstance(plan, IndexPlan):  # only the headers tell its documents
-            touched, lengths = cast(Any, fetched[0].items).documents()
+            touched, lengths = cast(FetchedRuns, fetched[0]).items.documents()
             counts = sums(touched, counts)
         return FetchedSequences(self.packing, self.schema.keys, fetched, real, counts, lengths)
 

@@ -78,3 +78,31 @@ def test_a_boundary_token_ends_a_document_inside_a_stored_row(tmp_path):
         0,
         0,
     ]
+
+
+def test_a_model_gives_each_packed_document_the_loss_that_it_has_alone(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from streamfmt.integrations.transformers import causal_lm_collate
+
+    generator = np.random.default_rng(0)
+    tokens = [generator.integers(0, 50, length) for length in (5, 9, 3, 21, 12, 2, 7, 16, 4)]
+    chats = dataset(tmp_path / "d", [{"tokens": own, "labels": own} for own in tokens])
+    packed = chats.pack(16, whole=True)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, use_cache=False, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
+
+    def token_losses(batch):
+        logits, labels = model(**batch).logits[:, :-1], batch["labels"][:, 1:]
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+
+    batch = causal_lm_collate(list(packed))
+    losses, segments = token_losses(batch), torch.from_numpy(packed.column("segment_ids"))[:, :-1]
+    assert not losses[segments == 0].any()
+    assert segments.max() > 2
+    for row in range(len(packed)):
+        for number, (document, start, stop) in enumerate(packed.documents(row), 1):
+            ids = torch.from_numpy(tokens[document][None, start:stop])
+            alone = token_losses({"input_ids": ids, "labels": ids}).sum()
+            assert losses[row, segments[row] == number].sum() == pytest.approx(float(alone), rel=1e-4)

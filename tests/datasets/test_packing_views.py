@@ -160,14 +160,14 @@ def test_a_state_of_another_seq_len_is_refused_with_the_way_on(stored, whole):
 @pytest.mark.parametrize("whole", [False, True])
 def test_four_nodes_download_a_filtered_corpus_about_once(s3, proxy, tmp_path, whole):
     generator = np.random.default_rng(0)
-    lengths = generator.geometric(1 / 60, 12_000)
+    lengths = generator.geometric(1 / 200, 8000)
     tokens = np.split(generator.integers(1, 50_000, lengths.sum(), np.uint16), lengths.cumsum()[:-1])
-    write(s3, ({"tokens": own} for own in tokens), block_bytes="24KiB")
+    write(s3, ({"tokens": own} for own in tokens), block_bytes="48KiB")
     proxy.reset()
     kept, total = np.flatnonzero(generator.random(len(lengths)) < 0.7), 0
     for node in range(4):
         corpus = sf.StreamingDataset(s3.url, storage_options=proxy.options, cache_dir=tmp_path / str(node))
-        packed = corpus.select(kept).pack(64, drop_last=False, whole=whole)
+        packed = corpus.select(kept).pack(128, drop_last=False, whole=whole)
         loader = sf.StreamingDataLoader(packed, 64, shuffle=True, shuffle_blocks=64, rank=node, world_size=4)
         total += sum(int(batch["tokens"][: len(batch["tokens"]) - loader.padding].sum()) for batch in loader)
     assert total == sum(int(tokens[index].sum()) for index in kept)
