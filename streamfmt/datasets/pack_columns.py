@@ -87,8 +87,12 @@ def _dtypes(view: View, key: Key, *, lists: bool) -> list[Dtype]:
     # Lists of ints become int64, as they do in a collated batch.
     dtypes = [_INT64 if kind.kind == "ints" else np.dtype(kind.dtype) for kind in kinds if is_packable(kind)]
     if not unfit and _hides_its_items(view.table, key):
-        probed = _probed_values(view, key)
+        probed, saw_lists = _probed_values(view, key)
         if all(own is not None for own in probed):
+            if isinstance(view.table, StoredTable) and not np.any(view.table.contents.elements.get(key)):
+                dtypes = []  # an empty list is stored as one of ints
+            if kinds and not saw_lists:
+                dtypes.append(np.dtype(np.float64))  # which holds whatever numbers its lists have
             return dtypes + [own.dtype for own in probed if len(own)] or [_INT64]
         unfit = [ValueType("list")]
     if unfit or not kinds:
@@ -116,7 +120,7 @@ def _is_meant_for_tokens(view: View, key: str, tokens: Key) -> bool:
         if shapes[0] in (None, shapes[1]) and np.array_equal(elements[key], elements[tokens]):
             return True
     if _hides_its_items(table, key):
-        probed = _probed_values(view, key)
+        probed, _ = _probed_values(view, key)
         if any(own is None for own in probed):
             return False
         lengths = np.array(list(map(len, probed)))
@@ -169,11 +173,12 @@ def _ends(view: View) -> View:
     return view.picked(np.union1d(first, len(view) - 1 - first))
 
 
-def _probed_values(view: View, key: Key) -> list[Any]:
-    """Return what `numbers_in` makes of the values at a view's ends."""
+def _probed_values(view: View, key: Key) -> tuple[list[Any], bool]:
+    """Return what `numbers_in` makes of the values at a view's ends, and whether any is one of `LISTS`."""
     ends = _ends(view)
     if not len(ends):
-        return []
+        return [], False
     rows = ends.selection.take(np.arange(len(ends)))
     column = with_documents(view.table, [key]).fetch(rows).gather(0, len(rows))[key]
-    return [numbers_in(column, row) for row in range(len(rows))]
+    saw_lists = any(column.type_of(row).kind in LISTS for row in range(len(rows)))
+    return [numbers_in(column, row) for row in range(len(rows))], saw_lists

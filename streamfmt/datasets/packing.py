@@ -19,6 +19,7 @@ from streamfmt.datasets.pack_sequences import LABELS, MASK, POSITIONS, SEGMENTS,
 from streamfmt.datasets.packed import PackedTable
 from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.view import View
+from streamfmt.datasets.zipped import ZippedTable
 from streamfmt.errors import ColumnError, OptionError
 from streamfmt.format.types import ValueType
 from streamfmt.options import check_choice, check_flag, check_int
@@ -83,11 +84,20 @@ def pack(
     return replace(view, table=table, selection=selection, fingerprint=table.fingerprint, decoders={})
 
 
+def packed_rows(view: View, indices: Ints) -> tuple[PackedTable | None, Ints]:
+    """Return the packed table under a view and any zips and renames, if there is one, and its rows."""
+    table, rows = view.table, view.selection.take(indices)
+    while isinstance(table, ZippedTable):
+        table, rows = table.sides[0].view.table, table.sides[0].rows(rows)
+    return table if isinstance(table, PackedTable) else None, rows
+
+
 def documents_in(view: View, index: Ints) -> list[tuple[int, int, int]]:
     """Return the documents of one sequence: each one's index, and the start and stop of its tokens there."""
-    if not isinstance(view.table, PackedTable):
+    table, rows = packed_rows(view, index)
+    if table is None:
         raise OptionError("Only a packed view has documents in its samples. Call pack(seq_len) first.")
-    _, documents, starts, stops = view.table.spans(view.selection.take(index))
+    _, documents, starts, stops = table.spans(rows)
     return list(zip(documents.tolist(), starts.tolist(), stops.tolist()))
 
 
@@ -96,8 +106,8 @@ def explain_seq_len(view: View, fingerprint: str) -> str | None:
 
     A state holds no seq_len, so the usual ones are tried until one gives that fingerprint.
     """
-    table = view.table
-    if not isinstance(table, PackedTable) or fingerprint == view.fingerprint:
+    table, _ = packed_rows(view, np.zeros(0, np.int64))
+    if table is None or fingerprint == view.fingerprint:
         return None
     if view.fingerprint != table.fingerprint:  # the views after pack hide its options
         return (

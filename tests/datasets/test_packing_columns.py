@@ -48,6 +48,13 @@ def test_lists_of_bools_and_floats_are_packed_and_other_lists_are_passed_over(tm
     assert [plain(own["weight"]) for own in packed] == [[0.5, 1, 2, 0.5], [1, 2, 0, 0]]
 
 
+def test_a_list_column_keeps_a_dtype_that_holds_all_its_rows(tmp_path):
+    samples = [{"tokens": [1], "keep": [True], "weight": [1]} for _ in range(99)]
+    samples[40]["weight"], samples[50] = [0.5], {"tokens": [], "keep": [], "weight": []}
+    sequence = dataset(tmp_path / "d", samples).pack(98)[0]
+    assert (sequence["keep"].dtype, sequence["weight"].sum()) == (bool, 97.5)
+
+
 @pytest.mark.parametrize("options", [{"drop_last": False}, {"whole": True}], ids=str)
 def test_labels_are_padded_so_that_the_loss_passes_over_them(tmp_path, options):
     sample = {"tokens": [1, 2], "labels": np.array([1, 2], np.uint16), "keep": np.ones(2, bool)}

@@ -4,7 +4,9 @@ import pickle
 import random
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import streamfmt as sf
 from streamfmt.errors import OptionError, StateError
@@ -53,6 +55,9 @@ def test_random_chains_of_views_are_packed_as_the_reference_does_it(tmp_path, se
     generator = random.Random(seed)
     samples, options = _corpus(generator, 200), {"compression": generator.choice([None, "zstd"])}
     view = dataset(tmp_path / "d", samples, block_bytes=generator.choice([1024, 4096]), **options)
+    if seed % 3 == 2:
+        parquet.write_table(pa.Table.from_pylist(plain(samples)), tmp_path / "d.parquet", row_group_size=30)
+        view = sf.StreamingDataset(tmp_path / "d.parquet")
     if seed % 2:  # one column comes from a dataset with other blocks
         key = generator.choice(["tokens", "labels"])
         view = view.zip(dataset(tmp_path / "e", [{key: own[key]} for own in samples], chunk_size=37))
@@ -92,11 +97,11 @@ def stored(tmp_path_factory):
 
 def test_documents_name_the_tokens_of_a_sequence_through_later_views(stored):
     part = stored[17:-9]
-    packed = part.pack(150, drop_last=False)[::-1]
+    packed = part.pack(150, drop_last=False).rename({"attention_mask": "real"})[::-1]
     for index in range(-len(packed), 0):
         spans = packed.documents(index)
         tokens = np.concatenate([part[document]["tokens"][start:stop] for document, start, stop in spans])
-        assert tokens.tolist() == packed[index]["tokens"][: packed[index]["attention_mask"].sum()].tolist()
+        assert tokens.tolist() == packed[index]["tokens"][: packed[index]["real"].sum()].tolist()
 
 
 @pytest.mark.parametrize(
@@ -148,6 +153,14 @@ def test_a_packed_view_survives_pickling_a_cache_without_room_and_further_views(
     assert packed.lengths("tokens").tolist() == [8] * len(expected)
     odd = packed.filter(lambda sample: sample["tokens"][0] % 4 == 1, ["tokens"])
     assert loaded(odd) == [sample for sample in expected if sample["tokens"][0] % 4 == 1]
+
+
+def test_a_large_plan_reaches_another_process_through_the_cache(stored):
+    many = stored.select(np.arange(2_200_000) * 300 // 2_200_000)
+    packed = many.pack(100)
+    pickled = pickle.dumps(packed)
+    assert len(pickled) < len(pickle.dumps(many)) + 100_000
+    assert plain(pickle.loads(pickled)[-1]) == plain(packed[-1])
 
 
 @pytest.mark.parametrize("whole", [False, True])
