@@ -36,11 +36,6 @@ class Dpo(StreamingTrainerMixin, trl.DPOTrainer):
     pass
 
 
-@pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-
-
 @pytest.fixture
 def build(tmp_path):
     tokenizer = save_tokenizer(tmp_path / "tokenizer")
