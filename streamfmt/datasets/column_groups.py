@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import decimal
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,14 +96,15 @@ def _read_codes(view: View, key: Key, most: int) -> tuple[NDArray[Any], dict[Any
     numbers: dict[Any, int] = {}
     arrays = [np.zeros(0, np.uint8)]
     kind = view.table.schema.columns.get(key) if number_dtype(view.table, key) is not None else None
+    distinct: Iterable[Any]
     for read in read_windows(view, key, kind):
         if kind:
             distinct, codes = np.unique(read, return_inverse=True)
         else:
             if not set(map(type, read)) <= {str, int, type(None)}:  # which are their own groups
                 read = [_group_of(value, key) for value in read]
-            distinct = {value: code for code, value in enumerate(dict.fromkeys(read))}
-            codes = np.fromiter(map(distinct.__getitem__, read), np.int64, len(read))
+            distinct = own = {value: code for code, value in enumerate(dict.fromkeys(read))}
+            codes = np.fromiter(map(own.__getitem__, read), np.int64, len(read))
         renumbered = [numbers.setdefault(_group_of(value, key), len(numbers)) for value in distinct]
         if len(numbers) > most:
             raise _TooManyError

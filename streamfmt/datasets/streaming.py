@@ -257,7 +257,7 @@ class StreamingDataset(SampleSequence):
     def compute(
         self,
         fn: Callable[[Any], Mapping[str, Any]],
-        url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        url: str | os.PathLike[str],
         columns: Iterable[str] | Iterable[int] | None = None,
         batch_size: int = 256,
         **options: Any,

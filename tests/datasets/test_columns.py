@@ -7,19 +7,8 @@ import torch
 import streamfmt as sf
 from streamfmt.datasets.column_groups import groups
 from streamfmt.errors import ColumnError, OptionError
-from tests.datasets.stock import VIEWS, Doubled, dataset, documents, plain, relabel
-from tests.support.folders import write
+from tests.datasets.stock import VIEWS, Doubled, dataset, plain, relabel
 from tests.support.remote import Remote, entries
-
-
-@pytest.fixture(scope="module")
-def docs_url(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("columns") / "docs", documents(90), block_bytes=200)
-
-
-@pytest.fixture
-def docs(docs_url):
-    return sf.StreamingDataset(docs_url)
 
 
 @pytest.mark.parametrize("name", VIEWS)

@@ -23,16 +23,6 @@ def joined(*datasets):
     ]
 
 
-@pytest.fixture(scope="module")
-def docs_url(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("zip") / "docs", documents(90), block_bytes=200)
-
-
-@pytest.fixture
-def docs(docs_url):
-    return sf.StreamingDataset(docs_url)
-
-
 @pytest.mark.parametrize("block_bytes", [30, 170, 10_000])
 def test_a_zip_takes_any_block_ends_and_keeps_the_firsts_order(docs, tmp_path, block_bytes):
     other = dataset(tmp_path, scores(90), block_bytes=block_bytes)
@@ -112,6 +102,38 @@ def test_a_zipped_or_renamed_column_that_decides_the_order_is_in_the_fingerprint
         sf.StreamingDataLoader(views[2].pack(5)).load_state_dict(
             sf.StreamingDataLoader(views[1].pack(5)).state_dict()
         )
+
+
+def test_a_grouped_state_covers_the_zipped_column_that_forms_the_groups(docs, tmp_path):
+    one, two = (dataset(tmp_path / str(n), [{"bucket": row // n % 2} for row in range(90)]) for n in (1, 3))
+    loader = sf.StreamingDataLoader(docs.zip(one), 4, shuffle=True, group_by="bucket")
+    batches = iter(loader)
+    assert len(set((next(batches)["id"] % 2).tolist())) == 1
+    with pytest.raises(StateError):
+        sf.StreamingDataLoader(docs.zip(two), 4, shuffle=True, group_by="bucket").load_state_dict(
+            loader.state_dict()
+        )
+    wider = sf.StreamingDataLoader(docs.zip(two).zip(one), 4, shuffle=True, group_by="bucket")
+    wider.load_state_dict(loader.state_dict())
+    assert plain(list(wider)) == plain(list(batches))
+
+
+def test_four_nodes_download_a_zip_about_once(s3, s3_server, proxy, tmp_path):
+    remote, beside = Remote.write(s3, 320), s3_server.place()
+    remote.open(s3_server).compute(
+        lambda batch: {"half": [own[:1000] for own in batch["data"]]},
+        beside.url,
+        storage_options=beside.options,
+    )
+    proxy.reset()
+    ids = []
+    for rank in range(4):
+        options = {"storage_options": proxy.options, "cache_dir": tmp_path / str(rank)}
+        both = sf.StreamingDataset(remote.url, **options).zip(sf.StreamingDataset(beside.url, **options))
+        cluster = {"rank": rank, "world_size": 4, "ranks_per_node": 1}
+        ids += remote.read(sf.StreamingDataLoader(both, 16, shuffle=True, shuffle_blocks=8, **cluster))
+    assert sorted(ids) == list(remote.ids)
+    assert proxy.bytes_served < 1.2 * 1.5 * remote.size
 
 
 def test_a_later_column_replaces_an_earlier_one_with_its_function(docs, tmp_path):
