@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from fractions import Fraction
 from typing import Any
 
@@ -11,10 +12,19 @@ import click
 from streamfmt.options import format_size
 
 from .display import count, table
+from .planned_job import is_given
 from .planned_job import planned_job as planned_job
 from .shared import columns_option, retry_option, storage_option, version_option
 
 _POSITIVE = click.IntRange(min=1)
+
+_NEEDS = {
+    **dict.fromkeys(("pack_column", "keep_end", "whole"), "seq_len"),
+    "overflow": "whole",
+    "length": "max_batch_length",
+    "max_batch_length": "length",
+    "rank": "step",
+}
 
 
 def _parse_weights(ctx: click.Context, param: click.Parameter, phases: tuple[str, ...]) -> Any:
@@ -78,8 +88,22 @@ Examples:
 @click.option(
     "--keep-end", is_flag=True, help="With --seq-len, pad the last sequence: pack(drop_last=False)."
 )
+@click.option("--whole", is_flag=True, help="With --seq-len, cut no document that fits: pack(whole=True).")
+@click.option(
+    "--overflow",
+    type=click.Choice(["split", "truncate", "drop", "raise"]),
+    help="With --whole, what becomes of a longer document.  [default: split]",
+)
 @columns_option
 @click.option("--batch-size", type=_POSITIVE, default=64, help="Samples in each rank's batch.")
+@click.option("--group-by", metavar="COLUMN", help="Take each step from one value of this column.")
+@click.option("--length", metavar="COLUMN", help="Take each step from samples of like length in this column.")
+@click.option(
+    "--max-batch-length",
+    metavar="N",
+    type=click.FloatRange(0, 1e300, min_open=True),
+    help="With --length, in place of --batch-size: the most rows times the longest row.",
+)
 @click.option("--nodes", type=_POSITIVE, default=1, help="Machines, each with its own cache.")
 @click.option("--ranks-per-node", type=_POSITIVE, default=1, help="Data-parallel ranks on each.")
 @click.option("--shuffle/--no-shuffle", default=True, help="As the loader's shuffle.")
@@ -105,7 +129,8 @@ Examples:
 def command(as_json: bool, **given: Any) -> None:
     """Show the steps in an epoch, the passes over each source, and each node's download and cache.
 
-    Give the options that the training script gives the mixture and the loader. Only indexes are read.
+    Give the options that the training script gives the mixture and the loader. Only indexes are read,
+    and the lengths or groups that decide the order.
     """
     from streamfmt.datasets.planning import samples_of_step, summarise
 
@@ -115,6 +140,8 @@ def command(as_json: bool, **given: Any) -> None:
         ranks = range(job.nodes * job.ranks_per_node) if given["rank"] is None else [given["rank"]]
         batches = samples_of_step(job, given["step"], ranks)
     plan = summarise(job)
+    if given["length"] is not None:
+        plan["batch_size"] = None
     if batches is not None:
         plan.update(step=given["step"] % plan["steps"], batches=batches)
     if as_json:
@@ -126,9 +153,13 @@ def command(as_json: bool, **given: Any) -> None:
 
 
 def check_together(given: dict[str, Any]) -> None:
-    for option, needed in (("pack_column", "seq_len"), ("keep_end", "seq_len"), ("rank", "step")):
-        if given[option] is not None and given[option] is not False and given[needed] is None:
+    for option, needed in _NEEDS.items():
+        if is_given(option) and not is_given(needed):
             raise click.UsageError(f"--{option} needs --{needed}.".replace("_", "-"))
+    if is_given("length") and is_given("batch_size"):
+        raise click.UsageError("--max-batch-length decides the size of each batch. Leave --batch-size out.")
+    if math.isnan(given["max_batch_length"] or 0):
+        raise click.UsageError("--max-batch-length is not a number. Give one above 0.")
     if given["drop_last"] and given["pad_last"]:
         raise click.UsageError("--drop-last and --pad-last exclude each other. Give one of them.")
     ranks = given["nodes"] * given["ranks_per_node"]
@@ -139,16 +170,17 @@ def check_together(given: dict[str, Any]) -> None:
 def _overview(plan: dict[str, Any], noun: str) -> str:
     ranks = plan["nodes"] * plan["ranks_per_node"]
     shape = f"{count(plan['nodes'], 'node')} of {count(plan['ranks_per_node'], 'rank')}"
-    ending = []
-    if plan["steps"] and plan["last_batch_size"] != plan["batch_size"]:
+    if size := plan["batch_size"]:
+        batches = f"{size:,}: {count(ranks * size, noun)} a step"
+    else:
+        batches = f"{min(plan['groups'], default=0):,} to {max(plan['groups'], default=0):,} {noun}s"
+    ending = [] if plan["groups"] is None else [f"in {count(len(plan['groups']), 'group')}"]
+    if plan["last_batch_size"] and plan["last_batch_size"] != plan["batch_size"]:
         ending.append(f"the last has batches of {plan['last_batch_size']:,}")
     ending += [f"{count(plan[name], noun)} {name}" for name in ("repeated", "dropped") if plan[name]]
     start = f", from {noun} {plan['position']:,} on" if plan["position"] else ""
     rows = [
-        [
-            "Cluster",
-            f"{shape}, batches of {plan['batch_size']:,}: {count(ranks * plan['batch_size'], noun)} a step",
-        ],
+        ["Cluster", f"{shape}, batches of {batches}"],
         [
             f"Epoch {plan['epoch']}",
             f"{count(plan['epoch_size'], noun)}, {'shuffled' if plan['shuffle'] else 'in order'}{start}",

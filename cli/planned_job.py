@@ -13,9 +13,11 @@ from streamfmt.errors import StreamfmtWarning
 
 if TYPE_CHECKING:
     from streamfmt.datasets.blend import Blend
+    from streamfmt.datasets.grouping import Grouping
     from streamfmt.datasets.planning import PlannedEpoch
     from streamfmt.datasets.saved import SavedState
     from streamfmt.order.order import Order
+    from streamfmt.order.steps import Place
 
 # A model's checkpoint, given by mistake, is refused without being read.
 _LARGEST_STATE = 64 << 20
@@ -23,23 +25,29 @@ _LARGEST_STATE = 64 << 20
 
 def planned_job(given: dict[str, Any]) -> PlannedEpoch:
     """Return the job, and warn as the mixture and the loader would."""
+    from streamfmt.datasets.grouping import find_groups
     from streamfmt.datasets.job import Shuffling
     from streamfmt.datasets.large_shards import large_shards
     from streamfmt.datasets.planning import PlannedEpoch
     from streamfmt.datasets.tokenizers import mixed_tokenizers
+    from streamfmt.order.steps import Place
 
     saved = None if given["state"] is None else _read_state(given["state"])
     blend = _blend(given, saved)
     _warn(*mixed_tokenizers(blend))
+    options = [given[name] for name in ("group_by", "length", "batch_size", "max_batch_length")]
+    grouping = None if options[:2] == [None, None] else find_groups(blend, *options)
     if saved is None:
         order = Shuffling(given["shuffle"], given["seed"], given["shuffle_blocks"]).order(blend)
-        epoch, position = given["epoch"], 0
+        place = Place(given["epoch"], 0)
     else:
-        order, epoch, position = _resumed(given, blend, saved)
+        order, place = _resumed(given, blend, grouping, saved)
     _warn(*filter(None, [large_shards(order, given["nodes"])]))
     remainder: Any = "drop" if given["drop_last"] else "pad" if given["pad_last"] else "short"
     cluster = given["nodes"], given["ranks_per_node"], given["batch_size"]
-    return PlannedEpoch(blend, order, *cluster, remainder, epoch, position)
+    return PlannedEpoch(
+        blend, order, *cluster, remainder, *place, groups=grouping.groups if grouping else None
+    )
 
 
 def _read_state(file: BinaryIO) -> SavedState:
@@ -69,7 +77,8 @@ def _blend(given: dict[str, Any], saved: SavedState | None) -> Blend:
     views = list(map(View.of, tables))
     if given["seq_len"]:
         column = given["pack_column"] or "tokens"
-        views = [pack(view, given["seq_len"], column, not given["keep_end"]) for view in views]
+        rule = {"whole": given["whole"], "overflow": given["overflow"] or "split"}
+        views = [pack(view, given["seq_len"], column, not given["keep_end"], **rule) for view in views]
     weights, epoch_size, run_length = mixing = [
         given[name] for name in ("weights", "epoch_size", "run_length")
     ]
@@ -83,29 +92,35 @@ def _blend(given: dict[str, Any], saved: SavedState | None) -> Blend:
     return Blend(views, Recipe(list(map(len, views)), weights, epoch_size, run_length, names))
 
 
-def _resumed(given: dict[str, Any], blend: Blend, saved: SavedState) -> tuple[Order, int, int]:
+def _resumed(
+    given: dict[str, Any], blend: Blend, grouping: Grouping | None, saved: SavedState
+) -> tuple[Order, Place]:
     """Return the order that a loader has after the state with strict=False, and the place to show."""
-    from streamfmt.datasets.resuming import narrow_sources, resume
+    from streamfmt.datasets.resuming import check_groups, narrow_sources, resume
+    from streamfmt.order.steps import Place
 
-    if saved.queues:
-        raise click.UsageError(
-            "The state was saved inside an epoch with group_by or length, whose steps this command does not "
-            "form. Load it into the loader, and call indices_at; or give a state from an epoch's end."
-        )
+    if saved.queues and grouping is None:
+        words = ("--group-by {}", "--length {} --max-batch-length N")
+        missing = " ".join(word.format(key) for word, key in zip(words, saved.grouping) if key is not None)
+        raise click.UsageError(f"The state was saved inside an epoch with groups. Give {missing}.")
     for name, value in saved.shuffling._asdict().items():
-        if _is_given(name) and given[name] != value:
+        if is_given(name) and given[name] != value:
             raise click.UsageError(
                 f"The state was saved with {name}={value}, which cannot change. Leave that option out."
             )
     order, position, notes = resume(blend, saved, strict=False)
     _warn(*notes, *narrow_sources(blend, order, given["nodes"]))
-    epoch = given["epoch"] if _is_given("epoch") else saved.epoch + (0 < position == order.length)
+    ended = 0 < position == order.length and not saved.queues
+    epoch = given["epoch"] if is_given("epoch") else saved.epoch + ended
+    if saved.queues and epoch == saved.epoch:
+        check_groups(grouping, saved, order)
+        return order, Place(epoch, saved.delivered, saved.queues)
     position = position if epoch == saved.epoch else order.timeline.start(epoch)
     order.timeline.check(epoch, position)
-    return order, epoch, position
+    return order, Place(epoch, position)
 
 
-def _is_given(name: str) -> bool:
+def is_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 

@@ -12,10 +12,11 @@ from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.packed import PackedTable
 from streamfmt.datasets.view import View
 from streamfmt.errors import OutOfRangeError
+from streamfmt.order.groups import GroupedSteps, Groups
 from streamfmt.order.lanes import FEW_BLOCKS_A_LANE
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints
-from streamfmt.order.steps import Cluster, Steps
+from streamfmt.order.steps import Cluster, Place, Steps
 from streamfmt.reading import StoredTable
 
 _TOKENS = "tokens"
@@ -29,7 +30,7 @@ _MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
 
 
 class PlannedEpoch(NamedTuple):
-    """An epoch of some sources on a cluster, from `position` on."""
+    """An epoch of some sources on a cluster, from `position` on. With `groups`, they size the batches."""
 
     blend: Blend
     order: Order
@@ -39,21 +40,38 @@ class PlannedEpoch(NamedTuple):
     remainder: Literal["drop", "short", "pad"]
     epoch: int
     position: int = 0
+    queues: tuple[tuple[int, int], ...] = ()
+    groups: Groups | None = None
 
-    def steps(self, rank: int = 0) -> Steps:
+    @property
+    def place(self) -> Place:
+        """Where the first planned step starts."""
+        return Place(self.epoch, self.position, self.queues)
+
+    @property
+    def furthest(self) -> int:
+        """The position from which nothing has been delivered."""
+        return max((position for _, position in self.queues), default=self.position)
+
+    def steps(self, rank: int = 0) -> Steps | GroupedSteps:
         """Return one rank's steps."""
         cluster = Cluster(rank, self.nodes * self.ranks_per_node, self.ranks_per_node)
+        if self.groups is not None:
+            return GroupedSteps(self.order, cluster, self.groups, self.remainder)
         return Steps(self.order, cluster, self.batch_size, self.remainder)
 
     def step_count(self) -> int:
         """Return the steps from the position on."""
-        return self.steps().count(self.position)
+        return self.steps().left(self.place)
 
     def draws(self) -> tuple[list[int], list[int]]:
         """Return the samples that each source gives from the position on, and in all by the epoch's end."""
         timeline, length = self.order.timeline, self.order.length
         totals = timeline.counts(self.epoch, length)
-        ahead = [end - before for end, before in zip(totals, timeline.counts(self.epoch, self.position))]
+        ahead = [end - before for end, before in zip(totals, timeline.counts(self.epoch, self.furthest))]
+        for positions in self.groups.waiting(self.order, self.place) if self.groups else ():
+            for source, _, draws in timeline.draws(self.epoch, positions):
+                ahead[source] += len(draws)
         if not self.order.shuffle:  # the draws start anew in each epoch, and all after the first are alike
             first = timeline.change.epoch if timeline.change else 0
             totals = [
@@ -73,11 +91,11 @@ class _Seen(NamedTuple):
 def summarise(job: PlannedEpoch) -> dict[str, Any]:
     """Return the epoch's steps, the passes over each source, and each node's download and cache."""
     steps, length, count = job.steps(), job.order.length, job.step_count()
-    width = job.batch_size * steps.cluster.world_size
-    last = steps.take(job.epoch, job.position, count - 1, 1).sizes[0] if count else 0
-    excess = job.position + max(0, count - 1) * width + int(last) * steps.cluster.world_size - length
+    last, repeated, dropped = _last_steps(job)
     draws, totals = job.draws()
-    needs = _needs(job, draws)
+    # Grouped steps read the rows in the ordinary order.
+    size = steps.batch_size if isinstance(steps, Steps) else steps.ungrouped.batch_size
+    needs = _needs(job._replace(batch_size=size, position=job.furthest, queues=(), groups=None), draws)
     return {
         "epoch": job.epoch,
         "position": job.position,
@@ -85,11 +103,12 @@ def summarise(job: PlannedEpoch) -> dict[str, Any]:
         "nodes": job.nodes,
         "ranks_per_node": job.ranks_per_node,
         "batch_size": job.batch_size,
+        "groups": job.groups and job.groups.batch_sizes.tolist(),
         "epoch_size": length,
         "steps": count,
-        "last_batch_size": int(last),
-        "repeated": max(0, excess),
-        "dropped": max(0, -excess),
+        "last_batch_size": last,
+        "repeated": repeated,
+        "dropped": dropped,
         "lanes_per_node": steps.lanes_per_node if job.order.shuffle else None,
         "sources": [_describe(*source) for source in zip(job.blend.views, draws, totals)],
         "download_bytes_per_node": round(needs[:, 0].max()),
@@ -98,19 +117,39 @@ def summarise(job: PlannedEpoch) -> dict[str, Any]:
     }
 
 
+def _last_steps(job: PlannedEpoch) -> tuple[int | None, int, int]:
+    """Return the last batch's size, or None with groups, and the samples that are repeated and dropped."""
+    steps, ranks = job.steps(), job.nodes * job.ranks_per_node
+    if isinstance(steps, Steps):
+        left, sizes = np.array([job.order.length - job.position]), np.array([job.batch_size])
+    else:
+        whole = GroupedSteps(job.order, steps.cluster, steps.groups, "short")
+        left, sizes = whole.undelivered(job.place), steps.groups.batch_sizes
+    rests = left % (sizes * ranks)
+    lasts = {"drop": 0 * rests, "short": -(-rests // ranks), "pad": sizes * (rests > 0)}[job.remainder]
+    excess = int((lasts * ranks - rests).sum())
+    last = None if job.groups else int(lasts[0] or job.batch_size * (job.step_count() > 0))
+    return last, max(0, excess), max(0, -excess)
+
+
 def samples_of_step(job: PlannedEpoch, step: int, ranks: Sequence[int]) -> list[dict[str, Any]]:
     """Return the batch of each of these ranks: its sources, its indices in them, and its trailing repeats."""
-    count, whole = job.step_count(), job.steps().count()
+    count, whole = job.step_count(), job.steps().left(Place(job.epoch + 1, 0))
     if not -count <= step < count:
         epochs, own = divmod(step - count, whole) if whole and step > 0 else (-1, 0)
+        if job.groups and job.blend.recipe and epochs > 0:  # its epochs differ in their numbers of steps
+            epochs = -1
         later = f" Counted on through the epochs, it is step {own} of epoch {job.epoch + 1 + epochs}."
         where = (
             f"the {count:,} steps that the epoch has left" if job.position else f"an epoch of {count:,} steps"
         )
         raise OutOfRangeError(f"Step {step} is outside {where}.{later if epochs >= 0 else ''}")
-    batches = []
-    for rank in ranks:
-        dealt = job.steps(rank).take(job.epoch, job.position, step % count, 1)
+    batches, place = [], job.steps().after(job.place, step % count)
+    for steps, rank in zip(map(job.steps, ranks), ranks):
+        if isinstance(steps, Steps):
+            dealt = steps.take(job.epoch, place.position, 0, 1)
+        else:
+            dealt, _ = steps.deal(job.epoch, next(steps.walk(place))).split(1)
         listed = {"sources": dealt.source.tolist(), "indices": dealt.index.tolist()}
         batches.append({"rank": rank, **listed, "padding": int(dealt.padding[0])})
     return batches

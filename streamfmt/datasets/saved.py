@@ -19,6 +19,9 @@ from streamfmt.order.recipe import Recipe
 from streamfmt.order.timeline import Change, Standing, Timeline
 from streamfmt.order.weights import MAX_POSITION
 
+#: That of a state from inside a grouped epoch, so that no reader goes on from it without its groups.
+GROUPED_ORDER_VERSION = 2
+
 _NAMES, _CHANGE = "names", "change"
 _MIXTURE = ("weights", "epoch_size", "run_length", "tails")
 
@@ -44,8 +47,10 @@ class SavedState:
     """A loader's state, checked for its form but not yet against any data."""
 
     def __init__(self, state: Any) -> None:
+        if isinstance(state, str | bytes):
+            raise StateError("This is text, not a StreamingDataLoader's state. Give json.loads(text).")
         version = _field(state, "order_version", int)
-        if version != ORDER_VERSION:
+        if version not in (ORDER_VERSION, GROUPED_ORDER_VERSION):
             raise StateError(
                 f"The state has order_version={version}, but this release has {ORDER_VERSION}. "
                 "Upgrade streamfmt."
@@ -57,6 +62,12 @@ class SavedState:
         #: Inside a grouped epoch: its `group_by`, `length` and fingerprint, and each group's delivered
         #: samples and next position. `position` is then the furthest: nothing may change before it.
         self.grouping, self.queues = _groups(state.get("groups"))
+        if version == GROUPED_ORDER_VERSION and not self.queues:
+            raise StateError(
+                "The state was saved inside an epoch with group_by or length, but its groups are missing. "
+                "torch.distributed.checkpoint loads them only into a loader that has groups. Give this one "
+                "the same option as then; groups can be switched off between epochs."
+            )
         self.delivered = self.position
         if self.queues:
             self.position = max(position for _, position in self.queues)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from streamfmt.datasets import columns
 from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.grouping import find_groups
 from streamfmt.datasets.matching import match, other_samples
@@ -24,10 +26,11 @@ from streamfmt.order.lanes import Layout
 from streamfmt.order.order import passes_of
 from streamfmt.order.permutation import Ints
 from streamfmt.order.recipe import Recipe
+from streamfmt.order.steps import Place
 from streamfmt.reading import Table
 
 _MUCH_LEFT_OUT = 0.05
-_POSITIONS_AT_A_TIME = 1 << 17
+_AT_A_TIME = 1 << 17  # sequences, or documents
 
 _log = logging.getLogger("streamfmt")
 
@@ -52,6 +55,9 @@ def _readings(blend: Blend, saved: SavedState) -> list[Reading]:
     way = "call unseen on what the loader read, and change the result afterwards"
     for number, at in enumerate(match(blend, readings)):
         fingerprint = blend.views[number].fingerprint
+        alike = [place for place, (source, _) in enumerate(readings) if source.fingerprint == fingerprint]
+        if at is None and len(alike) == 1:  # an inner mixture knows its sources by shorter names
+            at = alike[0]
         if at is None and len(readings) + len(blend.views) > 2:
             name = "This dataset" if blend.recipe is None else f"Source {blend.label(number)!r}"
             raise StateError(
@@ -61,7 +67,7 @@ def _readings(blend: Blend, saved: SavedState) -> list[Reading]:
         reading = readings[at or 0]
         if reading.source.fingerprint != fingerprint:
             raise other_samples(blend, number, reading.source, otherwise=way)
-        if blend.recipe is None and sum(source.fingerprint == fingerprint for source, _ in readings) > 1:
+        if blend.recipe is None and len(alike) > 1:
             raise StateError("Several of the state's sources have these samples. Call unseen on the mixture.")
         own.append(reading)
     return own
@@ -96,11 +102,7 @@ def _waiting(
     order, (group_by, length, _) = resume(blend, saved).order, saved.grouping
     grouping = find_groups(blend, group_by, length, 1, None if length is None else 1)
     check_groups(grouping, saved, order)
-    nexts = np.array([position for _, position in saved.queues])
-    first = max(int(nexts.min()), order.timeline.start(saved.epoch))
-    for start in range(first, saved.position, _POSITIONS_AT_A_TIME):
-        positions = np.arange(start, min(start + _POSITIONS_AT_A_TIME, saved.position))
-        positions = positions[positions >= nexts[grouping.groups.at(order, saved.epoch, positions)]]
+    for positions in grouping.groups.waiting(order, Place(saved.epoch, saved.delivered, saved.queues)):
         for source, _, draws in order.timeline.draws(saved.epoch, positions):
             present = draws[
                 draws >= readings[source].standing.draws + left[source] - len(blend.views[source])
@@ -151,21 +153,56 @@ def _is_packed(table: Table) -> bool:
 
 def _whole_documents(view: View, name: str) -> View:
     """Return the documents that lie wholly in a view's sequences, and tell how much else these hold."""
-    table, rows = view.table, view.selection.take(np.arange(len(view)))
+    table, sides = view.table, []
     while isinstance(table, ZippedTable):
-        first = table.sides[0]
-        table, rows = first.view.table, first.rows(rows)
+        sides.append(table.sides[0])
+        table = sides[-1].view.table
     assert isinstance(table, PackedTable)
-    rows = np.unique(rows)
-    documents, left_out = table.documents_within(rows)
-    share = left_out / max(1, len(rows) * table.seq_len)
+    parts = []
+    for indices in _in_parts(Intervals(np.array([0]), np.array([len(view)])), _AT_A_TIME):
+        rows = view.selection.take(indices)
+        for side in sides:
+            rows = side.rows(rows)
+        parts.append(Intervals.of(rows))
+    sequences = Intervals.union(*parts)
+    documents, left_out = _documents_within(table, sequences)
+    share = left_out / max(1, int((sequences.stops - sequences.starts).sum()) * table.seq_len)
     note = (
         f"unseen leaves out {left_out:,} tokens of {name}, {share:.1%} of its undelivered sequences, since "
         "they belong to documents that these do not hold whole."
     )
     if share > _MUCH_LEFT_OUT:
-        way = "A run that is packed with whole=True loses only the rest of documents longer than a sequence."
-        warnings.warn(f"{note} {way}", StreamfmtWarning, stacklevel=4)
+        if table.packing.overflow is None:
+            note += " With whole=True, a run loses only the rest of documents longer than a sequence."
+        warnings.warn(note, StreamfmtWarning, stacklevel=4)
     elif left_out:
         _log.warning(note)
-    return subset(table.documents, Intervals.of(documents))
+    return subset(table.documents, documents)
+
+
+def _documents_within(table: PackedTable, rows: Intervals) -> tuple[Intervals, int]:
+    """Return the documents whose tokens all lie in some rows, and the number of those rows' other tokens."""
+    key, kept = next(iter(table.packing.keys.values())), []
+    # The documents that have been met but are not yet whole, and their tokens so far:
+    begun, tokens = np.zeros(0, np.int64), np.zeros(0, np.int64)
+    documents_each = 1 + len(table.documents) // max(1, table.layout.length)
+    for part in _in_parts(rows, 1 + _AT_A_TIME // documents_each):
+        spans = table.spans(part)
+        documents, places = np.unique(np.concatenate([begun, spans.documents]), return_inverse=True)
+        found = np.bincount(places, np.concatenate([tokens, spans.stops - spans.starts])).astype(np.int64)
+        lengths = columns.lengths(table.documents.picked(documents), key).astype(np.int64)
+        if table.packing.overflow == "truncate":
+            lengths = lengths.clip(max=table.seq_len)
+        whole = found == lengths
+        kept.append(Intervals.of(documents[whole]))
+        begun, tokens = documents[~whole], found[~whole]
+    return Intervals.union(*kept), int(tokens.sum())
+
+
+def _in_parts(intervals: Intervals, size: int) -> Iterator[Ints]:
+    """Yield the indices of some intervals, `size` at a time."""
+    before = np.concatenate([[0], np.cumsum(intervals.stops - intervals.starts)])
+    for first in range(0, before[-1], size):
+        places = np.arange(first, min(first + size, before[-1]))
+        own = before.searchsorted(places, "right") - 1
+        yield intervals.starts[own] + places - before[own]

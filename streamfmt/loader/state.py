@@ -10,7 +10,7 @@ from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.grouping import Grouping
 from streamfmt.datasets.job import Shuffling
 from streamfmt.datasets.resuming import check_groups, resume
-from streamfmt.datasets.saved import SavedState, describe_mixture
+from streamfmt.datasets.saved import GROUPED_ORDER_VERSION, SavedState, describe_mixture
 from streamfmt.errors import StateError
 from streamfmt.order.order import ORDER_VERSION, Order
 from streamfmt.order.steps import Place
@@ -21,7 +21,7 @@ def save(
 ) -> dict[str, Any]:
     """Return the state. It names no URL, so that it is the same on every rank and holds no secret."""
     state = {
-        "order_version": ORDER_VERSION,
+        "order_version": GROUPED_ORDER_VERSION if place.queues else ORDER_VERSION,
         "epoch": place.epoch,
         "position": place.position,
         **shuffling._asdict(),

@@ -77,6 +77,16 @@ class Groups:
             self._totals = {**kept, (order, epoch): totals}
         return totals
 
+    def waiting(self, order: Order, place: Place) -> Iterator[Ints]:
+        """Yield the undelivered positions before the furthest one that was delivered, a part at a time."""
+        if not place.queues:
+            return
+        nexts = np.array([position for _, position in place.queues])
+        first, stop = max(int(nexts.min()), order.timeline.start(place.epoch)), int(nexts.max())
+        for start in range(first, stop, _MOST_POSITIONS):
+            positions = np.arange(start, min(start + _MOST_POSITIONS, stop))
+            yield positions[positions >= nexts[self.at(order, place.epoch, positions)]]
+
     def _drawn(self, order: Order, source: int, draws: int) -> Ints:
         """Return each group's samples among a source's first draws. Only part of one pass is looked at."""
         length = len(self.codes[source])

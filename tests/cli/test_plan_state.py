@@ -83,3 +83,45 @@ def test_a_change_is_told_and_a_mistake_refused(folders, tmp_path):
 def test_two_tokenizers_are_warned_of(tmp_path):
     both = [write(tmp_path / name, documents(5), metadata={"tokenizer": name}) for name in ("gpt", "llama")]
     assert "different tokenizers: source 0 has 'gpt', but source 1 has 'llama'" in run("plan", *both).stderr
+
+
+def test_whole_packing_is_planned(folders):
+    packed = sf.StreamingDataset(folders[1]).pack(8, whole=True, overflow="drop")
+    planned = plan(folders[1], "--seq-len", 8, "--whole", "--overflow", "drop", "--step", 1)
+    assert planned["epoch_size"] == len(packed)
+    assert planned["batches"][0]["indices"] == sf.StreamingDataLoader(packed, shuffle=True).indices_at(1)
+    assert "--whole needs --seq-len" in run("plan", folders[1], "--whole", status=2).output
+
+
+@pytest.mark.filterwarnings("ignore:With drop_last=True")
+@pytest.mark.parametrize("last", [{}, {"drop_last": True}, {"pad_last": True}], ids=str)
+@pytest.mark.parametrize(
+    "groups", [{"group_by": "id", "batch_size": 2}, {"length": "tokens", "max_batch_length": 30}], ids=str
+)
+def test_grouped_steps_are_those_of_the_loader_also_from_a_state(folders, tmp_path, groups, last):
+    mixture = sf.CombinedStreamingDataset([sf.StreamingDataset(own) for own in folders[::2]], [1, 2], 600)
+    given = [*folders[::2], "--weights", "1,2", "--epoch-size", 600, "--ranks-per-node", 2]
+    words = [
+        f"--{key}={value}".removesuffix("=True").replace("_", "-") for key, value in (groups | last).items()
+    ]
+    loaders = [
+        sf.StreamingDataLoader(
+            mixture, shuffle=True, rank=rank, world_size=2, ranks_per_node=2, **groups, **last
+        )
+        for rank in range(2)
+    ]
+    assert f"{len(loaders[0])} (in " in run("plan", *given, *words).stdout
+    for loader in loaders:
+        loader.skip(9)
+    state = loaders[0].state_dict()
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    given += ["--state", tmp_path / "state.json"]
+    assert f"Give {words[0].replace('=', ' ')}" in run("plan", *given, status=2).output
+    planned = plan(*given, *words, "--step", 3)
+    assert planned["steps"] == loaders[0].remaining
+    for batch, loader in zip(planned["batches"], loaders, strict=True):
+        assert list(zip(batch["sources"], batch["indices"])) == loader.indices_at(12)
+    rows, repeats = map(sum, zip(*((len(batch["id"]), own.padding) for own in loaders for batch in own)))
+    left = 600 - state["position"]
+    assert (planned["repeated"], planned["dropped"]) == (repeats, left - rows + repeats)
+    assert sum(source["samples_in_epoch"] for source in planned["sources"]) == left

@@ -69,6 +69,12 @@ def test_a_mixture_gives_the_rest_of_each_sources_own_pass(sources):
     assert Counter([*rest["small"], *(n for n in seen if n >= 1000)]) == dict.fromkeys(small, 3)
 
 
+def test_an_inner_mixture_gives_the_rest_of_its_own_sources(sources):
+    inner = Mix({"large": sources[0]})
+    batches, state = train(Mix({"inner": inner, "small": sources[1]}), 3)
+    assert list(inner.unseen(state)["large"]) == sorted(set(sources[0]) - set(flat(batches)))
+
+
 def test_with_weights_a_source_that_has_just_ended_a_pass_is_whole(sources):
     mixture = Mix(sources, [1, 1])
     assert list(map(len, mixture.unseen(train(mixture, 4)[1]))) == [280, 20]
@@ -85,6 +91,8 @@ def test_a_state_of_other_samples_is_refused(sources):
             asked.unseen(train(saved, 2)[1])
     with pytest.raises(StateError, match="not a StreamingDataLoader's state"):
         large.unseen({"epoch": 1})
+    with pytest.raises(StateError, match=r"json\.loads"):
+        large.unseen("{}")
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -105,6 +113,11 @@ def test_a_packed_view_gives_the_documents_that_lie_wholly_in_its_undelivered_se
     assert [sample["id"] for sample in rest] == [sample["id"] for sample in kept]
     assert len(told) == (left_out > 0.05 * seq_len * (len(packed) - 20))
     assert len(rest.pack(2 * seq_len)) == (ahead.total() - left_out) // (2 * seq_len)
+
+
+def test_a_document_is_whole_across_very_many_sequences(tmp_path):
+    packed = store(tmp_path, [{"tokens": np.zeros(50_000, np.uint8)}] * 30).pack(10)
+    assert packed.unseen(train(packed, 1, shuffle=False)[1]).indices.tolist() == list(range(1, 30))
 
 
 def test_what_a_packed_view_leaves_out_is_told_and_above_a_twentieth_warned_of(texts, caplog):

@@ -264,6 +264,8 @@ def test_a_state_goes_through_a_distributed_checkpoint(tmp_path, clips):
     dcp.save({"loader": before}, checkpoint_id=tmp_path)
     dcp.load({"loader": after}, checkpoint_id=tmp_path)
     assert ids(after) == ids(before)
+    with pytest.raises(StateError, match="its groups are missing"):
+        dcp.load({"loader": sf.StreamingDataLoader(clips, 10, True)}, checkpoint_id=tmp_path)
 
 
 @pytest.mark.parametrize(
