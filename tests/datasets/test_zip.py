@@ -118,6 +118,7 @@ def test_a_grouped_state_covers_the_zipped_column_that_forms_the_groups(docs, tm
     assert plain(list(wider)) == plain(list(batches))
 
 
+@pytest.mark.filterwarnings("ignore:.*weak shuffle")
 def test_four_nodes_download_a_zip_about_once(s3, s3_server, proxy, tmp_path):
     remote, beside = Remote.write(s3, 320), s3_server.place()
     remote.open(s3_server).compute(
