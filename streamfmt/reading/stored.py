@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from streamfmt import catalog
 from streamfmt.cache import Cache
-from streamfmt.errors import ColumnError, CorruptDataError
+from streamfmt.errors import ColumnError
 from streamfmt.format.blocks import Segment
 from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.format.raw import RawSegment
@@ -163,18 +163,6 @@ class StoredTable:
             return self._fetch(blocks, wanted, forecast)
         except plan.UnequalLengthsError as error:
             raise self.unequal_lengths(*error.args) from None
-
-    def element_starts(self, blocks: Ints) -> list[NDArray[np.uint32]]:
-        """For each block, return [rows + 1]: how many elements lie before each row. Only headers are read."""
-        keys, starts = self._source.projection.keys, []
-        for block in self._source.headers(blocks.tolist()):
-            try:
-                starts.append(plan.parallel_segments(self.contents, block, keys)[0].element_starts)
-            except plan.UnequalLengthsError as error:
-                raise self.unequal_lengths(*error.args) from None
-            except CorruptDataError as error:
-                raise self._source.damaged(block.number, error) from error
-        return starts
 
     def unequal_lengths(self, key: Key, where: str) -> ColumnError:
         """Return the error for a column that does not have an element for each of the first column's."""
