@@ -83,7 +83,7 @@ class StreamingDataLoader:
     def __init__(
         self,
         dataset: SampleSequence,
-        batch_size: int = _BATCH_SIZE,
+        batch_size: int | None = _BATCH_SIZE,
         shuffle: bool = False,
         *,
         seed: int = 0,
@@ -119,6 +119,8 @@ class StreamingDataLoader:
             )
         if check_flag("drop_last", drop_last) & check_flag("pad_last", pad_last):
             raise OptionError("drop_last=True and pad_last=True exclude each other. Give one of them.")
+        if batch_size is None and max_batch_length is not None:
+            batch_size = _BATCH_SIZE
         check_grouping(group_by, length, max_batch_length, has_batch_size=type(batch_size) is not _Default)
         self._dataset = dataset
         self._batch_size = check_int("batch_size", batch_size, 1)

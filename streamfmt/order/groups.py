@@ -77,6 +77,23 @@ class Groups:
             self._totals = {**kept, (order, epoch): totals}
         return totals
 
+    def alike(self, source: int, index: int, most: int) -> Ints:
+        """Return up to `most` other samples of a sample's source and group, from near it to further away."""
+        codes, reach = self.codes[source], _MOST_POSITIONS
+        while True:
+            start = max(0, index - reach)
+            found = start + np.flatnonzero(codes[start : index + reach] == codes[index])
+            if len(found) > most or reach >= len(codes):
+                break
+            reach *= 4
+        found = found[np.argsort(abs(found - index), kind="stable")][1:]
+        # Bad samples often lie together, so the later ones are ever further apart.
+        return (
+            found[np.unique(np.geomspace(1, len(found), most).round().astype(np.int64) - 1)]
+            if len(found) > most
+            else found
+        )
+
     def waiting(self, order: Order, place: Place) -> Iterator[Ints]:
         """Yield the undelivered positions before the furthest one that was delivered, a part at a time."""
         if not place.queues:

@@ -257,6 +257,10 @@ def test_malformed_groups_are_refused(clips, damage):
         loader.load_state_dict({**loader.state_dict(), "groups": damage(loader.state_dict()["groups"])})
 
 
+def test_a_budget_goes_with_no_batch_size_as_the_loader_reports_it(clips):
+    assert sf.StreamingDataLoader(clips, None, length="seconds", max_batch_length=50).batch_size is None
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_state_goes_through_a_distributed_checkpoint(tmp_path, clips):
     before, after = (sf.StreamingDataLoader(clips, 10, True, group_by="kind") for _ in range(2))
