@@ -167,7 +167,7 @@ class StreamingDataset(SampleSequence):
         """Return disjoint random views that hold these fractions of the samples.
 
         With `by="block"` the parts are whole blocks: their sizes are less exact, but a small part downloads
-        little, and each can be packed.
+        little.
         """
         return list(map(_dataset, split(self._view, fractions, seed, by)))
 

@@ -15,11 +15,11 @@ from streamfmt.datasets.blend import Blend
 from streamfmt.datasets.grouping import find_groups
 from streamfmt.datasets.matching import match, other_samples
 from streamfmt.datasets.packed import PackedTable
+from streamfmt.datasets.packing import packed_rows
 from streamfmt.datasets.resuming import check_groups, resume
 from streamfmt.datasets.saved import Reading, SavedState
 from streamfmt.datasets.selections import Selection
 from streamfmt.datasets.view import View
-from streamfmt.datasets.zipped import ZippedTable
 from streamfmt.errors import StateError, StreamfmtWarning
 from streamfmt.order.intervals import Intervals
 from streamfmt.order.lanes import Layout
@@ -27,7 +27,6 @@ from streamfmt.order.order import passes_of
 from streamfmt.order.permutation import Ints
 from streamfmt.order.recipe import Recipe
 from streamfmt.order.steps import Place
-from streamfmt.reading import Table
 
 _MUCH_LEFT_OUT = 0.05
 _AT_A_TIME = 1 << 17  # sequences, or documents
@@ -45,7 +44,8 @@ def unseen(blend: Blend, state: Any) -> list[View]:
     for number, (view, reading) in enumerate(zip(blend.views, readings)):
         view = subset(view, Intervals.union(_rest(view, reading, left[number], saved), *waiting[number]))
         name = view.table.url if blend.recipe is None else f"source {blend.label(number)!r}"
-        views.append(_whole_documents(view, name) if _is_packed(view.table) else view)
+        packed, _ = packed_rows(view, np.zeros(0, np.int64))
+        views.append(view if packed is None else _whole_documents(view, packed, name))
     return views
 
 
@@ -143,26 +143,11 @@ class _InIntervals(Selection):
         return None
 
 
-def _is_packed(table: Table) -> bool:
-    return (
-        _is_packed(table.sides[0].view.table)
-        if isinstance(table, ZippedTable)
-        else isinstance(table, PackedTable)
-    )
-
-
-def _whole_documents(view: View, name: str) -> View:
+def _whole_documents(view: View, table: PackedTable, name: str) -> View:
     """Return the documents that lie wholly in a view's sequences, and tell how much else these hold."""
-    table, sides = view.table, []
-    while isinstance(table, ZippedTable):
-        sides.append(table.sides[0])
-        table = sides[-1].view.table
-    assert isinstance(table, PackedTable)
     parts = []
     for indices in _in_parts(Intervals(np.array([0]), np.array([len(view)])), _AT_A_TIME):
-        rows = view.selection.take(indices)
-        for side in sides:
-            rows = side.rows(rows)
+        _, rows = packed_rows(view, indices)
         parts.append(Intervals.of(rows))
     sequences = Intervals.union(*parts)
     documents, left_out = _documents_within(table, sequences)
