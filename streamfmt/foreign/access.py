@@ -28,10 +28,6 @@ _REQUEST_BYTES = 8 << 20
 _LOCAL_GAP_BYTES = 2048
 
 
-class EncryptedError(InputError):
-    """A file, or a column of it, needs a key."""
-
-
 class SourceAccess(Files):
     """Files that are only ever read."""
 
@@ -99,10 +95,6 @@ class SourceAccess(Files):
             yield
         except FileNotFoundError:
             raise _missing(file) from None
-        except EncryptedError:
-            raise InputError(
-                f"{file} is encrypted, and no key can be given. Write its rows anew without encryption."
-            ) from None
         except InputError as error:
             self.check_unchanged(file)
             raise damaged(file, error) from error

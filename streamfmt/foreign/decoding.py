@@ -61,10 +61,15 @@ class ShardDecoder:
             with contextlib.closing(self._decode(number)) as blocks:
                 for start, block in blocks:
                     if start + block.rows > first:
-                        pack = functools.partial(pack_page, start, block)
-                        yield Page(make_once(self._cache, f"{name} {start}", pack, use))
-                        del pack
+                        yield self._keep(f"{name} {start}", start, block, use)
                     del block
+
+    def _keep(self, name: str, first: int, block: RawBlock, use: Use | None) -> Page:
+        """Return a page from the cache, or in memory if that has no room."""
+        content = make_once(self._cache, name, functools.partial(pack_page, first, block), use)
+        if isinstance(content, bytes):  # or the cache has just dropped a damaged copy
+            return Page(make_once(self._cache, name, functools.partial(bytes, content), use))
+        return Page(content)
 
     def _name_of(self, number: int) -> str:
         """Name a shard by its file too: two datasets may differ in nothing that their indexes show."""

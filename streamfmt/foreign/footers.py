@@ -11,14 +11,15 @@ import pyarrow.parquet as pq
 import xxhash
 
 from streamfmt.errors import InputError, StreamfmtError
-from streamfmt.foreign.access import EncryptedError, SourceAccess
+from streamfmt.foreign.access import SourceAccess
 from streamfmt.format.types import ValueType
 from streamfmt.sources.files import SourceFile, Span
 from streamfmt.sources.formats import arrow_values, hub_features
+from streamfmt.sources.formats.parquet_chunks import EncryptedError, check_chunks
 
 _TAIL_BYTES = 8  # the footer's size, and the magic
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 12, "FLOAT": 4, "DOUBLE": 8}
-_MOST_ROWS = 1 << 40
+_MOST_ROWS = _MOST_BYTES = 1 << 40
 
 
 def read_footer(access: SourceAccess, file: SourceFile, guess: int) -> bytes:
@@ -73,6 +74,7 @@ def describe_footer(footer: bytes, file_size: int) -> dict[str, Any]:
     parquet = parse_footer(footer)
     with blaming_the_file():
         schema, metadata = parquet.schema_arrow, parquet.metadata
+        check_chunks(metadata, file_size)
         if len(set(schema.names)) < len(schema.names):
             raise InputError(f"some of its columns share a name: {', '.join(schema.names)}.")
         features, leaves = hub_features.of(schema), leaves_by_column(parquet)
@@ -82,37 +84,43 @@ def describe_footer(footer: bytes, file_size: int) -> dict[str, Any]:
             raise InputError("it is damaged: a row group has an impossible number of rows.")
         columns = {}
         for field in schema:
-            stored, raw, nulls, counts = 0, 0, False, set()
-            for group, own in zip(groups, sizes):
-                for leaf in leaves[field.name] if own[0] else ():
-                    chunk, required = (
-                        group.column(leaf),
-                        not metadata.schema.column(leaf).max_definition_level,
-                    )
-                    span, values = span_of(chunk), chunk.num_values
-                    decoded = max(chunk.total_uncompressed_size, values * _WIDTHS.get(chunk.physical_type, 4))
-                    if not (0 <= span.start <= span.end <= file_size and 0 <= decoded < _MOST_ROWS):
-                        raise InputError("it is cut short or damaged: its footer points past its end.")
-                    stored, own[1] = stored + span.end - span.start, own[1] + span.end - span.start
-                    raw, own[2] = raw + decoded, own[2] + decoded
-                    nulls |= not required and _may_have_nulls(chunk)
-                    counts.add(values / own[0])
+            feature = features.get(field.name)
             columns[field.name] = {
                 "arrow": _name_of(field.type),
-                "type": _type_of(field.type, features.get(field.name)),
-                "stored": stored,
-                "raw": raw,
-                "nulls": nulls,
-                "counts": sorted(counts)[:2],  # of a leaf's values in a row
-                "is_array": _may_be_array(field.type, features.get(field.name)),
+                "type": _type_of(field.type, feature),
+                "is_array": _may_be_array(field.type, feature),
+                **_measure(metadata, groups, leaves[field.name], sizes, file_size),
             }
-    own_features = {name: feature for name, feature in features.items() if name in columns}
     return {
         "hash": xxhash.xxh3_128_hexdigest(footer),
         "groups": sizes,
         "columns": columns,
-        "features": own_features,
+        "features": {name: feature for name, feature in features.items() if name in columns},
     }
+
+
+def _measure(
+    metadata: pq.FileMetaData, groups: list[Any], leaves: list[int], sizes: list[list[int]], file_size: int
+) -> dict[str, Any]:
+    """Return the figures of one column, and add its bytes to each row group's rows, stored and raw bytes."""
+    stored, raw, nulls, counts = 0, 0, False, set()
+    for leaf in leaves:
+        described = metadata.schema.column(leaf)
+        kind, is_optional = described.physical_type, described.max_definition_level > 0
+        for group, own in zip(groups, sizes):
+            if not own[0]:
+                continue
+            chunk = group.column(leaf)
+            span, values = span_of(chunk), chunk.num_values
+            decoded = max(chunk.total_uncompressed_size, values * _WIDTHS.get(kind, 4))
+            is_inside = 0 <= span.start <= span.end <= file_size
+            if not (is_inside and own[0] <= values and decoded < _MOST_BYTES and chunk.physical_type == kind):
+                raise InputError("it is cut short, or its footer is damaged: a column does not fit the file.")
+            stored, own[1] = stored + span.end - span.start, own[1] + span.end - span.start
+            raw, own[2] = raw + decoded, own[2] + decoded
+            nulls = nulls or (is_optional and _may_have_nulls(chunk))
+            counts.add(values / own[0])
+    return {"stored": stored, "raw": raw, "nulls": nulls, "counts": sorted(counts)[:2]}  # values in a row
 
 
 def _may_have_nulls(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from streamfmt.errors import InputError
 from streamfmt.foreign.access import damaged
 from streamfmt.foreign.pages import unreadable
-from streamfmt.foreign.shards import BATCH_BYTES, ColumnFacts, Shards
+from streamfmt.foreign.shards import BATCH_BYTES, ColumnFacts, Shards, any_length
 from streamfmt.format import values
 from streamfmt.format.raw import RawBlock, RawSegment, join_blocks
 from streamfmt.format.rows import Key
@@ -34,6 +34,11 @@ class Field(NamedTuple):
     decode: Callable[..., Any]
     #: The type whose bytes its one leaf already has, with the full shape if that is fixed.
     kind: ValueType | None = None
+    #: Whether its values are numbers or arrays.
+    is_numeric: bool = False
+
+
+_ABSENT = Field(range(0), bytes, MISSING)
 
 
 class ItemLayout(NamedTuple):
@@ -86,12 +91,12 @@ class ItemShards(Shards):
                 file = self.file_of(numbers[start + wrong.argmax()])
                 raise damaged(file, "the sizes in one of its samples do not add up to that sample's")
             blocks.append(
-                RawBlock(len(items), {k: _column(layout.fields.get(k), items, edges) for k in keys})
+                RawBlock(len(items), {k: _column(layout.fields.get(k, _ABSENT), items, edges) for k in keys})
             )
         if len(blocks) == 1:
             return blocks[0]
         joined = join_blocks(blocks).segments
-        return RawBlock(len(rows), {key: joined.get(key) or _column(None, rows, numbers) for key in keys})
+        return RawBlock(len(rows), {key: joined.get(key) or _column(_ABSENT, rows, numbers) for key in keys})
 
     def describe(self, descriptions: Sequence[Hashable], item_bytes: Ints | None) -> None:
         """Work out the columns, from each file's description and the bytes of each shard's items."""
@@ -101,24 +106,23 @@ class ItemShards(Shards):
         self.decoding_rules = self.descriptions
         layouts = list(map(self.layout, self.descriptions))
         rows = self.records["rows"]
-        even = (
-            item_bytes is not None
-            and len(layouts) == 1
-            and (item_bytes == rows * (item_bytes // rows)[:1]).all()
-        )
+        uneven = item_bytes is not None and (item_bytes != rows * (item_bytes // rows)[:1]).any()
+        varying = [key for key, field in layouts[0].fields.items() if not _is_fixed(field.kind)]
         self.columns = {}
         for key in dict.fromkeys(key for layout in layouts for key in layout.fields):
-            kinds = [layout.fields[key].kind if key in layout.fields else MISSING for layout in layouts]
+            fields = [layout.fields.get(key, _ABSENT) for layout in layouts]
+            kinds = [field.kind for field in fields]
             if other := next((place for place, kind in enumerate(kinds) if kind != kinds[0]), None):
-                self.note_difference(
-                    key, self.files[0], self.files[descriptions.index(self.descriptions[other])]
-                )
-            types = [] if None in kinds else [_any_length(kind) for kind in dict.fromkeys(kinds) if kind]
-            is_fixed = (
-                len(set(kinds)) == 1 and kinds[0] and kinds[0].is_numeric and None not in kinds[0].shape
+                self.note_difference(key, self.files[0], self.files[(self.described_by == other).argmax()])
+            self.columns[key] = ColumnFacts(
+                [] if None in kinds else [any_length(kind) for kind in dict.fromkeys(kinds) if kind],
+                kinds[0] if not other and _is_fixed(kinds[0]) else None,
+                not other and all(field.is_numeric for field in fields) and not (uneven and varying == [key]),
             )
-            is_numeric = all(kind is None or kind.is_numeric for kind in kinds)
-            self.columns[key] = ColumnFacts(types, kinds[0] if is_fixed else None, bool(even) and is_numeric)
+
+
+def _is_fixed(kind: ValueType | None) -> bool:
+    return kind is not None and kind.is_numeric and None not in kind.shape
 
 
 def checked_offsets(offsets: Ints, least: int, size: int) -> Ints:
@@ -148,8 +152,8 @@ def _edges(layout: ItemLayout, items: Sequence[bytes]) -> Ints:
     return sizes.cumsum(axis=1)
 
 
-def _column(field: Field | None, items: Sequence[bytes], edges: Ints) -> RawSegment:
-    if field is None:
+def _column(field: Field, items: Sequence[bytes], edges: Ints) -> RawSegment:
+    if field is _ABSENT:
         return RawSegment.of_values([MISSING] * len(items), [b""] * len(items))
     leaves = [
         [item[a:b] for item, a, b in zip(items, edges[:, leaf].tolist(), edges[:, leaf + 1].tolist())]
@@ -158,7 +162,7 @@ def _column(field: Field | None, items: Sequence[bytes], edges: Ints) -> RawSegm
     if field.kind is not None:
         lengths = edges[:, field.leaves.stop] - edges[:, field.leaves.start]
         if _fits(field.kind, lengths):
-            return RawSegment([_any_length(field.kind)], np.zeros_like(lengths), lengths, leaves[0])
+            return RawSegment([any_length(field.kind)], np.zeros_like(lengths), lengths, leaves[0])
     kinds, data = [], []
     for own in zip(*leaves) if leaves else [()] * len(items):
         try:
@@ -176,8 +180,3 @@ def _fits(kind: ValueType, lengths: Ints) -> bool:
         return True
     size = kind.dtype.itemsize * math.prod(side or 1 for side in kind.shape)
     return not (lengths % size if None in kind.shape else lengths != size).any()
-
-
-def _any_length(kind: ValueType) -> ValueType:
-    """Return a type as it is stored: an array's first dimension follows from its bytes."""
-    return kind._replace(shape=(None, *kind.shape[1:])) if kind.shape else kind

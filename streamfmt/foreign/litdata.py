@@ -29,6 +29,8 @@ _STORED_AS = {"str": "str", "text": "str", "int": "int", "float": "float", "bool
 _STORED_AS |= {"jpeg": "image", "image": "image"}
 # Dicts of only such leaves may be stored as Arrow, which only the chunk itself shows.
 _FIT_FOR_ARROW = {"str", "int", "float", "bool", "bytes", "json", "pickle"}
+_ARRAYS = ("numpy", "tensor", "no_header_")
+_LISTS_OF_NUMBERS = [{"type": "list", "value": kind} for kind in ("int", "float")]
 _MOST_BYTES = 1 << 32  # offsets have 32 bits
 
 
@@ -152,12 +154,12 @@ class LitdataShards(ItemShards):
         seen = [types if isinstance(types, dict) else {} for types in listed]
         columns = {}
         for key in dict.fromkeys([*self.columns, *(key for types in seen for key in types)]):
-            first = seen[0].get(key)
-            if first in ("int", "float", "bool", "str", "bytes") and all(t.get(key) == first for t in seen):
+            first = seen[0].get(key) if all(types.get(key) == seen[0].get(key) for types in seen) else None
+            if first in ("int", "float", "bool", "str", "bytes"):
                 kind = ValueType(first)
                 columns[key] = ColumnFacts([kind], kind if kind.is_numeric else None)
             else:
-                columns[key] = ColumnFacts()
+                columns[key] = ColumnFacts(may_stack=first in _LISTS_OF_NUMBERS)
         self.columns = columns
 
 
@@ -179,7 +181,9 @@ def _field(spec: dict[str, Any], encodings: Sequence[str], first: int, arrays: b
         value = litdata_values.assemble(spec, iter([own(leaf) for own, leaf in zip(decoders, data)]))
         return with_arrays(value) if arrays else value
 
-    return Field(leaves, decode, _stored_as(encodings[first]) if spec["type"] is None else None)
+    if spec["type"] is not None:
+        return Field(leaves, decode)
+    return Field(leaves, decode, _stored_as(encodings[first]), encodings[first].startswith(_ARRAYS))
 
 
 def _count_leaves(spec: dict[str, Any]) -> int:

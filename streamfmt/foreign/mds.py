@@ -92,7 +92,8 @@ class MdsShards(ItemShards):
             decode = mds.decoder(encoding) or bytes
             if encoding == "json":
                 decode = _json_with_arrays
-            fields[name] = Field(range(place, place + 1), decode, _stored_as(encoding))
+            is_numeric = encoding.startswith(("ndarray", "str_float"))
+            fields[name] = Field(range(place, place + 1), decode, _stored_as(encoding), is_numeric)
         return ItemLayout([size for _, _, size in description], fields)
 
     def offsets(self, number: int) -> Ints | None:

@@ -17,7 +17,7 @@ from streamfmt.foreign import footers
 from streamfmt.foreign.access import SourceAccess
 from streamfmt.foreign.arrow import encode_columns
 from streamfmt.foreign.indexing import describe_files
-from streamfmt.foreign.shards import BATCH_BYTES, SHARD, ColumnFacts, Shards, digest, identity
+from streamfmt.foreign.shards import BATCH_BYTES, SHARD, ColumnFacts, Shards, any_length, digest, identity
 from streamfmt.format import values
 from streamfmt.format.batches import encode_column
 from streamfmt.format.raw import RawBlock, RawSegment
@@ -25,6 +25,7 @@ from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING, NONE, ValueType, parse_type
 from streamfmt.sources.files import RangeStream, SourceFile, Span
 from streamfmt.sources.formats import arrow, arrow_values, hub_features
+from streamfmt.sources.formats.parquet_chunks import EncryptedError
 from streamfmt.sources.formats.partitions import partition_values
 from streamfmt.sources.number_lists import with_arrays
 
@@ -138,8 +139,9 @@ class ParquetShards(Shards):
         return read() if file.local else make_once(self._cache, f"footer of {identity([file])}", read)[:]
 
     def _describe(self, file: SourceFile) -> dict[str, Any]:
-        with self.access.reading(file):
+        with self.access.reading(file), contextlib.suppress(EncryptedError):
             return footers.describe_footer(self._footer(file), file.size)
+        raise InputError(f"{file} is encrypted, and no key can be given. Write its rows anew without that.")
 
     def _facts(
         self, key: str, tables: list[tuple[SourceFile, dict[str, Any], dict[str, Any]]]
@@ -167,9 +169,7 @@ class ParquetShards(Shards):
         is_alike = not others and len(by_name) <= 1
         counts = {count for column in stored for count in column["counts"]}
         return ColumnFacts(
-            []
-            if None in kinds
-            else [own._replace(shape=(None,)) if own.shape else own for own in kinds if own],
+            [] if None in kinds else [any_length(own) for own in kinds if own],
             kind if is_alike and kind and kind.is_numeric and None not in kind.shape else None,
             is_alike and len(counts) == 1 and counts.pop() % 1 == 0 and stored[0]["is_array"],
             sum(column["stored"] for column in stored) / max(1, int(self.records["stored"].sum())),

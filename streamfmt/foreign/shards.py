@@ -31,8 +31,8 @@ class ColumnFacts(NamedTuple):
     types: Sequence[ValueType] = ()
     #: The one type and full shape of all its values, if they are numbers or arrays.
     stacked: ValueType | None = None
-    #: Whether the index's sizes are as they would be if all its values had one shape.
-    even: bool = False
+    #: Whether they may have one type and shape, for all that the index shows. Some of them then decide.
+    may_stack: bool = False
     #: Its part of the stored bytes, and of the decoded ones.
     stored_share: float = 1
     raw_share: float = 1
@@ -114,3 +114,8 @@ def identity(files: Iterable[SourceFile]) -> str:
     """Return a hash that changes when one of the files does, or when they lie elsewhere."""
     every = (own for file in files for own in (file, *(other for _, other in file.attached)))
     return digest((file.path, file.size, file.stamp) for file in every)
+
+
+def any_length(kind: ValueType) -> ValueType:
+    """Return a type as it is stored: an array's first dimension follows from its bytes."""
+    return kind._replace(shape=(None, *kind.shape[1:])) if kind.shape else kind

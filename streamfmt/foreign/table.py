@@ -14,12 +14,11 @@ from streamfmt.errors import CorruptDataError
 from streamfmt.foreign.fetching import Fetcher
 from streamfmt.foreign.gathering import CopiedRows
 from streamfmt.foreign.pages import UNREADABLE
-from streamfmt.foreign.shards import Shards, identity
+from streamfmt.foreign.shards import Shards, any_length, identity
 from streamfmt.format.rows import Key
 from streamfmt.format.types import NONE, ValueType
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import (
-    Column,
     DownloadBytes,
     Forecast,
     Schema,
@@ -36,8 +35,8 @@ _LANE_BYTES = 16 << 20
 # What a fetch keeps of each value besides its bytes.
 _VALUE_BYTES = 64
 
-# Where the index leaves a column's type or shape open, so many of the first values are looked at.
-_FIRST_ROWS, _FIRST_BYTES = 1024, 4 << 20
+# Where the index leaves a column's type or shape open, so many values are looked at.
+_SEEN_ROWS, _SEEN_BYTES = 1024, 4 << 20
 
 
 class ForeignTable:
@@ -60,7 +59,7 @@ class ForeignTable:
         self.lane_cost = 1 << round(math.log2(max(typical / _LANE_BYTES, 1)))
         self._identity = identity(shards.files)
         # These are shared with the tables of other columns.
-        self._first_values: dict[Key, Column] = {}
+        self._seen: dict[tuple[int, Key], set[tuple[ValueType, int]]] = {}
         self._fetchers: dict[tuple[Key, ...], Fetcher] = {}
         self._choose(columns)
         self.metadata: Mapping[str, Any] = shards.metadata(self._keys)
@@ -78,9 +77,9 @@ class ForeignTable:
         if types := self.shards.columns[key].types:
             return list(types)
         # Runs of numbers are cast as they are packed, so for them the first values are a safe guide.
-        seen = self._first(key).types if len(self.block_rows) else []
-        runs = [kind for kind in seen if kind.is_vector]
-        return seen if runs and set(seen) <= {*runs, NONE} else []
+        seen = {kind for kind, _ in self._shapes_in(0, key)} if len(self.block_rows) else set()
+        runs = {kind for kind in seen if kind.is_vector}
+        return sorted(seen) if runs and seen <= {*runs, NONE} else []
 
     def lengths(self, key: Key, blocks: Ints) -> Ints:
         """Return the lengths of a column's values. Where the format stores none, the column is read."""
@@ -114,6 +113,10 @@ class ForeignTable:
                     f"Sample {rows[item]} of {self.url} cannot be read from {file}: in the column {key!r}, "
                     f"{reason}. Leave out that column with columns=, or that sample with select."
                 )
+            stacked = self.schema.columns[key]
+            if stacked and column.tags is None and any_length(stacked) != column.types[0]:
+                # Tags keep values of another type, though of equal size, from being taken for a tensor.
+                fetched.columns[key] = column._replace(tags=np.zeros_like(rows))
         # An index does not show how far compression and dictionaries have shrunk the values.
         expected = self.row_bytes(blocks, copied=True).sum() / self._growth
         self._growth = max(1, self._growth / 2, float(fetched.sizes.sum() / expected))
@@ -138,23 +141,28 @@ class ForeignTable:
         self.schema = Schema(self.shards.form, {key: self._stacked(key) for key in known})
 
     def _stacked(self, key: Key) -> ValueType | None:
-        """Return a column's type and shape if all its values have them, as the index and the first show."""
+        """Return a column's type and shape if all its values have them, as the index and some values show."""
         facts = self.shards.columns[key]
-        if facts.stacked is not None or not facts.even or not len(self.block_rows):
+        if facts.stacked is not None or not facts.may_stack or not len(self.block_rows):
             return facts.stacked
-        _, lengths, (kind, *others), _ = self._first(key)
-        if others or not kind.is_numeric or kind.kind == "ints" or lengths.min() < lengths.max():
+        shapes = self._shapes_in(0, key)
+        # Parquet counts each row group's values. Elsewhere the last row is the likeliest to be short.
+        if len(shapes) == 1 and not self.shards.by_column:
+            shapes = shapes | self._shapes_in(len(self.block_rows) - 1, key)
+        (kind, size), *others = shapes
+        if others or not kind.is_numeric or kind.kind == "ints":
             return None
-        return kind._replace(shape=kind.shape_for(int(lengths[0])))
+        return kind._replace(shape=kind.shape_for(size))
 
-    def _first(self, key: Key) -> Column:
-        """Return the types and the lengths of a column's first values."""
-        if key not in self._first_values:
-            _, _, rows, _, raw = self.shards.records.item(0)
-            first = np.arange(min(rows, _FIRST_ROWS, 2 + rows * _FIRST_BYTES // max(raw, 1)))
-            column = self._fetch(first, np.zeros_like(first), [key], None).columns[key]
-            self._first_values[key] = column._replace(data=())
-        return self._first_values[key]
+    def _shapes_in(self, block: int, key: Key) -> set[tuple[ValueType, int]]:
+        """Return the type and the bytes of some values: the first block's first, or another's last."""
+        if (block, key) not in self._seen:
+            _, _, rows, _, raw = self.shards.records.item(block)
+            count = min(rows, _SEEN_ROWS, 2 + rows * _SEEN_BYTES // max(raw, 1))
+            wanted = self.block_starts[block] + np.arange(count) + (rows - count if block else 0)
+            column = self._fetch(wanted, np.full(count, block), [key], None).columns[key]
+            self._seen[block, key] = set(zip(map(column.type_of, range(count)), column.lengths.tolist()))
+        return self._seen[block, key]
 
     def _fetch(self, rows: Ints, blocks: Ints, keys: list[Key], forecast: Forecast | None) -> CopiedRows:
         requests = by_block(blocks, rows - self.block_starts[blocks], forecast)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import glob
 import io
 import os
@@ -311,7 +312,9 @@ def _local_file(root: str, name: str, named: bool) -> SourceFile:
 
 
 def _remote_file(root: str, name: str, info: dict[str, Any], named: bool) -> SourceFile:
-    stamp = next((str(info[key]) for key in _STAMP_KEYS if info.get(key)), "")
+    stamp = next((info[key] for key in _STAMP_KEYS if info.get(key)), "")
+    # A listing and a look-up must agree, though they may spell a time differently.
+    stamp = str(stamp.timestamp() if isinstance(stamp, datetime.datetime) else stamp)
     file = SourceFile(root, name, info.get("size") or 0, stamp, named)
     if info.get("size") is None:
         raise OptionError(f"The server does not tell the size of {file}. Download it, and convert the copy.")

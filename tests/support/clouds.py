@@ -131,25 +131,34 @@ class _GcsGate(Handler):
 
 
 class HubServer(HttpServer):
-    """Publishes the folder `root` as the Hub's dataset repository at `url`. `gated` refuses its files."""
+    """Publishes the folder `root` as the Hub's dataset repository at `url`. `gated` refuses its files.
+
+    The folder is the branch main. `commit()` keeps its present files under the commit that main has now.
+    """
 
     def __init__(self, root):
         _need("huggingface_hub")
         super().__init__(root, _HubHandler)
+        self.commits, self.head = {}, uuid.uuid4().hex + "0" * 8
         self.url, self.gated = "hf://datasets/team/data", False
         self.options, self.wrong_options = (
             {"endpoint": self.endpoint, "token": token} for token in (TOKEN, WRONG_TOKEN)
         )
+
+    def commit(self):
+        self.commits[self.head] = shutil.copytree(self.root, self.root.with_name(self.head))
+        self.head = uuid.uuid4().hex + "0" * 8
 
 
 class _HubHandler(FileHandler):
     def do_GET(self):
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         route = re.fullmatch(
-            r"(?:/api)?/datasets/([^/]+/?[^/]*)(?:/([\w-]+)/main/?(.*))?", urlsplit(self.path).path
+            r"(?:/api)?/datasets/([^/]+/?[^/]*)(?:/([\w-]+)/(main|\w{40})/?(.*))?", urlsplit(self.path).path
         )
-        repository, verb, name = route[1], route[2], unquote(route[3] or "")
-        path = self.server.root / name
+        repository, verb, name = route[1], route[2], unquote(route[4] or "")
+        self.root = self.server.commits.get(route[3], self.server.root)
+        path = self.root / name
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             self.answer(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
         elif repository != "team/data":
@@ -159,11 +168,11 @@ class _HubHandler(FileHandler):
         elif verb == "resolve" and path.is_file():
             self.send_file(path)
         elif verb == "tree" and path.is_dir():
-            self._describe(path.iterdir())
+            self._describe(path.rglob("*") if "recursive=true" in self.path.lower() else path.iterdir())
         elif verb == "paths-info":
-            self._describe(filter(Path.exists, (self.server.root / name for name in form["paths"])))
+            self._describe(filter(Path.exists, (self.root / name for name in form["paths"])))
         elif verb in (None, "revision"):
-            self.answer(200, json.dumps({"id": repository}).encode())
+            self.answer(200, json.dumps({"id": repository, "sha": self.server.head}).encode())
         else:
             self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
 
@@ -173,7 +182,7 @@ class _HubHandler(FileHandler):
         entries = [
             {
                 "type": "file" if path.is_file() else "directory",
-                "path": str(path.relative_to(self.server.root)),
+                "path": str(path.relative_to(self.root)),
                 "size": path.stat().st_size,
                 "oid": "0" * 40,
             }

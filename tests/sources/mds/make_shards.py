@@ -71,6 +71,8 @@ def main():
     write("plain", COLUMNS, map(sample, range(6)), size_limit=2500)
     write("zstd", COLUMNS, map(sample, range(6)), size_limit=2500, compression="zstd")
     write("gz", COLUMNS, map(sample, range(6)), compression="gz")
+    write("br", COLUMNS, map(sample, range(3)), compression="br", hashes=["sha1", "xxh64"])
+    write("snappy", COLUMNS, map(sample, range(3)), compression="snappy")
     write("pickled", {"id": "int", "thing": "pkl"}, [{"id": 1, "thing": Trap()}])
     photo, file = Image.new("L", (8, 8), 128), io.BytesIO()
     photo.save(file, "JPEG")
