@@ -73,7 +73,7 @@ class Columns(NamedTuple):
             columns[key] = [_value(own.sample, name) for own in filled]
             if name in rows.blend.mapped:
                 columns[key] = _collated(filled, name, columns[key])
-            elif kind:
+            elif kind and not any(_is_unlike(value, kind) for value in columns[key]):
                 columns[key], kinds[key] = rows.column(key, kind), kind
                 for row, own in enumerate(filled):
                     if own.window is not rows:
@@ -96,6 +96,11 @@ class Columns(NamedTuple):
             return split[0]
         by_step = zip(*split) if split else [()] * len(steps)
         return [dict(zip(self.columns, parts)) if self.form == "dict" else list(parts) for parts in by_step]
+
+
+def _is_unlike(value: Any, kind: ValueType) -> bool:
+    """Tell whether an array is not as its column's others. Another format's index may not have shown that."""
+    return type(value) is np.ndarray and (value.shape, value.dtype) != (kind.shape, kind.dtype)
 
 
 def _named(schema: Schema) -> list[tuple[Key, Key, ValueType | None]]:

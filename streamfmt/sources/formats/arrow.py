@@ -17,6 +17,7 @@ from streamfmt.errors import InputError, StorageError, UnsupportedValueError
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.formats import arrow_columns, arrow_values, hub_features
+from streamfmt.sources.formats.parquet_chunks import check_chunks
 from streamfmt.sources.reader import PIECE_BYTES, AmbiguousInputError, Bad, Context, Piece, Reader, Records
 
 _BATCH_ROWS, _BATCH_BYTES = 4096, 32 << 20
@@ -126,6 +127,7 @@ class ParquetReader(_TableReader[_Slice]):
     def cut(self, file: SourceFile) -> Iterator[_Slice]:
         with self._open(file) as parquet:
             self._check(parquet.schema_arrow)
+            check_chunks(parquet.metadata, file.size)
             described = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
         groups: list[int] = []
         above = rows = size = longest = 0
