@@ -24,6 +24,7 @@ from streamfmt.errors import CorruptDataError, MissingExtraError, StorageError, 
 from streamfmt.format.codecs import UnknownCodecError
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.seeding import seeded
+from streamfmt.order.groups import Groups
 from streamfmt.order.permutation import derive, permute
 from streamfmt.reading import Schema
 
@@ -42,6 +43,8 @@ class Batching:
     collate_fn: Callable[[list[Any]], Any] | None
     skip: bool
     seed: int
+    #: If set, a skipped sample's stand-in is sought in its own group first.
+    groups: Groups | None = None
 
 
 class Builder:
@@ -177,7 +180,9 @@ class Builder:
         source, index = skipped.sources, int(skipped.indices[0])
         length = len(self._blend.views[source[0]])
         scattered = permute(np.arange(min(length, _REFILL_TRIES)), length, derive("refill", index))
-        for other in [*range(index + 1, min(length, index + 1 + _NEIGHBOURS)), *scattered.tolist()]:
+        groups = self._batching.groups
+        alike = groups.alike(int(source[0]), index, _REFILL_TRIES).tolist() if groups else []
+        for other in [*alike, *range(index + 1, min(length, index + 1 + _NEIGHBOURS)), *scattered.tolist()]:
             rows = self._blend.read(source, np.array([other]), skipped.seeds)
             try:
                 return Filled.of(rows, 0, rows.sample(0), schema)

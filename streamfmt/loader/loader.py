@@ -149,6 +149,8 @@ class StreamingDataLoader:
         self._grouping: Grouping | None = None
         if group_by is not None or length is not None:
             self._grouping = find_groups(dataset._blend, group_by, length, self._batch_size, max_batch_length)
+            if skip:
+                self._batching = replace(self._batching, groups=self._grouping.groups)
         self._max_batch_length = max_batch_length
         self._progress = Progress()
         self._stats = Stats(dataset._blend)

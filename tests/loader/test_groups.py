@@ -261,6 +261,14 @@ def test_a_budget_goes_with_no_batch_size_as_the_loader_reports_it(clips):
     assert sf.StreamingDataLoader(clips, None, length="seconds", max_batch_length=50).batch_size is None
 
 
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}], ids=str)
+def test_a_skipped_sample_is_replaced_from_its_own_group(clips, options):
+    flawed = clips.map(lambda sample: {**sample, "share": 1 / (sample["id"] % 7)})
+    loader = sf.StreamingDataLoader(flawed, 10, True, group_by="kind", on_error="skip", **options)
+    assert {len(set(batch["kind"])) for batch in loader} == {1}
+    assert loader.stats()["skipped"] == 86
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_state_goes_through_a_distributed_checkpoint(tmp_path, clips):
     before, after = (sf.StreamingDataLoader(clips, 10, True, group_by="kind") for _ in range(2))
