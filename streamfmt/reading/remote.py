@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
 import time
-import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
@@ -19,6 +17,7 @@ from streamfmt.order.permutation import Ints
 from streamfmt.reading import downloads, plan
 from streamfmt.reading.blocks import Allowance, Block, BlockBytes, FrameTable, Projection, has_sound_header
 from streamfmt.reading.downloads import Downloader, Part
+from streamfmt.reading.fetch_modes import RandomAccess, is_behind, is_few
 from streamfmt.reading.forecast import Forecast, TableState
 from streamfmt.reading.plan import BlockRequest
 from streamfmt.reading.source import BlockSource, Opened
@@ -33,16 +32,7 @@ _SPARE = 1 / 8
 # A block that fits nowhere is read again and again, so there requests matter more than bytes.
 _UNCACHED_GAP_BYTES = 128 << 10
 
-# Rows whose blocks would take longer than this to arrive are fetched by range.
-_LATE_SECONDS = 1.0
-
-# In random access, this many reads in a row from one block look like a scan.
-_SCAN_READS = 4
-
 _memory = Allowance()
-
-# The sources that this process has read by index. They compete for their caches.
-_indexed: weakref.WeakValueDictionary[int, RemoteSource] = weakref.WeakValueDictionary()
 
 
 class RemoteSource(BlockSource):
@@ -52,7 +42,7 @@ class RemoteSource(BlockSource):
         super().__init__(downloader.store, downloader.contents, projection)
         self._downloader, self._cache = downloader, downloader.cache
         self._selective = plan.is_selective(self.contents, projection.keys)
-        self._streak = (-1, 0)  # the block of the latest random reads, and their number
+        self._random_access = RandomAccess(self.contents, self._cache)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteSource, (self._downloader, self.projection)
@@ -60,8 +50,8 @@ class RemoteSource(BlockSource):
     def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
         room = 0.0
         if forecast is None:
-            fits = self._fits()
-            whole = self._is_scanned(requests) or fits
+            fits = self._random_access.fits(MEMORY_BYTES)
+            whole = self._random_access.is_scan(requests) or fits
             requests = [request._replace(whole=whole) for request in requests]
             room = max(self._cache.limit * (1 if fits else _SPARE), 1)
         for opened in self._open(requests, forecast):
@@ -199,9 +189,10 @@ class RemoteSource(BlockSource):
         waiting = {state.downloads[request.number]: request for request in requests}
         late, uncached, in_memory = [], [], 0
         while waiting:
-            if self._is_behind(state, forecast):
-                few = [future for future, own in waiting.items() if not future.done() and self._is_few(own)]
-                late += [waiting.pop(future) for future in few]
+            if is_behind(self.contents, state, forecast):
+                for future, own in list(waiting.items()):
+                    if not future.done() and is_few(self.contents, own):
+                        late.append(waiting.pop(future))
             arrived = wait_for_any(waiting) if waiting else set()
             while arrived:
                 request = waiting.pop(future := arrived.pop())
@@ -272,41 +263,6 @@ class RemoteSource(BlockSource):
         """Tell whether bytes may stay open: what is not in the cache counts against the memory."""
         size = sum(len(buffer) for buffer in data.buffers if isinstance(buffer, bytes))
         return not size or _memory.take(data, size, MEMORY_BYTES)
-
-    def _is_behind(self, state: TableState, forecast: Forecast | None) -> bool:
-        """Tell whether the blocks under way will be late, on a link that could keep up with the trainers."""
-        if forecast is None or forecast.demand == math.inf:
-            return False
-        sizes = self.contents.blocks["size"]
-        done = int(sizes[[number for number, future in state.downloads.items() if future.done()]].sum())
-        pending = int(sizes[list(state.downloads)].sum()) - done
-        # At best, all that is in flight arrives just now.
-        rate = (state.arrived + done + downloads.IN_FLIGHT_BYTES) / (
-            time.monotonic() - state.busy_since + 1e-6
-        )
-        return pending > _LATE_SECONDS * rate and forecast.demand < rate
-
-    def _is_few(self, request: BlockRequest) -> bool:
-        """Tell whether a request is for so little of its block that ranges would be much quicker."""
-        rows = int(self.contents.blocks["rows"][request.number])
-        return len(request.items) <= min(plan.MANY_RANGES, rows / 4)
-
-    def _fits(self) -> bool:
-        """Tell whether all that is read by index can stay. If not, whole blocks would evict each other."""
-        _indexed[id(self)] = self
-        rivals = (reference() for reference in _indexed.valuerefs())  # a copy, which no thread can disturb
-        sizes = {
-            rival.contents.fingerprint: rival.contents.stored_bytes
-            for rival in rivals
-            if rival is not None and rival._cache.folder == self._cache.folder
-        }
-        limit = self._cache.limit
-        return sum(sizes.values()) < (limit if self._cache.is_writable else min(limit, MEMORY_BYTES))
-
-    def _is_scanned(self, requests: list[BlockRequest]) -> bool:
-        block, reads = self._streak
-        self._streak = block, reads = requests[-1].number, reads + 1 if block == requests[0].number else 1
-        return reads >= _SCAN_READS
 
 
 def _use(request: BlockRequest, forecast: Forecast | None) -> Use | None:
