@@ -14,6 +14,7 @@ from streamfmt.errors import OptionError
 from streamfmt.media import crops
 from streamfmt.media.crops import Box
 from streamfmt.media.decoder import Decoder
+from streamfmt.media.orientation import turned, turned_size
 from streamfmt.media.pictures import Picture, simplejpeg
 from streamfmt.media.resizing import Pixels, resize
 from streamfmt.options import check_choice, check_flag
@@ -82,7 +83,7 @@ class DecodeImage(Decoder):
 
     def _resized(self, picture: Picture, random: Random) -> Pixels:
         orientation = picture.orientation if self._upright else 1
-        whole = picture.size[::-1] if orientation > 4 else picture.size
+        whole = turned_size(picture.size, orientation)
         box, size = crops.plan(
             whole,
             self._size,
@@ -102,15 +103,8 @@ class DecodeImage(Decoder):
         )
         extent = box.height / shrink, box.width / shrink
         shrunk = Box(box.top // shrink, box.left // shrink, *map(math.ceil, extent))
-        resized = resize(_turned(pixels, orientation), shrunk, size, extent)
+        resized = resize(turned(pixels, orientation), shrunk, size, extent)
         return resized[crops.middle(size, self._size or size).slices]
-
-
-def _turned(pixels: Pixels, orientation: int) -> Pixels:
-    """Return a view of the pixels as an EXIF orientation says to show them."""
-    if orientation > 4:
-        pixels = pixels.transpose(1, 0, 2)
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
 def _is_positive(value: Any) -> bool:

@@ -69,6 +69,7 @@ def _interpolate(pixels: Pixels, size: Size, extent: Extent) -> Pixels:
     threads = torch.get_num_threads()
     _set_own_threads(1)
     try:
+        # `interpolate` calls this, but takes no scales beside a size, and no output. torch 2.3 has it.
         torch.ops.aten._upsample_bilinear2d_aa.out(source, size, False, *scales, out=target)
     finally:
         _set_own_threads(threads)

@@ -13,6 +13,7 @@ from streamfmt.errors import OptionError
 from streamfmt.media import crops
 from streamfmt.media.containers import import_av
 from streamfmt.media.decoder import Decoder
+from streamfmt.media.orientation import frame_orientation, turned, turned_size
 from streamfmt.media.resizing import resize
 from streamfmt.media.tracks import CLIPS, Track, clip_start, open_track
 from streamfmt.options import check_choice, check_int
@@ -20,6 +21,8 @@ from streamfmt.options import check_choice, check_int
 
 class DecodeVideo(Decoder):
     """Decodes a clip of each video to uint8 [T, 3, H, W]. Of a large file, only that part is fetched.
+
+    A video that its file says to turn, as a phone's does, comes upright.
 
     >>> ds = sf.StreamingDataset(url, decode={"video": sf.DecodeVideo(16, stride=2, size=224, clip="random")})
 
@@ -61,15 +64,18 @@ class DecodeVideo(Decoder):
         draw = random.random()  # first, so that the clip does not depend on the crop
         with open_track(value, "video") as track:
             height, width = whole = track.first.height, track.first.width
-            box, scaled = crops.plan(whole, self._size, self._crop, random)
-            kept = crops.middle(scaled, self._size or whole)
+            # Frames are turned last, when they are small.
+            orientation = frame_orientation(track.first)
+            size = whole if self._size is None else turned_size(self._size, orientation)
+            box, scaled = crops.plan(whole, size, self._crop, random)
+            kept = crops.middle(turned_size(scaled, orientation), turned_size(size, orientation))
             clip = np.empty((self._frames, 3, kept.height, kept.width), np.uint8) if out is None else out
             reformatter = import_av().video.reformatter.VideoReformatter()
             for places, frame in self._chosen(track, draw):
                 # A video may change its size on the way. Its first frame's counts.
                 pixels = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
                 resized = resize(pixels, box, scaled, (box.height, box.width))
-                clip[places] = resized[kept.slices].transpose(2, 0, 1)
+                clip[places] = turned(resized, orientation)[kept.slices].transpose(2, 0, 1)
         return clip
 
     def _chosen(self, track: Track, draw: float) -> Iterator[tuple[int | slice, Any]]:

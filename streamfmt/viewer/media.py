@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from streamfmt.errors import CorruptDataError, InputError, MissingExtraError, StorageError, import_extra
 from streamfmt.media.audio import DecodeAudio
 from streamfmt.media.containers import import_av
+from streamfmt.media.orientation import frame_orientation, turned
 from streamfmt.media.tracks import open_track
 from streamfmt.options import format_size
 from streamfmt.viewer.markup import Markup, Preview, data_url, joined, note, tag
@@ -93,7 +94,8 @@ def _image(file: BinaryIO, size: int) -> Preview:
 
 def _video(file: BinaryIO, size: int) -> Preview:
     with open_track(file, "video") as track:
-        image = _pillow().fromarray(track.first.to_ndarray(format="rgb24"))
+        upright = turned(track.first.to_ndarray(format="rgb24"), frame_orientation(track.first))
+        image = _pillow().fromarray(upright)
         seconds = float(track.declared_seconds)
         facts = f"{track.codec} · {seconds:.1f} s · {float(track.rate):.4g} fps · {format_size(size)}"
     shown = _picture(image, "video", facts)
@@ -125,9 +127,8 @@ def _picture(image: Any, kind: str, facts: str) -> Preview:
 
 def _thumbnail(image: Any) -> Markup:
     pillow, file = _pillow(), io.BytesIO()
-    image.draft(
-        None, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
-    )  # a JPEG file then decodes at a fraction of its size
+    # A JPEG file then decodes at a fraction of its size.
+    image.draft(None, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     if image.mode[0] in "IF":  # deep values, such as a depth map's, are spread over the greys
         values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
         image = pillow.fromarray(((values - values.min()) * 255 / (np.ptp(values) or 1)).astype(np.uint8))

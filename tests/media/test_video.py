@@ -90,6 +90,20 @@ def test_every_frame_is_cropped_as_one_image_would_be(crop):
         assert np.abs(frame.transpose(1, 2, 0) - expected).max() <= 1
 
 
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_a_video_comes_as_a_player_shows_it(degrees, mirrored):
+    data = video_file(20, turn=(degrees, mirrored))
+    shown = np.rot90(all_frames(data), degrees // 90, (2, 3))[..., :: -1 if mirrored else 1]
+    assert start_of(decode(data, 2), shown) == start_of(decode(enlarged(data), 2), shown) == 9
+    for crop in ("center", None):
+        expected = sf.DecodeImage((12, 16), crop=crop).decode(
+            PIL.Image.fromarray(shown[0].transpose(1, 2, 0)), Random()
+        )
+        [frame] = decode(data, 1, size=(12, 16), crop=crop, clip="start")
+        assert np.abs(frame.astype(int) - expected).max() <= 1
+
+
 def test_a_video_that_changes_its_size_keeps_its_first():
     data = video_file(3, container="h264") + video_file(3, (64, 64), container="h264")
     assert decode(data, 6).shape == (6, 3, 32, 48)

@@ -40,16 +40,20 @@ def video_file(
     times=None,
     noise=0,
     sound=0,
+    turn=None,
 ):
     """Return a video of 25 frames a second, no two of which are alike, with a keyframe every 10.
 
-    `times` places the frames, in 25ths of a second. `sound` adds a tone of so many seconds.
+    `times` places the frames, in 25ths of a second. `sound` adds a tone of so many seconds. `turn` is
+    the degrees anticlockwise by which it is to be shown, and whether mirrored after that.
     """
     with tempfile.NamedTemporaryFile() as file:  # to move an MP4's index, FFmpeg opens the file again
         with av.open(file.name, "w", container, options=muxing) as output:
             stream = output.add_stream(codec, 25, {**_CODING.get(codec, {}), **(coding or {})})
             stream.height, stream.width = size
             stream.pix_fmt, stream.thread_count = "rgb8" if codec == "gif" else "yuv420p", 1
+            if turn:
+                stream.set_display_rotation(turn[0], hflip=turn[1])
             write_sound = sound and _add_sound(output, "aac", tone(440, sound, 8000)[None], 8000)
             for pixels, time in zip(_pictures(count, size, noise), times or range(count)):
                 frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
