@@ -25,7 +25,7 @@ _MOST_SAMPLES = 2000
 # These options of `plan` decide which samples a step has, and nothing else.
 _FOR_A_STEP = (
     *("batch_size", "nodes", "ranks_per_node", "shuffle", "shuffle_blocks"),
-    *("drop_last", "pad_last", "epoch", "state"),
+    *("drop_last", "pad_last", "epoch", "state", "group_by", "length"),
 )
 
 

@@ -9,7 +9,6 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from streamfmt.datasets import columns
 from streamfmt.datasets.pack_plans import IndexPlan, JoinedPlan, Plan, Spans, WholePlan, sums
 from streamfmt.datasets.pack_reading import FetchedRuns, span_readers, with_documents
 from streamfmt.datasets.pack_sequences import MASK, POSITIONS, SEGMENTS, FetchedSequences, Packing
@@ -29,8 +28,6 @@ from streamfmt.reading import (
 )
 
 __all__ = ["MASK", "POSITIONS", "SEGMENTS", "PackedTable"]
-
-_SEQUENCES_AT_A_TIME = 1 << 16
 
 
 class PackedTable:
@@ -66,17 +63,6 @@ class PackedTable:
     def spans(self, rows: Ints) -> Spans:
         """Return which tokens of which documents some rows hold."""
         return self._plan.spans(self.layout.indices_at(rows))
-
-    def documents_within(self, rows: Ints) -> tuple[Ints, int]:
-        """Return the documents whose tokens all lie in some distinct rows, and those rows' other tokens."""
-        lengths = columns.lengths(self.documents, next(iter(self.packing.keys.values())))
-        if self.packing.overflow == "truncate":
-            lengths = lengths.clip(max=min(self.seq_len, int(lengths.max(initial=0))))
-        found, rows = np.zeros_like(lengths), np.sort(rows)
-        for first in range(0, len(rows), _SEQUENCES_AT_A_TIME):
-            spans = self.spans(rows[first : first + _SEQUENCES_AT_A_TIME])
-            np.add.at(found, spans.documents, (spans.stops - spans.starts).astype(found.dtype))
-        return np.flatnonzero((found == lengths) & (found > 0)), int(found[found < lengths].sum())
 
     def with_columns(self, columns: Iterable[Key] | None) -> PackedTable:
         table, known = copy.copy(self), list(self.packing.dtypes)
