@@ -10,11 +10,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from streamfmt.cores import usable_cpus
 from streamfmt.errors import WorkerError
 from streamfmt.shipping import Raised
 from streamfmt.storage.store import Store
 from streamfmt.writing.parallel import jobs
-from streamfmt.writing.parallel.crews import WorkerLost, usable_cpus
+from streamfmt.writing.parallel.crews import WorkerLost
 from streamfmt.writing.parallel.processes import ProcessCrew
 from streamfmt.writing.parallel.ray_crew import RayCrew
 from streamfmt.writing.settings import Settings

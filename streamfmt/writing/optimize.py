@@ -12,13 +12,14 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from streamfmt.cores import usable_cpus
 from streamfmt.errors import OptionError
 from streamfmt.options import check_callable, check_choice, check_int, suggest
 from streamfmt.shipping import sending_code_of
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import commit
-from streamfmt.writing.parallel.crews import Crew, ExecutorCrew, InlineCrew, usable_cpus
+from streamfmt.writing.parallel.crews import Crew, ExecutorCrew, InlineCrew
 from streamfmt.writing.parallel.inputs import Feed
 from streamfmt.writing.parallel.jobs import Context
 from streamfmt.writing.parallel.journal import Journal

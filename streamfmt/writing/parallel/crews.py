@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import abc
 import functools
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from streamfmt import shipping
+from streamfmt.cores import usable_cpus
 from streamfmt.errors import WorkerError
 from streamfmt.format import codecs
 from streamfmt.writing.parallel.jobs import Context
@@ -112,11 +112,6 @@ class ExecutorCrew(Crew):
     def close(self) -> None:
         for future in self._futures:
             future.cancel()
-
-
-def usable_cpus() -> int:
-    """Return the number of processors that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _opened(payloads: Iterable[bytes | bytearray]) -> list[Payload]:

@@ -18,9 +18,10 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from streamfmt.cores import usable_cpus
 from streamfmt.errors import WorkerError
 from streamfmt.writing.parallel.bundles import large_bytes
-from streamfmt.writing.parallel.crews import Crew, Job, WorkerLost, pack_call, pack_context, usable_cpus
+from streamfmt.writing.parallel.crews import Crew, Job, WorkerLost, pack_call, pack_context
 from streamfmt.writing.parallel.jobs import PART_BYTES, Context
 from streamfmt.writing.parallel.spool import Place, Spool
 from streamfmt.writing.parallel.worker import Message
