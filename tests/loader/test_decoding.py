@@ -293,7 +293,8 @@ def test_a_script_that_ends_while_threads_decode_exits_cleanly_and_starts_no_thr
 import psutil, threading, torch, streamfmt as sf
 torch.set_num_threads(8)
 before = psutil.Process().num_threads()
-ds = sf.StreamingDataset({str(url)!r}, decode={{"image": sf.DecodeImage(64, crop="center", crop_fraction=0.4)}})
+decoder = sf.DecodeImage(64, crop="center", crop_fraction=0.4)
+ds = sf.StreamingDataset({str(url)!r}, decode={{"image": decoder}})
 batches = iter(sf.StreamingDataLoader(ds.select([0] * 9999), 500, num_threads=4))
 next(batches), next(batches)
 assert psutil.Process().num_threads() - before <= threading.active_count()
