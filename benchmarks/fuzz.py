@@ -1,4 +1,4 @@
-"""Fuzzes a parser, guided by coverage: `python -m benchmarks.fuzz index|block|value`. It needs atheris.
+"""Fuzzes a parser, guided by coverage: `python -m benchmarks.fuzz NAME`. It needs atheris.
 
 A finding is a crash, an exception that is not streamfmt's own, an input that takes a minute, or one that
 takes 2 GiB of memory. libFuzzer saves the input in the work folder, and `--replay` runs it again.
@@ -18,7 +18,9 @@ from streamfmt.errors import StreamfmtWarning, import_extra
 
 
 @click.command(help=__doc__)
-@click.argument("name", type=click.Choice(["index", "block", "value"]))
+@click.argument(
+    "name", type=click.Choice(["index", "block", "value", "parquet", "mds", "litdata", "megatron"])
+)
 @click.option("--seconds", default=600, show_default=True, help="How long to run.")
 @click.option(
     "--work", type=click.Path(path_type=Path), default="build/fuzz", help="Keeps corpus and findings."
@@ -28,7 +30,10 @@ def main(name: str, seconds: int, work: Path, replay: str | None) -> None:
     atheris = import_extra("atheris", "fuzz", "Fuzzing")
     import torch  # noqa: F401 - first, because its import is slow under atheris's hook
 
-    with atheris.instrument_imports(include=["streamfmt.format", "streamfmt.reading"]):
+    packages = ("format", "reading", "foreign", "sources")
+    with atheris.instrument_imports(include=[f"streamfmt.{name}" for name in packages]):
+        import streamfmt.foreign.finding
+        import streamfmt.foreign.parquet  # noqa: F401 - or they would be imported when first used, unwatched
         from benchmarks.fuzz_targets import TARGETS
 
     warnings.simplefilter("ignore", StreamfmtWarning)

@@ -24,6 +24,7 @@ import PIL.Image
 import torch
 
 import streamfmt as sf
+from benchmarks.fuzz_foreign import FOREIGN_TARGETS
 from benchmarks.fuzz_mutation import mutate_bytes, mutate_tree
 from streamfmt.cache import Cache
 from streamfmt.errors import SampleError, UnsupportedValueError
@@ -307,4 +308,4 @@ def _split(data: bytes) -> tuple[bytes, bytes]:
     return data[2:end], data[end:]
 
 
-TARGETS = {"index": IndexTarget, "block": BlockTarget, "value": ValueTarget}
+TARGETS = {"index": IndexTarget, "block": BlockTarget, "value": ValueTarget, **FOREIGN_TARGETS}

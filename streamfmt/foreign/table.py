@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
 
@@ -39,6 +38,18 @@ _VALUE_BYTES = 64
 _SEEN_ROWS, _SEEN_BYTES = 1024, 4 << 20
 
 
+def lane_cost(sizes: Ints) -> int:
+    """Return how many lanes an open shard counts as: the power of two nearest to its size over 16 MiB.
+
+    That size is the mean over the bytes, so that many small shards do not hide large ones.
+    """
+    total, squares = sum(sizes.tolist()), sum(size * size for size in sizes.tolist())
+    cost = 1
+    while 2 * (cost * _LANE_BYTES * total) ** 2 < squares**2:
+        cost *= 2
+    return cost
+
+
 class ForeignTable:
     """The samples that `convert --arrays` would make, or some columns of them. It is a `Table`."""
 
@@ -54,9 +65,7 @@ class ForeignTable:
         self.block_rows = np.ascontiguousarray(shards.records["rows"])
         self.block_starts = np.append(0, self.block_rows.cumsum())
         self.stored_bytes = sum(file.size for file in shards.files)
-        raw = shards.records["raw"].astype(float)
-        typical = float(raw @ raw) / max(raw.sum(), 1)  # the size of the shard that a byte lies in
-        self.lane_cost = 1 << round(math.log2(max(typical / _LANE_BYTES, 1)))
+        self.lane_cost = lane_cost(shards.records["raw"])
         self._identity = identity(shards.files)
         # These are shared with the tables of other columns.
         self._seen: dict[tuple[int, Key], set[tuple[ValueType, int]]] = {}
