@@ -26,8 +26,8 @@ _DECODED_KINDS = ("image", "pixels", "bytes", "bytearray", "dict")
 _ABSENT = object()
 
 
-def check_decoders(decode: Any, table: Table) -> dict[Key, Decoder]:
-    """Return the decoders that `decode=` names, if they suit the table's columns."""
+def check_decoders(decode: Any, table: Table, columns: Any) -> dict[Key, Decoder]:
+    """Return the decoders that `decode=` names, if they suit the table, which was opened for `columns`."""
     if decode is None or isinstance(decode, bool):
         return {}
     if not isinstance(decode, Mapping):
@@ -48,7 +48,8 @@ def check_decoders(decode: Any, table: Table) -> dict[Key, Decoder]:
                 f"{table.url} has no column {key!r}: each sample is one value. Give decode={{None: decoder}}."
             )
         if table.schema.form != "value":
-            check_columns([key], [name for name in table.schema.keys if name is not None], table.url)
+            where = table.url if columns is None else f"The part of {table.url} that columns= chooses"
+            check_columns([key], [name for name in table.schema.keys if name is not None], where)
         kinds = [kind for kind in table.value_types(key) if kind not in (MISSING, NONE)]
         if kinds and not any(kind.kind in _DECODED_KINDS for kind in kinds):
             raise ColumnError(

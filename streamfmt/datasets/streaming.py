@@ -94,7 +94,8 @@ class StreamingDataset(SampleSequence):
             transform = early if transform is None else transform
         cache = Cache(cache_dir, max_cache_size)
         view = View.of(open_table(url, columns, format, version, cache, storage_options, retry_seconds))
-        view = replace(view, decoders=check_decoders(decode, view.table), open_images=decode is not False)
+        decoders = check_decoders(decode, view.table, columns)
+        view = replace(view, decoders=decoders, open_images=decode is not False)
         self._adopt(replace(view, transform=check_transform("transform", transform, view.schema)))
 
     def __repr__(self) -> str:

@@ -229,7 +229,7 @@ def test_a_grey_image_among_coloured_ones_is_named_with_its_key(tmp_path, transf
 def test_bad_options_are_refused_at_once(url):
     for options, error, text in [
         ({"decode": {"imgae": CENTER["image"]}}, ColumnError, "Did you mean 'image'"),
-        ({"decode": CENTER, "columns": ["id"]}, ColumnError, "no column 'image'"),
+        ({"decode": CENTER, "columns": ["id"]}, ColumnError, "columns= chooses has no column 'image'"),
         ({"decode": {"id": CENTER["image"]}}, ColumnError, "holds int"),
         ({"decode": {"image": len}}, OptionError, "goes in map"),
         ({"decode": CENTER["image"]}, OptionError, "a decoder for each column"),
