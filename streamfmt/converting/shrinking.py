@@ -110,9 +110,12 @@ def _lossy_format(image: Any, data: bytes) -> str | None:
 
 def _is_mask(image: Any, name: str, *, lossy: bool) -> bool:
     """Say if an image's values stand for classes or distances, whose mean would be a wrong value."""
-    if _MASK_NAME.search(name) or image.mode in ("1", "P", "PA"):
+    if _MASK_NAME.search(name):
         return True
-    if lossy or name.lower() in _PICTURE_NAMES:
+    is_picture = name.lower() in _PICTURE_NAMES
+    if image.mode in ("1", "P", "PA"):  # a photo as a GIF has a palette too, and uses much of it
+        return not is_picture or image.getcolors(_MOST_MASK_VALUES) is not None
+    if lossy or is_picture:
         return False
     counted = image.convert("I") if image.mode.startswith("I;") else image
     return counted.getcolors(_MOST_MASK_VALUES) is not None
@@ -133,6 +136,8 @@ def _resized(image: Any, max_side: int, *, blend: bool) -> Any:
             box = draft[1]
         if "transparency" in image.info and image.mode in ("L", "RGB"):  # a colour key cannot be blended
             image = image.convert(f"{image.mode}A")
+        if image.mode in ("P", "PA"):
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         if image.mode == "I;16B":
             image = image.convert("I").convert("I;16")
     small = image.resize(size, filters.LANCZOS if blend else filters.NEAREST, box)

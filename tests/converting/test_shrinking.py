@@ -93,6 +93,13 @@ def test_masks_keep_their_values_and_fit_their_photos():
     assert sample["part"].mode == "P"
 
 
+def test_a_photo_with_a_palette_is_blended():
+    rows, columns = np.indices((400, 400))
+    dithered = Image.fromarray((rows % 50 + columns % 2 * 200).astype(np.uint8)).convert("P")
+    image = shrunk("a.gif", encoded(dithered, "GIF"))
+    assert (image.mode, round(np.asarray(image).mean() / 25)) == ("RGB", 5)
+
+
 def test_images_shrink_in_manifests_tars_and_parquet():
     data = put(Path("listed/a.png"), encoded(PHOTO)).read_bytes()
     put(Path("listed/metadata.jsonl"), '{"file_name": "a.png", "bbox": [1, 2, 3, 4]}')
