@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -80,6 +80,16 @@ class Blend:
         return list(dict.fromkeys(view.table for view in self.views))
 
     @cached_property
+    def leaders(self) -> Ints:
+        """For each source, the first that reads the same table in the same way.
+
+        Their rows are read together, so that the classes of `balance` open a block once between them.
+        """
+        firsts: dict[Any, int] = {}
+        ways = [(view.table, view.open_images, id(view.getitem), id(view.decoders)) for view in self.views]
+        return np.array([firsts.setdefault(way, source) for source, way in enumerate(ways)])
+
+    @cached_property
     def caches(self) -> dict[Cache, Table]:
         """The cache of each remote dataset that was opened, and one of the tables that read through it."""
         return {table.cache: table for table in _innermost(self.tables) if table.cache is not None}
@@ -113,7 +123,7 @@ class Blend:
     def row_bytes(self, sources: Ints, blocks: Ints, *, copied: bool) -> Ints:
         """Return about how much memory each of some rows takes when it is fetched, given their blocks."""
         sizes = np.zeros(len(blocks), np.int64)
-        for source, rows in self._by_source(sources):
+        for source, rows in self.by_leader(sources):
             if (table := self.views[source].prefetched) is not None:
                 sizes[rows] = table.row_bytes(blocks[rows], copied=copied and table.cache is not None)
         return sizes
@@ -127,6 +137,8 @@ class Blend:
     ) -> FetchedBlend:
         """Fetch these samples, remote sources side by side. A forecast comes with each source's blocks."""
 
+        stored = self.stored_rows(sources, indices)
+
         def fetch_own(group: tuple[int, Ints]) -> Fetched | None:
             source, rows = group
             view, own = (
@@ -134,13 +146,43 @@ class Blend:
                 forecast and replace(forecast[rows], open_blocks=open_blocks[source]),
             )
             table = view.prefetched
-            return None if table is None else table.fetch(view.selection.take(indices[rows]), own)
+            return None if table is None else table.fetch(stored[rows], own)
 
-        groups = self._by_source(sources)
+        groups = self.by_leader(sources)
         fetched = list((in_parallel if self.caches and len(groups) > 1 else map)(fetch_own, groups))
         return FetchedBlend(
             self, sources, indices, {source: (rows, own) for (source, rows), own in zip(groups, fetched)}
         )
+
+    def preload(
+        self,
+        upcoming: Iterable[tuple[int, Ints, Ints]],
+        forecast: Forecast,
+        open_blocks: Sequence[OpenBlocks],
+    ) -> None:
+        """Begin to download the blocks that each source needs after the forecast's end, given their times."""
+        by_leader = defaultdict(list)
+        for source, blocks, times in upcoming:
+            by_leader[self.leaders.item(source)].append((blocks, times, [self.shares[source]]))
+        for leader, listed in by_leader.items():
+            blocks, times, shares = map(np.concatenate, zip(*listed))
+            later = np.flatnonzero(times >= forecast.end)
+            later = later[times[later].argsort(kind="stable")]
+            firsts = later[np.sort(np.unique(blocks[later], return_index=True)[1])]
+            own = replace(forecast, again=times[firsts].astype(float), open_blocks=open_blocks[leader])
+            if (table := self.views[leader].prefetched) is not None:
+                table.preload(blocks[firsts], own, min(1.0, shares.sum()))
+
+    def stored_rows(self, sources: Ints, indices: Ints) -> Ints:
+        """Return each sample's row in its source's table."""
+        stored = np.empty_like(indices)
+        for source, rows in self._by_source(sources):
+            stored[rows] = self.views[source].selection.take(indices[rows])
+        return stored
+
+    def by_leader(self, sources: Ints) -> list[tuple[int, Ints]]:
+        """Return each of the `leaders` that has rows, with the rows of all the sources that it leads."""
+        return self._by_source(self.leaders[sources])
 
     def read(self, sources: Ints, indices: Ints, seeds: Sequence[int] | None = None) -> Window:
         """Read some samples by random access. The decoders' `seeds` are by default the indices."""
@@ -176,7 +218,7 @@ class FetchedBlend:
         self, blend: Blend, sources: Ints, indices: Ints, parts: Mapping[int, tuple[Ints, Fetched | None]]
     ) -> None:
         self._blend, self._sources, self._indices = blend, sources, indices
-        #: Each source's rows, and what was fetched for them.
+        #: Each leading source's rows, and what was fetched for them.
         self.parts = parts
         #: [rows]: the bytes that gathering each row takes.
         self.sizes = np.zeros(len(indices), np.int64)

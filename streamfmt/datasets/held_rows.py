@@ -25,7 +25,7 @@ class HeldRows:
     def __init__(self, blend: Blend) -> None:
         self._blend = blend
         self._rows: dict[int, list[Row]] = defaultdict(list)  # by time; a repeat in a last step is a second
-        self._keys: dict[int, list[Key]] = {}  # by source
+        self._keys: dict[int, list[Key]] = {}  # by leading source
         self._done = 0  # of the present span's early rows
 
     def fetch(
@@ -44,8 +44,8 @@ class HeldRows:
                 if part is not None:
                     self._keep(source, own.times[places].tolist(), part.gather(0, len(places)))
         self._done, sources = stop, span.sources[rows]
-        places_of = {source: np.flatnonzero(sources == source) for source in np.unique(sources).tolist()}
-        parts = {source: (own, self._take(source, times[own].tolist())) for source, own in places_of.items()}
+        places_of = self._blend.by_leader(sources)
+        parts = {source: (own, self._take(source, times[own].tolist())) for source, own in places_of}
         return FetchedBlend(self._blend, sources, span.indices[rows], parts), end
 
     def _keep(self, source: int, times: list[int], columns: Mapping[Key, Column]) -> None:

@@ -235,11 +235,7 @@ class Prefetcher(Generic[T]):
             forecast = replace(span.early.forecast, end=end)
         for open_blocks in self._open_blocks:
             open_blocks.expire(end)
-        for source, blocks, times in span.upcoming:
-            later = times >= end
-            own = replace(forecast, again=times[later].astype(float), open_blocks=self._open_blocks[source])
-            if (table := self._blend.views[source].prefetched) is not None:
-                table.preload(blocks[later], own, self._blend.shares[source])
+        self._blend.preload(span.upcoming, forecast, self._open_blocks)
         return fetched
 
     def _gather(self, span: Span, rows: slice, fetched: FetchedBlend, start: int, stop: int) -> Ready[T]:

@@ -38,18 +38,18 @@ class Window:
         #: What each row's decoders were seeded with. It is empty if there are none.
         self.seeds = seeds
         self.blend = blend
-        self._parts = parts  # each source's rows, and their columns
+        self._parts = parts  # the rows of each of the blend's leaders, and their columns
 
     def __len__(self) -> int:
         return len(self.indices)
 
     @cached_property
-    def _homes(self) -> list[tuple[int, int]]:
-        """Each row's source, and its row among that source's."""
+    def _homes(self) -> list[tuple[int, int, int]]:
+        """Each row's source, that source's leader, and its row among the leader's."""
         own = np.empty(len(self), np.int64)
         for rows, _ in self._parts.values():
             own[rows] = np.arange(len(rows))
-        return list(zip(self.sources.tolist(), own.tolist()))
+        return list(zip(self.sources.tolist(), self.blend.leaders[self.sources].tolist(), own.tolist()))
 
     @property
     def complete(self) -> bool:
@@ -78,7 +78,10 @@ class Window:
         parts, tasks = dict(self._parts), []
         for source, (rows, samples) in self._parts.items():
             if (view := self.blend.views[source]).decoding:
-                stored, own = view.selection.take(self.indices[rows]), [seeds[row] for row in rows.tolist()]
+                stored, own = (
+                    self.blend.stored_rows(self.sources[rows], self.indices[rows]),
+                    [seeds[row] for row in rows.tolist()],
+                )
                 decoded, own_tasks = DecodedSamples.begin(view, samples.columns, stored, own)
                 parts[source] = (rows, decoded)
                 tasks += own_tasks
@@ -91,8 +94,8 @@ class Window:
 
     def decoded(self, row: int, *, plain: bool = False) -> Any:
         """Return one sample before its transforms. `plain` is as for `values.decode`."""
-        source, own = self._homes[row]
-        view, samples = self.blend.views[source], self._parts[source][1]
+        source, leader, own = self._homes[row]
+        view, samples = self.blend.views[source], self._parts[leader][1]
         try:
             if view.getitem is None:
                 return samples.sample(own, plain=plain)

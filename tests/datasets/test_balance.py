@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import streamfmt as sf
@@ -56,3 +57,18 @@ def test_many_classes_do_not_each_download_the_blocks_of_a_dataset_that_outgrows
     proxy.reset()
     remote.assert_epoch(sf.StreamingDataLoader(mix, 20, shuffle=True))
     assert proxy.bytes_served < 1.3 * remote.size
+
+
+@pytest.mark.parametrize("options", [{}, {"group_by": "odd"}])
+def test_sources_that_share_a_table_keep_their_own_rows_and_functions(tmp_path, options):
+    ds = dataset(tmp_path, [{"id": n, "odd": n % 2} for n in range(60)], block_bytes=200)
+    sources = {"low": ds[:20], "minus": ds[:19:-1].map({"id": lambda n: -n}), "again": ds[5:9]}
+    mix = sf.CombinedStreamingDataset(sources, source_key="from")
+    expected = [("low", n) for n in range(20)] + [("minus", -n) for n in range(20, 60)]
+    found = [(row["from"], row["id"]) for row in loaded(mix, shuffle=True, **options)]
+    assert sorted(found) == sorted(expected + [("again", n) for n in range(5, 9)])
+
+
+def test_the_classes_of_one_table_are_fetched_together(pets):
+    blend, sources = pets.balance("label")._blend, np.arange(3)
+    assert len(blend.fetch(sources, np.zeros_like(sources)).parts) == 1
