@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
+import operator
+import struct
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from streamfmt.format.rows import Key, check_keys, too_large
 from streamfmt.format.types import ValueType
 from streamfmt.format.values import ENCODERS, encode
 
-_NUMBERS = {bool: ("bool", "B"), int: ("int", "q"), float: ("float", "d")}  # the kind, and array's code
+_NUMBERS = {bool: ("bool", "?"), int: ("int", "q"), float: ("float", "d")}  # the kind, and struct's code
 
 
 class RefusedRowError(UnsupportedValueError):
@@ -76,7 +77,7 @@ def checked_block(rows: int, segments: dict[Key, RawSegment]) -> RawBlock:
 
 def encode_column(column: Any) -> RawSegment:
     """Return a list, array or tensor of one or more values, encoded into memory that cannot change."""
-    with contextlib.suppress(UnsupportedValueError, OverflowError, UnicodeEncodeError):
+    with contextlib.suppress(UnsupportedValueError, struct.error, UnicodeEncodeError):
         if segment := _encode_alike(column):
             return segment
     cells: list[Any] = []
@@ -98,11 +99,14 @@ def _encode_alike(column: Any) -> RawSegment | None:
     if type(column) is getattr(sys.modules.get("torch"), "Tensor", None):
         kind, _ = encode(column[0])
         return RawSegment.of_equal_values(kind, rows, arrays.tensor_bytes(column, kind.name))
-    if type(column) not in (list, tuple, range) or len(classes := set(map(type, column))) > 1:
+    if type(column) not in (list, tuple, range):
         return None
-    if (cls := classes.pop()) in _NUMBERS:
+    if operator.countOf(map(type, column), cls := type(column[0])) < rows:
+        return None
+    if cls in _NUMBERS:
         name, code = _NUMBERS[cls]
-        return RawSegment.of_equal_values(ValueType(name), rows, array.array(code, column).tobytes())
+        data = struct.Struct(f"<{rows}{code}").pack(*column)
+        return RawSegment.of_equal_values(ValueType(name), rows, data)
     if cls is str:
         return RawSegment.of_values([ValueType("str")] * rows, list(map(str.encode, column)))
     return None

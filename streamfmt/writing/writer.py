@@ -12,7 +12,8 @@ from typing import Any, Self
 from streamfmt.errors import OptionError, StreamfmtWarning, UnsupportedValueError
 from streamfmt.format import images
 from streamfmt.format.batches import batch_length, encode_batch
-from streamfmt.format.rows import encode_sample
+from streamfmt.format.raw import RawBlock
+from streamfmt.format.rows import Row, encode_sample
 from streamfmt.keywords import explain_keywords
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
@@ -25,6 +26,9 @@ _ELSEWHERE = {
     "hashes": "Leave it out: every byte has a checksum.",
     "size_limit": "Give chunk_bytes.",
 }
+
+# Going by column has a fixed cost, which is that of about this many single rows.
+_FEWEST_ROWS_BY_COLUMN = 8
 
 
 class Writer:
@@ -134,11 +138,8 @@ class Writer:
                 )
             if not (rows := batch_length(batch)):
                 return
-            try:
-                encoded = encode_batch(batch, rows)
-                self._cutter.admit(list(encoded.segments))
-            except UnsupportedValueError as error:
-                raise self._refusal(error, getattr(error, "row", 0)) from error.__cause__
+            encode = self._by_row if rows < _FEWEST_ROWS_BY_COLUMN else self._by_column
+            encoded = encode(batch, rows)
             self._note_decoded_files(dict(batch))
             self._samples += rows
             with self._aborting():
@@ -160,6 +161,26 @@ class Writer:
         if self._open and self._pid == os.getpid():
             self._open = False
             self._pipeline.abort()
+
+    def _by_column(self, batch: Mapping[str, Any], rows: int) -> RawBlock:
+        try:
+            encoded = encode_batch(batch, rows)
+            self._cutter.admit(list(encoded.segments))
+        except UnsupportedValueError as error:
+            raise self._refusal(error, getattr(error, "row", 0)) from error.__cause__
+        return encoded
+
+    def _by_row(self, batch: Mapping[str, Any], rows: int) -> list[Row]:
+        encoded: list[Row] = []
+        try:
+            for values in zip(*batch.values()):
+                encoded.append(encode_sample(dict(zip(batch, values))))
+            self._cutter.admit(encoded[0][0])
+        except UnsupportedValueError as error:
+            # Keys that are refused are already those of the first row.
+            failed = len(encoded) if len(encoded) < rows else 0
+            raise self._refusal(error, failed) from error.__cause__
+        return encoded
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():

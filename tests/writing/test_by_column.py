@@ -66,7 +66,7 @@ def test_any_batches_among_single_rows_give_the_files_of_the_rows_alone(tmp_path
     samples = []
     with sf.Writer(tmp_path / "batches", **options) as writer:
         for _ in range(5):
-            rows = rng.choice([0, 1, 7, 40])
+            rows = rng.choice([0, 1, 9, 40])
             batch = {key: rng.choice(COLUMNS)(rng, rows) for key in rng.sample("abcd", rng.randint(1, 4))}
             samples += (own := [dict(zip(batch, values)) for values in zip(*batch.values())])
             if rng.random() < 0.75:
@@ -94,9 +94,11 @@ def test_a_batch_may_be_changed_once_it_is_written(tmp_path):
     assert not any(sample["array"].any() or sample["tensor"] for sample in sf.StreamingDataset(tmp_path))
 
 
-def test_the_first_refused_row_is_named_whatever_its_column(tmp_path):
+@pytest.mark.parametrize("times", [1, 20])
+def test_the_first_refused_row_is_named_whatever_its_column(tmp_path, times):
     with sf.Writer(tmp_path) as writer, pytest.raises(UnsupportedValueError, match="sample 1: key 'late'"):
-        writer.write_batch({"early": [0, 1, object()], "late": [0, object(), 2]})
+        writer.write_batch({"early": [0, 1, object()] * times, "late": [0, object(), 2] * times})
+    assert not len(sf.StreamingDataset(tmp_path))
 
 
 def arrow_table(rng, rows=90):
