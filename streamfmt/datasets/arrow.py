@@ -96,9 +96,13 @@ def _plans(view: View) -> dict[str, Plan]:
 
 def _known_plan(view: View, key: Key) -> Plan | None:
     """Return a column's plan, if the index tells it."""
-    if stacked := _stacked(view, key):
-        # Few readers take float16.
-        own = pa.float32() if stacked.dtype == np.float16 else pa.from_numpy_dtype(stacked.dtype)
+    stacked = view.schema.columns[key]
+    # Few readers take float16, and Arrow has none of torch's other narrow floats.
+    narrow = (
+        stacked and stacked.is_numeric and stacked.tensor_dtype.startswith(("float16", "bfloat", "float8"))
+    )
+    if stacked and all(stacked.shape) and (narrow or holds_real_numbers(stacked)):
+        own = pa.float32() if narrow else pa.from_numpy_dtype(stacked.dtype)
         for size in reversed(stacked.shape):
             own = pa.list_(own, size)
         return Plan(own, lambda value: value.tolist() if hasattr(value, "tolist") else value)

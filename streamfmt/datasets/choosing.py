@@ -25,7 +25,15 @@ def only_columns(view: View, columns: Iterable[Key] | None) -> View:
     if view.getitem is not None or not by_column(view.maps) or (view.maps and not by_column(view.functions)):
         keys = check_columns(columns, None, "The view")
         return replace(view, maps=(*view.maps, functools.partial(_only, keys=keys)))
-    table = view.table.with_columns(columns)
+    try:
+        table = view.table.with_columns(columns)
+    except ColumnError as error:
+        if view.transform is None or by_column([view.transform]):
+            raise
+        raise ColumnError(
+            f"{error} A transform= is not run when columns are named. For a column that it makes, give that "
+            "function to map."
+        ) from None
     names: dict[Any, Any] = {key: key for key in table.schema.keys}
     if table.schema.form == "tuple":  # its functions go by place
         names = {

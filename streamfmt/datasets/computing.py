@@ -14,7 +14,7 @@ from streamfmt.datasets.choosing import only_columns
 from streamfmt.datasets.deriving import check_options, derive_dataset
 from streamfmt.datasets.view import View
 from streamfmt.datasets.zipping import COMPUTED_FROM
-from streamfmt.errors import OptionError, UnsupportedValueError
+from streamfmt.errors import ExistsError, OptionError, UnsupportedValueError
 from streamfmt.format import images
 from streamfmt.format.batches import RefusedRowError, batch_length, encode_batch
 from streamfmt.format.raw import RawBlock
@@ -43,15 +43,17 @@ def compute(
         )
     metadata = {**check_metadata(options.get("metadata")), COMPUTED_FROM: view.fingerprint}
     starts = range(0, len(view), batch_size)
-    with sending_code_of(fn):
-        return derive_dataset(
-            only_columns(view, columns),
-            _Computer(fn),
-            starts,
-            url,
-            batch_size,
-            {**options, "metadata": metadata},
-        )
+    chosen, settings = only_columns(view, columns), {**options, "metadata": metadata}
+    try:
+        with sending_code_of(fn):
+            return derive_dataset(chosen, _Computer(fn), starts, url, batch_size, settings)
+    except ExistsError as error:  # the writer's advice is to append, which compute cannot
+        if options.get("mode") == "overwrite":
+            raise
+        raise ExistsError(
+            "The url already holds a dataset. If that is this work's finished result, open it with "
+            'StreamingDataset. Else give mode="overwrite", or another url.'
+        ) from error
 
 
 class _Computer:

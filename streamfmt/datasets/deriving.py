@@ -17,7 +17,7 @@ from streamfmt.datasets.scanning import scan_windows
 from streamfmt.datasets.view import View
 from streamfmt.errors import OptionError
 from streamfmt.options import suggest
-from streamfmt.reading import StoredTable
+from streamfmt.reading import StoredTable, Table
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.optimize import optimize
@@ -48,6 +48,8 @@ def derive_dataset(
 
     Work is shared out and resumed in ranges that begin at `starts`. A window holds whole batches of a range.
     """
+    store = Store(url, options.get("storage_options"), options.get("retry_seconds", DEFAULT_RETRY_SECONDS))
+    _check_not_a_source(store.url, view.table)
     here = not options.get("num_workers") and "executor" not in options
     table = view.table
     # A zip has the fingerprint of its first dataset, so only its columns tell it from another.
@@ -62,7 +64,6 @@ def derive_dataset(
     with contextlib.closing(_RangeWriter(Blend([view]), make, batch_size, read_ahead=here)) as function:
         settings = {**options, "num_workers": 0} if here else options
         report = optimize(function, _Ranges(starts, len(view)), url, identity=identity, **settings)
-    store = Store(url, options.get("storage_options"), options.get("retry_seconds", DEFAULT_RETRY_SECONDS))
     return View.of(StoredTable(store, report.version, table.derived_cache, None))
 
 
@@ -71,6 +72,18 @@ def check_options(method: str, options: Mapping[str, Any]) -> None:
     for name in sorted(options.keys() - _OPTIONS):
         raise OptionError(
             f"{method} has no option {name!r}.{suggest(name, _OPTIONS)} It takes {', '.join(_OPTIONS)}."
+        )
+
+
+def _check_not_a_source(url: str, table: Table) -> None:
+    """Refuse the folder of another format's files that the view reads, since a dataset there hides them."""
+    if hasattr(table, "inner"):
+        for inner in table.inner:
+            _check_not_a_source(url, inner)
+    elif not isinstance(table, StoredTable) and table.url == url:
+        raise OptionError(
+            f"{url} holds the files that are being read, and a dataset there would be opened in their "
+            "place. Write to another folder."
         )
 
 

@@ -83,3 +83,11 @@ def test_pandas_polars_and_duckdb_take_a_dataset_as_it_is(tmp_path):
     assert polars.DataFrame(ds).to_dicts() == samples
     assert duckdb.sql("select count(*), sum(id) from ds where text = '1'").fetchall() == [(167, 41750)]
     assert duckdb.sql("select count(*) from ds a join ds b using (id)").fetchall() == [(500,)]
+
+
+def test_bfloat16_tensors_of_one_shape_are_fixed_size_lists(tmp_path):
+    with sf.Writer(tmp_path) as writer:
+        writer.write_batch({"latent": torch.ones(2, 3).bfloat16(), "score": torch.ones(2).bfloat16()})
+    table = sf.StreamingDataset(tmp_path).to_arrow().read_all()
+    assert table.schema.types == [pa.list_(pa.float32(), 3), pa.float32()]
+    assert table.to_pylist() == [{"latent": [1, 1, 1], "score": 1}] * 2

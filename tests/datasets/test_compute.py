@@ -8,6 +8,8 @@ import sys
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -164,3 +166,33 @@ def test_a_killed_run_leaves_chunks_but_no_dataset(ds, tmp_path):
     assert killed.returncode == -signal.SIGKILL
     with pytest.raises(NotFoundError):
         sf.StreamingDataset(tmp_path / "out")
+
+
+def test_a_finished_result_is_refused_with_advice_that_works(tmp_path):
+    with sf.Writer(tmp_path / "data") as writer:
+        writer.write({"n": 1})
+    ds = sf.StreamingDataset(tmp_path / "data")
+    ds.compute(dict, tmp_path / "copy")
+    with pytest.raises(sf.errors.ExistsError, match="finished result, open it"):
+        ds.compute(dict, tmp_path / "copy", resume=True)
+
+
+def test_parquet_in_place_is_computed_zipped_and_saved_but_not_into_its_own_folder(tmp_path):
+    (folder := tmp_path / "parquet").mkdir()
+    rows = [{"id": n, "text": None if n == 7 else "a" * n, "meta": {"n": n}} for n in range(30)]
+    pq.write_table(pa.Table.from_pylist(rows), folder / "0.parquet", row_group_size=8)
+    ds = sf.StreamingDataset(folder)
+    both = ds.zip(ds.compute(lambda batch: {"twice": 2 * batch["id"]}, tmp_path / "twice", ["id"], 7))
+    saved = both[5:].save(tmp_path / "saved")
+    assert list(saved) == [row | {"twice": 2 * row["id"]} for row in rows[5:]]
+    with pytest.raises(sf.errors.OptionError, match="another folder"):
+        both[5:].save(folder)
+    assert len(sf.StreamingDataset(folder)) == 30
+
+
+def test_a_column_that_only_a_transform_makes_is_refused_with_advice_that_works(tmp_path):
+    with sf.Writer(tmp_path) as writer:
+        writer.write({"n": 1})
+    with pytest.raises(sf.errors.ColumnError, match="give that function to map"):
+        sf.StreamingDataset(tmp_path, transform=lambda sample: {"new": 2}).column("new")
+    assert sf.StreamingDataset(tmp_path).map(lambda sample: {"new": 2}).column("new").tolist() == [2]
