@@ -22,8 +22,8 @@ from streamfmt import catalog
 from streamfmt.format.contents import join
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import commit
-from tests.support.proxy import Proxy
-from tests.support.servers import S3Server
+from testbed.proxy import Proxy
+from testbed.servers import S3Server
 
 SEQ_LEN, BATCH_SIZE, NODES, KEPT = 4096, 16, 4, 0.7
 WAYS = ("plain", "filtered", "whole")

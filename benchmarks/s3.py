@@ -11,7 +11,7 @@ import s3fs
 
 from benchmarks.cases import DELAY_SECONDS, LINK_BYTES_A_SECOND
 from benchmarks.link import Link
-from tests.support import servers
+from testbed import servers
 
 BUCKET = "benchmarks"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": servers.KEY, "AWS_SECRET_ACCESS_KEY": servers.SECRET}

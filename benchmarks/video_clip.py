@@ -19,9 +19,9 @@ import torch
 import xxhash
 
 import streamfmt as sf
-from tests.support.proxy import Proxy
-from tests.support.recordings import video_file
-from tests.support.servers import S3Server
+from testbed.proxy import Proxy
+from testbed.recordings import video_file
+from testbed.servers import S3Server
 
 FRAMES, CLIPS = 16, 10
 SIZE, BYTES_A_FRAME = (240, 320), 20_000

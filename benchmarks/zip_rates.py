@@ -22,7 +22,7 @@ import numpy as np
 import streamfmt as sf
 from benchmarks.s3 import Server
 from streamfmt.options import parse_size
-from tests.support.servers import KEY, SECRET
+from testbed.servers import KEY, SECRET
 
 # The bytes of a sample in the first dataset, those of the array beside it (or a number), and the batch size.
 _WORKLOADS = {

@@ -19,8 +19,8 @@ from streamfmt.format import types, values
 from streamfmt.format.blocks import parse_header
 from streamfmt.reading import StoredTable, verify
 from streamfmt.storage.store import Store
+from testbed.servers import HttpServer
 from tests.support.folders import read
-from tests.support.servers import HttpServer
 
 ERRORS = {
     "corrupt": errors.CorruptDataError,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import streamfmt as sf
 from streamfmt.cache import Cache
-from tests.support.caches import disk_used, watch_disk
+from testbed.disk import disk_used, watch_disk
 from tests.support.loading import flat, lists, numbers, on_ranks, store
 
 MB = 1_000_000

@@ -16,7 +16,8 @@ import pytest
 
 from streamfmt.cache import Cache, Entry, Use
 from streamfmt.errors import OptionError, StorageError
-from tests.support.caches import SIZE, content, deleted_but_mapped, disk_used, entry, fetch, kept
+from testbed.disk import disk_used
+from tests.support.caches import SIZE, content, deleted_but_mapped, entry, fetch, kept
 
 
 @pytest.fixture

@@ -19,7 +19,8 @@ import pytest
 from streamfmt.cache import Cache, Use
 from streamfmt.cache import cache as cache_module
 from streamfmt.cache import space as space_module
-from tests.support.caches import content, disk_used, entry, fetch, kept, watch_disk
+from testbed.disk import disk_used, watch_disk
+from tests.support.caches import content, entry, fetch, kept
 from tests.support.loading import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

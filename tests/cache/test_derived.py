@@ -7,7 +7,7 @@ import time
 import pytest
 
 from streamfmt.cache import Cache, find_made, make_once
-from tests.support.remote import entries
+from testbed.remote import entries
 
 DATA = bytes(range(256)) * 40
 

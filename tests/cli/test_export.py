@@ -15,9 +15,9 @@ import zstandard
 
 from streamfmt import catalog
 from streamfmt.storage.store import Store
+from testbed.servers import Place
 from tests.support.folders import files, flip, numbered, read, run, store_of, write
 from tests.support.raw_input import picture, put
-from tests.support.servers import Place
 
 RECORDS = [
     {"id": 1, "text": "naïve\n\u2028 😀", "score": 0.1, "tags": ["a"], "meta": {"ok": True, "n": [1, 2]}},

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from testbed.proxy import Proxy
 from tests.support.folders import numbered, write
 from tests.support.loading import wait_until
-from tests.support.proxy import Proxy
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -14,8 +14,8 @@ import numpy as np
 import PIL.Image
 
 import streamfmt as sf
+from testbed.servers import Place
 from tests.support.folders import numbered, run, write
-from tests.support.servers import Place
 
 
 def head(*arguments):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from streamfmt.writing.prune import prune
+from testbed.servers import Place
 from tests.support.folders import files, flip, numbered, run, store_of, write
-from tests.support.servers import Place
 
 SAMPLES = [
     {"label": 1, "pixels": np.zeros((2, 3), np.uint8), "tokens": [1, 2, 3], "note": "a"},

@@ -11,8 +11,8 @@ from streamfmt_cli.main import main
 from streamfmt_cli.shared import parse_columns, parse_storage_options
 
 from streamfmt.errors import NotFoundError
+from testbed.servers import Place
 from tests.support.folders import numbered, run, write
-from tests.support.servers import Place
 
 COMMANDS = main.list_commands(None)
 

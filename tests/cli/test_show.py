@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamfmt as sf
+from testbed.recordings import all_frames, enlarged, pitch, sound_file, tone, video_file
 from tests.support.folders import numbered, run, write
-from tests.support.recordings import all_frames, enlarged, pitch, sound_file, tone, video_file
 
 HOSTILE = "<script>alert(1)</script>\"'><img src=x onerror=alert(1)>&amp;"
 

@@ -12,9 +12,9 @@ from streamfmt.format import frames
 from streamfmt.reading import verify
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import commit
+from testbed.proxy import at_random
+from testbed.servers import Place
 from tests.support.folders import files, flip, numbered, prose, read, reseal, run, store_of, write
-from tests.support.proxy import at_random
-from tests.support.servers import Place
 
 
 @pytest.fixture(scope="module")

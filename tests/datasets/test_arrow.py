@@ -9,8 +9,8 @@ import torch
 
 import streamfmt as sf
 from streamfmt.errors import UnsupportedValueError
+from testbed.remote import Remote
 from tests.datasets.stock import VIEWS, dataset, documents, plain
-from tests.support.remote import Remote
 
 pa = pytest.importorskip("pyarrow")
 

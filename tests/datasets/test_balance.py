@@ -7,8 +7,8 @@ import pytest
 
 import streamfmt as sf
 from streamfmt.errors import ColumnError, OptionError
+from testbed.remote import Remote
 from tests.datasets.stock import dataset, loaded, rows
-from tests.support.remote import Remote
 
 
 @pytest.fixture

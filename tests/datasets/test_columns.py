@@ -7,8 +7,8 @@ import torch
 import streamfmt as sf
 from streamfmt.datasets.column_groups import groups
 from streamfmt.errors import ColumnError, OptionError
+from testbed.remote import Remote, entries
 from tests.datasets.stock import VIEWS, Doubled, dataset, plain, relabel
-from tests.support.remote import Remote, entries
 
 
 @pytest.mark.parametrize("name", VIEWS)

@@ -8,9 +8,9 @@ import pytest
 import streamfmt as sf
 from streamfmt.datasets.columns import order_marks
 from streamfmt.errors import ColumnError, OptionError, StateError
+from testbed.remote import Remote, entries, payload
 from tests.datasets.stock import VIEWS, Doubled, assert_reads_as, dataset, documents, loaded, plain, relabel
 from tests.support.folders import write
-from tests.support.remote import Remote, entries, payload
 
 
 def scores(count):

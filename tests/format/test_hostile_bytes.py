@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import streamfmt as sf
-from benchmarks.fuzz_targets import TARGETS
 from spec.vectors.tools import damaged, valid
 from spec.vectors.tools.draft import Draft, edit_root
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames, limits
+from testbed.fuzz.targets import TARGETS
 
 DEEP = functools.reduce(lambda value, _: [value], range(800), 0)
 

@@ -14,10 +14,10 @@ import torch.distributed
 
 import streamfmt as sf
 from streamfmt.errors import OptionError
+from testbed.servers import free_port
 from tests.support.launch import LOOPBACK, ROOT
 from tests.support.loading import flat, store
 from tests.support.ray_cluster import ray_cluster
-from tests.support.servers import free_port
 
 SAMPLES = 240
 SCRIPT = """

@@ -13,9 +13,9 @@ import torch.distributed.checkpoint as dcp
 
 import streamfmt as sf
 from streamfmt.errors import ColumnError, OptionError, OutOfRangeError, StateError
+from testbed.remote import caught_warnings, payload
 from tests.order import reference, reference_groups
 from tests.support.loading import ranks, store
-from tests.support.remote import caught_warnings, payload
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each of .* nodes draws", "ignore:With drop_last=True")
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import streamfmt as sf
+from testbed.proxy import first
 from tests.support.loading import numbers, ranks, store
-from tests.support.proxy import first
 
 SECONDS = ["wait_seconds", "download_seconds", "decode_seconds", "transform_seconds"]
 COUNTS = ["batches", "samples", "skipped", "bytes_downloaded", "cache_hits", "cache_misses", "retries"]

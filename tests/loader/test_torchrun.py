@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import streamfmt as sf
 from streamfmt.cache import Cache
-from tests.support.caches import disk_used
+from testbed.disk import disk_used
 from tests.support.loading import flat, lists, on_ranks, padded, real, store
 
 SIZES = {"five": 5, "none": 0, "many": 1010}

@@ -9,8 +9,8 @@ import torch
 
 import streamfmt as sf
 from streamfmt.errors import InputError, OptionError
+from testbed.recordings import pitch, sound_file, tone, video_file
 from tests.support.folders import write
-from tests.support.recordings import pitch, sound_file, tone, video_file
 
 RATES = {"wav": 44_100, "flac": 22_050, "mp3": 44_100, "ogg": 48_000}
 

@@ -9,10 +9,10 @@ import pytest
 
 import streamfmt as sf
 from streamfmt.errors import CorruptDataError, InputError
+from testbed.proxy import Proxy
+from testbed.recordings import enlarged, sound_file, tone, video_file
 from tests.support.folders import files, flip, write
 from tests.support.loading import ranks
-from tests.support.proxy import Proxy
-from tests.support.recordings import enlarged, sound_file, tone, video_file
 
 INDEX_FIRST = {"muxing": {"movflags": "faststart"}}
 

@@ -12,9 +12,9 @@ import torch
 import streamfmt as sf
 from streamfmt.errors import OptionError
 from streamfmt.media import crops
+from testbed.recordings import all_frames, enlarged, video_file
 from tests.support.folders import write
 from tests.support.loading import ranks
-from tests.support.recordings import all_frames, enlarged, video_file
 
 INDEX_FIRST = {"muxing": {"movflags": "faststart"}}
 MP4_FILES = {

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.locality import blocks_per_batch, downloads, shuffled
 from streamfmt.errors import OutOfRangeError
 from streamfmt.order.steps import Cluster, Steps
+from testbed.locality import blocks_per_batch, downloads, shuffled
 from tests.order.plans import LAYOUTS, batches, blocks, deal, examples, mixture, pairs, single, whole
 
 

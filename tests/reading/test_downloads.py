@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import streamfmt as sf
-from benchmarks import transfer
 from streamfmt.reading import remote
-from tests.support.remote import Remote, caught_warnings
+from testbed import transfer
+from testbed.remote import Remote, caught_warnings
 
 
 @pytest.fixture(scope="module")

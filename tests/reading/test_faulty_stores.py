@@ -10,10 +10,10 @@ import pytest
 
 import streamfmt as sf
 from streamfmt.errors import AccessError, CorruptDataError, NotFoundError, StorageError
+from testbed.proxy import SPOILERS, Fault, Proxy
+from testbed.remote import Remote
+from testbed.servers import SECRET, Place, S3Server
 from tests.support.loading import wait_until
-from tests.support.proxy import SPOILERS, Fault, Proxy
-from tests.support.remote import Remote
-from tests.support.servers import SECRET, Place, S3Server
 
 # An outage that outlasts the test, so that whatever waits for it hits the test's time limit.
 FOR_EVER = 3600

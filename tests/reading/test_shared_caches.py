@@ -6,11 +6,11 @@ import os
 import pytest
 
 import streamfmt as sf
-from tests.support.caches import watch_disk
+from testbed.disk import watch_disk
+from testbed.proxy import Fault
+from testbed.remote import Remote, entries
+from testbed.servers import Place
 from tests.support.loading import wait_until
-from tests.support.proxy import Fault
-from tests.support.remote import Remote, entries
-from tests.support.servers import Place
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,10 @@ import pytest
 import streamfmt as sf
 from streamfmt.cache import Cache
 from streamfmt.errors import NotFoundError
+from testbed.proxy import Fault, Proxy
+from testbed.remote import Remote, caught_warnings
+from testbed.servers import Place
 from tests.support.loading import wait_until
-from tests.support.proxy import Fault, Proxy
-from tests.support.remote import Remote, caught_warnings
-from tests.support.servers import Place
 
 
 def chunk_requests(proxy):

@@ -17,9 +17,9 @@ import streamfmt as sf
 from streamfmt.cache import cache
 from streamfmt.datasets import job, prefetch
 from streamfmt.reading import remote as remote_source
-from tests.support.caches import watch_disk
-from tests.support.remote import Remote, caught_warnings
-from tests.support.servers import Place
+from testbed.disk import watch_disk
+from testbed.remote import Remote, caught_warnings
+from testbed.servers import Place
 
 LANES = 16
 SHUFFLED = {"shuffle": True, "shuffle_blocks": LANES}

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from benchmarks import soak, soak_reader
-from tests.support.remote import Remote
-from tests.support.servers import Place
+from testbed import soak, soak_reader
+from testbed.remote import Remote
+from testbed.servers import Place
 
 
 def test_killed_readers_lose_repeat_and_spoil_no_sample(s3_server, tmp_path):

@@ -10,8 +10,8 @@ import pytest
 import streamfmt as sf
 from streamfmt.errors import CorruptDataError, InputError
 from streamfmt.reading import StoredTable, holds_large_values, open_gathered
+from testbed.remote import entries, payload
 from tests.support.folders import files, flip, store_of, write
-from tests.support.remote import entries, payload
 
 LARGE = payload(0, 5_000_000)
 LINES = b"".join(b"line %d\n" % number for number in range(250_000))

@@ -7,8 +7,8 @@ import pytest
 
 from streamfmt.errors import AccessError, NotFoundError, OptionError, StorageError
 from streamfmt.storage.store import Store
-from tests.support.proxy import Fault, Proxy
-from tests.support.servers import KEY, SECRET, Handler, LoopbackServer
+from testbed.proxy import Fault, Proxy
+from testbed.servers import KEY, SECRET, Handler, LoopbackServer
 
 WRONG = "a-wrong/secret+value"
 

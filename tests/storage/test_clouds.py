@@ -8,10 +8,10 @@ import pytest
 import streamfmt as sf
 from streamfmt.errors import AccessError
 from streamfmt.storage.store import Store
+from testbed.proxy import Proxy
+from testbed.servers import FileHandler, Handler, HttpServer, LoopbackServer, Place
 from tests.support.clouds import TOKEN, places, through
 from tests.support.folders import beside, read, run, store_of, write
-from tests.support.proxy import Proxy
-from tests.support.servers import FileHandler, Handler, HttpServer, LoopbackServer, Place
 
 
 @pytest.mark.parametrize("chained", [False, True])

@@ -10,11 +10,11 @@ import pytest
 import streamfmt as sf
 from streamfmt.errors import AccessError, NotFoundError
 from streamfmt.writing.prune import prune
+from testbed.proxy import Fault, Proxy, first
+from testbed.servers import BUCKET, SECRET, Place
 from tests.support.clouds import TOKEN, WRONG_TOKEN, AzureServer, places, through
 from tests.support.folders import beside, files, run, store_of, write, writer_at
 from tests.support.loading import lists
-from tests.support.proxy import Fault, Proxy, first
-from tests.support.servers import BUCKET, SECRET, Place
 
 CLOUDS = ["s3", "gcs", "azure"]
 WRITABLE = ["local", *CLOUDS]

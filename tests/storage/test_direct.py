@@ -12,8 +12,8 @@ import streamfmt as sf
 from streamfmt.errors import AccessError, CorruptDataError, NotFoundError, OptionError, StorageError
 from streamfmt.storage import retry
 from streamfmt.storage.store import Store
-from tests.support.proxy import Fault, Proxy, first
-from tests.support.remote import Remote
+from testbed.proxy import Fault, Proxy, first
+from testbed.remote import Remote
 
 DATA = os.urandom(300_000)
 

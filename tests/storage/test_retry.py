@@ -13,8 +13,8 @@ from streamfmt.errors import CorruptDataError, OptionError, StorageError, Stream
 from streamfmt.storage import retry
 from streamfmt.storage import s3 as s3_module
 from streamfmt.storage.store import Store
-from tests.support.proxy import SPOILERS, Fault, Proxy, at_random, first
-from tests.support.servers import SECRET, free_port
+from testbed.proxy import SPOILERS, Fault, Proxy, at_random, first
+from testbed.servers import SECRET, free_port
 
 DATA = random.Random(1).randbytes(400_000)
 

@@ -8,8 +8,8 @@ from fsspec.asyn import sync
 
 from streamfmt.errors import AccessError
 from streamfmt.storage.store import Store
+from testbed.servers import KEY, SECRET, FileHandler, HttpServer, Place
 from tests.support.folders import run, write
-from tests.support.servers import KEY, SECRET, FileHandler, HttpServer, Place
 
 SESSION = """<CreateSessionResult><Credentials><SessionToken>express</SessionToken>
 <AccessKeyId>a</AccessKeyId><SecretAccessKey>b</SecretAccessKey>

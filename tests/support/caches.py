@@ -1,11 +1,9 @@
-"""Made-up entries for cache tests, and a watcher of the disk that they use."""
+"""Made-up entries for cache tests."""
 
-import contextlib
 import glob
 import mmap
 import os
 import random
-import threading
 
 from streamfmt.cache import Entry
 
@@ -38,17 +36,6 @@ def kept(cache):
     return {int(name, 16) for name in os.listdir(cache.folder) if len(name) == 32}
 
 
-def disk_used(folder):
-    """Return the bytes in a folder and of the folder, each file by its length or its blocks."""
-    total = 0
-    with contextlib.suppress(FileNotFoundError):
-        for name in [*os.listdir(folder), "."]:
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(os.path.join(folder, name))
-                total += max(status.st_size, 512 * status.st_blocks)
-    return total
-
-
 def deleted_but_mapped(folder):
     """Return the bytes of the files that were deleted from a folder, and that this process still maps."""
     sizes = {}
@@ -60,22 +47,3 @@ def deleted_but_mapped(folder):
                     start, end = (int(address, 16) for address in span.split("-"))
                     sizes[inode] = end - start
     return sum(sizes.values())
-
-
-@contextlib.contextmanager
-def watch_disk(folder):
-    """Yield a list that fills with the folder's size until the block ends."""
-    sizes, done = [], threading.Event()
-
-    def poll():
-        while not done.wait(0.001):
-            sizes.append(disk_used(folder))
-
-    thread = threading.Thread(target=poll)
-    thread.start()
-    try:
-        yield sizes
-    finally:
-        done.set()
-        thread.join()
-        sizes.append(disk_used(folder))

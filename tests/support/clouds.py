@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
-from tests.support.servers import (
+from testbed.servers import (
     BUCKET,
     FileHandler,
     Handler,

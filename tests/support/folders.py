@@ -16,7 +16,7 @@ from streamfmt.datasets.view import View
 from streamfmt.format.index import seal
 from streamfmt.reading import StoredTable
 from streamfmt.storage.store import Store
-from tests.support.servers import Place
+from testbed.servers import Place
 
 DAY = 86400
 

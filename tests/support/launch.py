@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import free_port
+from testbed.servers import free_port
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -9,8 +9,8 @@ import streamfmt as sf
 from streamfmt import catalog
 from streamfmt.errors import CorruptDataError, ExistsError, FormatVersionError, NotFoundError, OptionError
 from streamfmt.reading import verify
+from testbed.proxy import first
 from tests.support.folders import beside, files, flip, numbered, prose, read, reseal, store_of, write
-from tests.support.proxy import first
 
 
 def root_of(place):

@@ -18,9 +18,9 @@ from streamfmt.errors import (
     UnsupportedValueError,
 )
 from streamfmt.reading import StoredTable
+from testbed.proxy import at_random
+from testbed.servers import Place
 from tests.support.folders import files, numbered, prose, read, store_of, write, writer_at
-from tests.support.proxy import at_random
-from tests.support.servers import Place
 
 
 def samples_by_chunk(place):

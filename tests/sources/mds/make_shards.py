@@ -60,7 +60,7 @@ class Trap:
 
 
 def main():
-    from benchmarks.libraries.mosaic import streaming
+    import streaming
 
     def write(name, columns, samples, **options):
         shutil.rmtree(FOLDER / name, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The bytes that an S3 server serves to a cluster, counted by a proxy: `python -m benchmarks.transfer`.
+"""The bytes that an S3 server serves to a cluster, counted by a proxy: `python -m testbed.transfer`.
 
 Each node is a loader with its own rank and its own cache. Bytes do not depend on the machine or its load.
 """
@@ -15,8 +15,8 @@ import click
 import numpy as np
 
 import streamfmt as sf
-from tests.support.proxy import Proxy
-from tests.support.servers import S3Server
+from testbed.proxy import Proxy
+from testbed.servers import S3Server
 
 NODES = (2, 3, 4, 8)
 BATCH_SIZE = 64

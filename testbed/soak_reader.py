@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import streamfmt as sf
 from streamfmt.errors import WorkerError
-from tests.support.remote import Remote, payload
+from testbed.remote import Remote, payload
 
 RANKS = 2
 WORKERS = 2

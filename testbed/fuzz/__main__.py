@@ -1,4 +1,4 @@
-"""Fuzzes a parser, guided by coverage: `python -m benchmarks.fuzz NAME`. It needs atheris.
+"""Fuzzes a parser, guided by coverage: `python -m testbed.fuzz NAME`. It needs atheris.
 
 A finding is a crash, an exception that is not streamfmt's own, an input that takes a minute, or one that
 takes 2 GiB of memory. libFuzzer saves the input in the work folder, and `--replay` runs it again.
@@ -34,7 +34,7 @@ def main(name: str, seconds: int, work: Path, replay: str | None) -> None:
     with atheris.instrument_imports(include=[f"streamfmt.{name}" for name in packages]):
         import streamfmt.foreign.finding
         import streamfmt.foreign.parquet  # noqa: F401 - or they would be imported when first used, unwatched
-        from benchmarks.fuzz_targets import TARGETS
+        from testbed.fuzz.targets import TARGETS
 
     warnings.simplefilter("ignore", StreamfmtWarning)
     (corpus := work / name).mkdir(parents=True, exist_ok=True)
@@ -57,4 +57,4 @@ def main(name: str, seconds: int, work: Path, replay: str | None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(prog_name="python -m testbed.fuzz")

@@ -14,7 +14,7 @@ import struct
 import threading
 from urllib.parse import urlsplit
 
-from tests.support.servers import Handler, LoopbackServer
+from testbed.servers import Handler, LoopbackServer
 
 _HOP_HEADERS = ("connection", "content-length", "keep-alive", "transfer-encoding")
 _TRICKLE_PIECES = 10

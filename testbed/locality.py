@@ -1,4 +1,4 @@
-"""How much a cluster downloads in an epoch, simulated from the plan: `python -m benchmarks.locality`.
+"""How much a cluster downloads in an epoch, simulated from the plan: `python -m testbed.locality`.
 
 All samples count as equally large. A node fetches a block whole, once, where the plan says that it is at
 home there, and otherwise only the sample, every time that it needs it.

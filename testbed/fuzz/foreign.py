@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import streamfmt as sf
-from benchmarks.fuzz_mutation import mutate_bytes, mutate_tree
 from streamfmt.errors import SampleError
+from testbed.fuzz.mutation import mutate_bytes, mutate_tree
 
-_TESTS = Path(__file__).parent.parent / "tests"
+_TESTS = Path(__file__).parents[2] / "tests"
 
 
 class _FolderTarget:

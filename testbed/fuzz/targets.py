@@ -24,8 +24,6 @@ import PIL.Image
 import torch
 
 import streamfmt as sf
-from benchmarks.fuzz_foreign import FOREIGN_TARGETS
-from benchmarks.fuzz_mutation import mutate_bytes, mutate_tree
 from streamfmt.cache import Cache
 from streamfmt.errors import SampleError, UnsupportedValueError
 from streamfmt.format import frames, index, messages, values
@@ -33,6 +31,8 @@ from streamfmt.format.blocks import pack_header
 from streamfmt.format.types import parse_type
 from streamfmt.reading import Samples, StoredTable, verify
 from streamfmt.storage.store import Store
+from testbed.fuzz.foreign import FOREIGN_TARGETS
+from testbed.fuzz.mutation import mutate_bytes, mutate_tree
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _LARGEST_BODY = 1 << 17

@@ -1,4 +1,4 @@
-"""Reads a mixture through a faulty store and a small cache, under random kills: `python -m benchmarks.soak`.
+"""Reads a mixture through a faulty store and a small cache, under random kills: `python -m testbed.soak`.
 
 Two ranks of two workers share the cache. Every sample is checked against the plan and for its content, and
 the cache's size and each process's memory and descriptors are polled. Any violation makes the exit code 1.
@@ -22,11 +22,11 @@ from typing import NamedTuple
 import click
 import psutil
 
-from benchmarks.soak_reader import RANKS, SOURCES, Job, read
-from tests.support.caches import disk_used
-from tests.support.proxy import Proxy, at_random
-from tests.support.remote import Remote
-from tests.support.servers import S3Server
+from testbed.disk import disk_used
+from testbed.proxy import Proxy, at_random
+from testbed.remote import Remote
+from testbed.servers import S3Server
+from testbed.soak_reader import RANKS, SOURCES, Job, read
 
 SPOILED = 0.05
 
@@ -70,7 +70,7 @@ class Rank:
 
     def start(self) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.soak_reader", "streamfmt.loader.loader", "s3fs"])
+        context.set_forkserver_preload(["testbed.soak_reader", "streamfmt.loader.loader", "s3fs"])
         self.process = context.Process(target=read, args=(self._job, self.number))
         self.process.start()
         self.hurt = False

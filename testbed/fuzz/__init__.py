@@ -1,0 +1,1 @@
+"""The fuzzer, and the parsers that it feeds."""
