@@ -48,6 +48,8 @@ def collate_column(values: Sequence[Any], path: str = "") -> Any:
         return torch.stack([torch.as_tensor(value) for value in values])
     with contextlib.suppress(TypeError):  # torch has no dtype for an int past 64 bits
         array = np.array(values)
+        if array.dtype.kind == "f" and all(type(value) is int for value in values):
+            return list(values)  # NumPy has rounded them, since no dtype holds them all
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
     return list(values)
 

@@ -59,3 +59,7 @@ def test_the_odd_sample_and_its_key_are_named(place, odd, message):
     samples[place] = odd
     with pytest.raises(OptionError, match=f"Sample {place} of the batch .*{message}"):
         sf.collate(samples)
+
+
+def test_ints_that_no_dtype_holds_are_not_rounded():
+    assert sf.collate([{"hash": 2**63 + 1}, {"hash": -1}]) == {"hash": [2**63 + 1, -1]}
