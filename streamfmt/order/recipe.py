@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -80,11 +81,11 @@ class Recipe:
 
     def shares(self, position: int = 0) -> list[Fraction]:
         """Return the sources' shares at a position, counted since the start of training."""
-        return _normalise(self._runs.weights_at(*divmod(position, max(self.length, 1))))
+        return list(_normalise(tuple(self._runs.weights_at(*divmod(position, max(self.length, 1))))))
 
     def largest_shares(self) -> list[Fraction]:
         """Return each source's largest share anywhere in the schedule."""
-        return [max(shares) for shares in zip(*(_normalise(weights) for _, weights in self._schedule))]
+        return [max(shares) for shares in zip(*(_normalise(tuple(weights)) for _, weights in self._schedule))]
 
     def counts(self, position: int) -> list[int]:
         """Return the samples of each source among the first `position` of shuffled training."""
@@ -159,8 +160,9 @@ def _as_given(schedule: Schedule, lengths: Sequence[int]) -> dict[int, Weights |
     return {start: None if tuple(weights) == by_length else weights for start, weights in schedule}
 
 
-def _normalise(weights: Sequence[int]) -> list[Fraction]:
-    return list(map(Fraction, weights, itertools.repeat(sum(weights) or 1)))
+@functools.lru_cache(maxsize=8)  # a forecast asks once for each source, and there may be thousands
+def _normalise(weights: tuple[int, ...]) -> tuple[Fraction, ...]:
+    return tuple(map(Fraction, weights, itertools.repeat(sum(weights) or 1)))
 
 
 def _show(schedule: Schedule) -> str:
