@@ -33,7 +33,7 @@ import streamfmt as sf
 from benchmarks.environments import OFFLINE
 from benchmarks.raw import PHOTOS
 from benchmarks.workloads import CROP, check
-from streamfmt.cores import usable_cpus
+from streamfmt.processes.cores import usable_cpus
 
 BATCH_SIZE = 64
 DISTINCT_FILES = 192

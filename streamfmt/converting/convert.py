@@ -31,8 +31,7 @@ from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination
 from streamfmt.writing.metadata import appended
-from streamfmt.writing.optimize import Report, optimize
-from streamfmt.writing.parallel import runs
+from streamfmt.writing.optimize import Report, optimize, runs
 from streamfmt.writing.settings import Settings
 
 # A refusal to continue can name one of these; the others are checked as one.

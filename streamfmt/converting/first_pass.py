@@ -10,14 +10,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from streamfmt.cores import usable_cpus
 from streamfmt.errors import WorkerError
-from streamfmt.shipping import Raised
+from streamfmt.processes.cores import usable_cpus
+from streamfmt.processes.pickling import Raised
 from streamfmt.storage.store import Store
-from streamfmt.writing.parallel import jobs
-from streamfmt.writing.parallel.crews import WorkerLost
-from streamfmt.writing.parallel.processes import ProcessCrew
-from streamfmt.writing.parallel.ray_crew import RayCrew
+from streamfmt.writing.optimize import jobs
+from streamfmt.writing.optimize.executors import WorkerLost
+from streamfmt.writing.optimize.process_executor import ProcessExecutor
+from streamfmt.writing.optimize.ray_executor import RayExecutor
 from streamfmt.writing.settings import Settings
 
 T = TypeVar("T")
@@ -50,27 +50,31 @@ class ParallelMap:
 
     def _share(self, fn: Callable[[Any], T], items: Iterable[Any], count: int) -> Iterator[T]:
         on_ray = self.executor == "ray"
-        crew = RayCrew(self.workers) if on_ray else ProcessCrew(min(self.workers or usable_cpus(), count))
+        executor = (
+            RayExecutor(self.workers)
+            if on_ray
+            else ProcessExecutor(min(self.workers or usable_cpus(), count))
+        )
         running: deque[Future[Any]] = deque()
 
         def oldest() -> Any:
             try:
-                result, _ = crew.collect(running.popleft())
+                result, _ = executor.collect(running.popleft())
             except WorkerLost as lost:
                 raise WorkerError(f"A worker died in the first pass over the input: {lost}.") from lost
             if isinstance(result, Raised):
                 raise result.error
             return result
 
-        with contextlib.closing(crew):
-            crew.start(jobs.Context(fn, self.store, self.settings, skip=False, witness=""))
+        with contextlib.closing(executor):
+            executor.start(jobs.JobContext(fn, self.store, self.settings, skip=False, marker_file=""))
             for item in items:
-                running.append(crew.submit(_apply, item))
-                if len(running) > 2 * crew.size:
+                running.append(executor.submit(_apply, item))
+                if len(running) > 2 * executor.size:
                     yield oldest()
             while running:
                 yield oldest()
 
 
-def _apply(context: jobs.Context, item: Any) -> tuple[Any, bytes]:
+def _apply(context: jobs.JobContext, item: Any) -> tuple[Any, bytes]:
     return context.fn(item), b""

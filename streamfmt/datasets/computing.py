@@ -20,7 +20,7 @@ from streamfmt.format.batches import RefusedRowError, batch_length, encode_batch
 from streamfmt.format.raw import RawBlock
 from streamfmt.format.rows import Key
 from streamfmt.options import check_callable, check_int
-from streamfmt.shipping import sending_code_of
+from streamfmt.processes.pickling import sending_code_of
 from streamfmt.writing.settings import check_metadata
 
 

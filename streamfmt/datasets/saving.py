@@ -20,8 +20,8 @@ from streamfmt.format import values
 from streamfmt.format.arrays import stored_type
 from streamfmt.format.raw import RawBlock, RawSegment, repeated
 from streamfmt.media.seekable import Seekable
+from streamfmt.processes.pickling import sending_code_of
 from streamfmt.reading import Column
-from streamfmt.shipping import sending_code_of
 from streamfmt.writing.settings import check_metadata
 
 # The work is shared out in ranges of about this many bytes, in which a row counts for at least the second.

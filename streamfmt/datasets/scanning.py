@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from streamfmt.cores import usable_cpus
 from streamfmt.datasets.blend import Blend, warn_of
 from streamfmt.datasets.job import SPANS_AHEAD, Job
 from streamfmt.datasets.prefetch import Prefetcher, threads_for
 from streamfmt.datasets.window import Window
+from streamfmt.processes.cores import usable_cpus
 
 
 def scan(blend: Blend, seed: int = 0) -> Iterator[Any]:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from streamfmt import shipping
 from streamfmt.datasets.blend import Blend, warn_of
 from streamfmt.datasets.scanning import scan
 from streamfmt.errors import OptionError, OutOfRangeError
 from streamfmt.format import codecs
 from streamfmt.order.permutation import Ints
+from streamfmt.processes import pickling
 
 _CODECS = "_shipped_codecs"
 
@@ -43,11 +43,11 @@ class SampleSequence(torch.utils.data.Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker, ours or torch's, has not run the lines that registered them.
-        registered = shipping.dumps_by_name(codecs.registered(), "A codec", "Define it in a module")
+        registered = pickling.dumps_by_name(codecs.registered(), "A codec", "Define it in a module")
         return {**vars(self), _CODECS: registered}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        codecs.adopt(shipping.loads(state.pop(_CODECS), "a codec"))
+        codecs.adopt(pickling.loads(state.pop(_CODECS), "a codec"))
         vars(self).update(state)
 
 

@@ -20,7 +20,7 @@ from streamfmt.errors import StallError, WorkerError
 from streamfmt.loader import wire
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.worker import GRACE_SECONDS, Setup, Shipped, serve
-from streamfmt.shipping import Raised
+from streamfmt.processes.pickling import Raised
 
 _TICK_SECONDS = 0.1
 # What multiprocessing reports of every child of a fork server that has died, as it does of SIGTERM.

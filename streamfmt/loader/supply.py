@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from streamfmt.cores import usable_cpus
 from streamfmt.datasets.grouped_job import job_for
 from streamfmt.datasets.prefetch import threads_for
 from streamfmt.datasets.sequence import SampleSequence
@@ -30,6 +29,7 @@ from streamfmt.options import check_choice
 from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.permutation import derive
 from streamfmt.order.steps import Cluster, Place, Steps
+from streamfmt.processes.cores import usable_cpus
 
 # The owner of persistent workers between passes.
 _NOBODY = object()

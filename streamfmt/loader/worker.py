@@ -21,7 +21,6 @@ import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from streamfmt import shipping
 from streamfmt.datasets.job import Span
 from streamfmt.datasets.prefetch import threads_for
 from streamfmt.datasets.sequence import SampleSequence
@@ -31,6 +30,7 @@ from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.seeding import seed_all
 from streamfmt.order.permutation import derive
+from streamfmt.processes import pickling
 
 #: How long a worker that has been let go may take to finish its batch and run its own clean-up.
 GRACE_SECONDS = 1.0
@@ -64,11 +64,11 @@ class Shipped:
     def __reduce__(self) -> tuple[Any, ...]:
         what = "The dataset, with its transforms, collate_fn and worker_init_fn,"
         advice = "Create what cannot be pickled on first use"
-        data = shipping.dumps_by_name(self.setup, what, advice)
+        data = pickling.dumps_by_name(self.setup, what, advice)
         # A worker imports a script anew, but not a notebook or a package's __main__.
         script = os.path.basename(getattr(sys.modules["__main__"], "__file__", None) or "__main__.py")
         if script == "__main__.py" and b"__main__" in data:
-            data = shipping.dumps(self.setup, what, advice)
+            data = pickling.dumps(self.setup, what, advice)
         if self._send is not None:
             self._send(data)
         return Shipped, ()
@@ -90,9 +90,9 @@ def serve(connection: socket.socket, lifeline: socket.socket, shipped: Shipped, 
     worker = _Worker(connection)
     threading.Thread(target=worker.listen, daemon=True).start()
     try:
-        setup = _set_up(shipped.setup or shipping.loads(data, "the dataset or a function"), number)
+        setup = _set_up(shipped.setup or pickling.loads(data, "the dataset or a function"), number)
     except Exception as error:  # noqa: BLE001 - the training process raises it
-        worker.report(None, shipping.Raised(error))
+        worker.report(None, pickling.Raised(error))
     else:
         worker.work(setup)
 
@@ -164,7 +164,7 @@ class _Worker:
                 self._trim()
                 self._builder.add(message[1])
 
-    def report(self, generation: int | None, result: Parcel | shipping.Raised) -> None:
+    def report(self, generation: int | None, result: Parcel | pickling.Raised) -> None:
         try:
             message = wire.pack((generation, result))
         except Exception as error:  # noqa: BLE001 - pickling runs the user's code
@@ -172,17 +172,17 @@ class _Worker:
                 f"A batch cannot be pickled to leave its worker ({type(error).__name__}: {error}). "
                 "Have the transform and collate_fn return plain data, or give num_workers=0."
             )
-            message = wire.pack((generation, shipping.Raised(failure)))
+            message = wire.pack((generation, pickling.Raised(failure)))
         with contextlib.suppress(OSError):  # the training process has left, as `listen` finds too
             wire.send(self._connection, message)
 
     def _build(self, builder: Builder, generation: int) -> None:
-        result: Parcel | shipping.Raised
+        result: Parcel | pickling.Raised
         try:
             result = builder.next_parcel()
         except Exception as error:  # noqa: BLE001 - the training process raises it
             builder.close()
-            self._builder, result = None, shipping.Raised(error)
+            self._builder, result = None, pickling.Raised(error)
         if generation == self._newest:
             self.report(generation, result)
 

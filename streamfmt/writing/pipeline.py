@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,11 +10,12 @@ from streamfmt.format.compress import PILOT_BYTES, Compressor, StoredBlock
 from streamfmt.format.contents import Contents, dictionary_path
 from streamfmt.format.raw import RawBlock
 from streamfmt.format.rows import Row
+from streamfmt.processes.cores import usable_cpus
 from streamfmt.storage.store import Store
 from streamfmt.writing.chunks import ChunkWriter
 from streamfmt.writing.settings import Settings
 
-_THREADS = min(4, os.cpu_count() or 1)
+_THREADS = min(4, usable_cpus())
 _QUEUED_BYTES = 32 << 20
 
 # Narrow rows cost far more in memory than their bytes, so a pilot is bounded by rows too.

@@ -16,7 +16,7 @@ from streamfmt.format.index import NEWEST_PATH, Root, parse_root, version_path
 from streamfmt.options import check_int
 from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.store import Entry, Store
-from streamfmt.writing.parallel import runs
+from streamfmt.writing.optimize import runs
 
 _FOLDERS = ("", "chunks", "dictionaries", "runs", "tables", "versions")
 _CONTENT = r"(?:chunks|dictionaries|tables)/[0-9a-f]{32}"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from streamfmt.cores import cpu_quota
+from streamfmt.processes.cores import cpu_quota
 
 V1 = "3:cpuset:/\n2:cpu,cpuacct:/docker/abc\n0::/\n"
 

@@ -22,7 +22,7 @@ from streamfmt.errors import (
     WorkerError,
 )
 from streamfmt.writing import pipeline
-from streamfmt.writing.parallel import bundles, jobs, schedule
+from streamfmt.writing.optimize import bundles, jobs, schedule
 from streamfmt.writing.skipped import Failure, Skipped
 from tests.support.optimizing import contents_of, journal_files, layout, read, run, square, uneven
 

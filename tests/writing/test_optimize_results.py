@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import streamfmt as sf
-from streamfmt import shipping
 from streamfmt.errors import ExistsError, OptionError
-from streamfmt.writing.parallel import bundles, jobs, schedule
+from streamfmt.processes import pickling
+from streamfmt.writing.optimize import bundles, jobs, schedule
 from tests.support.optimizing import (
     Calls,
     chunk_rows,
@@ -210,9 +210,9 @@ def test_registered_codecs_reach_the_workers(tmp_path):
 def test_a_row_of_a_tensor_is_sent_without_the_rest():
     torch = pytest.importorskip("torch")
     rows = torch.arange(1 << 20).reshape(1024, -1)
-    sent = shipping.dumps(rows[5], "An input", "")
+    sent = pickling.dumps(rows[5], "An input", "")
     assert len(sent) < 2 * rows[5].nbytes
-    assert torch.equal(shipping.loads(sent, "an input"), rows[5])
+    assert torch.equal(pickling.loads(sent, "an input"), rows[5])
 
 
 def test_progress_shows_the_count_the_rate_and_the_time_left(tmp_path, capsys):

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from streamfmt.errors import ExistsError, NotFoundError, StateError
-from streamfmt.writing.parallel import bundles, journal, runs, schedule
-from streamfmt.writing.parallel.inputs import Feed
+from streamfmt.writing.optimize import bundles, journal, runs, schedule
+from streamfmt.writing.optimize.inputs import InputStream
 from streamfmt.writing.skipped import Skipped
 from tests.support.optimizing import (
     ROOT,
@@ -41,7 +41,7 @@ sf.optimize(fn, range(1000), url, 2, chunk_size={chunk_size}, **options)
 """
 
 DIES_AFTER_COMMIT = """
-from streamfmt.writing.parallel.journal import Journal
+from streamfmt.writing.optimize.journal import Journal
 Journal.finish = lambda self: os.kill(os.getpid(), 9)
 sf.optimize(square, range(50), url, 0, mode={mode!r}, **options)
 """
@@ -223,7 +223,7 @@ def test_old_chunks_are_in_use_once_their_run_is_resumed_and_are_checked_before_
 
 @pytest.mark.parametrize("second", [range(50, 100), range(50)], ids=["other inputs", "the same inputs"])
 def test_appends_that_run_at_once_both_land(place, monkeypatch, second):
-    monkeypatch.setattr(runs, "PULSE_SECONDS", 0.1)
+    monkeypatch.setattr(runs, "HEARTBEAT_SECONDS", 0.1)
     started, other_done = threading.Event(), threading.Event()
 
     def held(n):
@@ -260,11 +260,11 @@ def test_two_processes_append_at_once(place, tmp_path):
     assert sorted(read(place)) == list(range(200))
 
 
-def test_a_run_of_another_machine_is_taken_over_once_its_pulse_has_stood_still(tmp_path, monkeypatch):
+def test_a_run_of_another_machine_is_taken_over_once_its_heartbeat_has_stood_still(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "_SILENT_SECONDS", 0.3)
     interrupt(square, range(10), tmp_path, 6)
-    (pulse,) = tmp_path.glob("runs/*.pulse")
-    pulse.write_bytes(runs.pack_fields({"machine": "elsewhere", "pid": 1, "time": 0, "stopped": False}))
+    (heartbeat,) = tmp_path.glob("runs/*.pulse")
+    heartbeat.write_bytes(runs.pack_fields({"machine": "elsewhere", "pid": 1, "time": 0, "stopped": False}))
     seen = []
     run(counting(square, seen), range(10), tmp_path, resume=True)
     assert seen == [6, 7, 8, 9]
@@ -284,10 +284,10 @@ def awkward_inputs():
 
 
 def test_inputs_hash_alike_in_every_process_and_differ_by_value():
-    code = f"from {__name__} import *; print(Feed(awkward_inputs()).describe()['all'])"
+    code = f"from {__name__} import *; print(InputStream(awkward_inputs()).describe()['all'])"
     env = {**os.environ, "PYTHONHASHSEED": "1"}
     other = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env, text=True)
     inputs = awkward_inputs()
-    assert Feed(inputs).describe()["all"] == other.strip()
+    assert InputStream(inputs).describe()["all"] == other.strip()
     inputs[0].weights[2] = 9
-    assert Feed(inputs).describe()["all"] != other.strip()
+    assert InputStream(inputs).describe()["all"] != other.strip()

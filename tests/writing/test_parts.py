@@ -8,8 +8,8 @@ from streamfmt.format.compress import Compressor
 from streamfmt.format.cutter import BlockCutter
 from streamfmt.format.raw import RawBlock
 from streamfmt.format.rows import encode_sample
-from streamfmt.writing.parallel.parts import count_rows, pack_rows, unpack_rows
-from streamfmt.writing.parallel.spool import Sheet
+from streamfmt.writing.optimize.parts import count_rows, pack_rows, unpack_rows
+from streamfmt.writing.optimize.spool import SpoolBuffer
 
 SAMPLES = {
     "alike": lambda rng: {"id": rng.randrange(9), "text": "x" * rng.randrange(300)},
@@ -29,7 +29,7 @@ def stored(blocks):
 def test_any_slice_of_packed_rows_gives_the_blocks_of_the_rows_themselves(make, period):
     rng = random.Random(0)
     for block_bytes in (1, 200, 50_000):
-        rows, payload = [encode_sample(make(rng)) for _ in range(120)], Sheet()
+        rows, payload = [encode_sample(make(rng)) for _ in range(120)], SpoolBuffer()
         for run in (rows[:1], rows[1:70], rows[70:]):
             pack_rows(run, payload)
         start, stop = sorted(rng.sample(range(121), 2))

@@ -10,7 +10,7 @@ from streamfmt import catalog
 from streamfmt.errors import AccessError, CorruptDataError, FormatVersionError, NotFoundError
 from streamfmt.reading import verify
 from streamfmt.storage.store import Store
-from streamfmt.writing.parallel import runs
+from streamfmt.writing.optimize import runs
 from streamfmt.writing.prune import prune
 from tests.support.folders import (
     DAY,
@@ -120,7 +120,7 @@ def test_a_run_that_shows_life_keeps_its_old_files(tmp_path):
     store = store_of(write(tmp_path, [1]))
     store.write(runs.header_path(HASH), runs.pack_fields({"base": 1}))
     age(tmp_path, days=30)
-    store.write(runs.pulse_path(HASH, 1), runs.pack_pulse())
+    store.write(runs.heartbeat_path(HASH, 1), runs.pack_heartbeat())
     assert not prune(store, WEEK).deleted
     age(tmp_path, days=8)
     assert len(prune(store, WEEK).deleted) == 2

@@ -71,7 +71,7 @@ def test_an_error_keeps_its_type_and_the_run_resumes_without_ray(ray, tmp_path):
 
 
 def test_an_input_that_kills_every_worker_is_an_error(ray, tmp_path, monkeypatch):
-    monkeypatch.setattr("streamfmt.writing.parallel.ray_crew._RETRIES", 1)
+    monkeypatch.setattr("streamfmt.writing.optimize.ray_executor._RETRIES", 1)
     with pytest.raises(WorkerError, match=r"died while on input 0 \(3\)"):
         on_ray(os._exit, [3], tmp_path)
 

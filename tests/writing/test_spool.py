@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from streamfmt.writing.parallel.spool import PAGE_BYTES, Place, Sheet, Spool
+from streamfmt.writing.optimize.spool import PAGE_BYTES, Spool, SpoolBuffer, SpoolLocation
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def spool():
 @pytest.mark.parametrize("pages", [[], [1], [1, 2, 3, 4, 5, 6, 7, 8], [9, 3, 4, 1, 7, 8, 2]])
 def test_a_sheet_holds_what_a_bytearray_would(spool, pages):
     rng = random.Random(0)
-    sheet, expected = Sheet(spool.descriptor, pages), bytearray()
+    sheet, expected = SpoolBuffer(spool.descriptor, pages), bytearray()
     for _ in range(40):
         parts = [rng.randbytes(rng.choice([0, 1, 5000, 300_000])) for _ in range(rng.randrange(5))]
         sheet.extend(parts)
@@ -30,15 +30,15 @@ def test_a_sheet_holds_what_a_bytearray_would(spool, pages):
         start, stop = sorted(rng.randint(0, len(expected)) for _ in range(2))
         assert (len(sheet), bytes(sheet[start:stop])) == (len(expected), expected[start:stop])
     handle = sheet.hand_over()
-    assert isinstance(handle, Place) == (len(pages) > 1)
-    assert bytes(Sheet(spool.descriptor, *handle)[:] if len(pages) > 1 else handle) == expected
+    assert isinstance(handle, SpoolLocation) == (len(pages) > 1)
+    assert bytes(SpoolBuffer(spool.descriptor, *handle)[:] if len(pages) > 1 else handle) == expected
 
 
 def test_a_sheet_moves_to_memory_when_the_spool_is_full(spool, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    sheet = Sheet(spool.descriptor, [1])
+    sheet = SpoolBuffer(spool.descriptor, [1])
     sheet.extend([b"12", b"3"])
     monkeypatch.setattr(os, "pwritev", full)
     sheet.extend([b"45"])

@@ -18,7 +18,7 @@ PAGE_BYTES = 1 << 20
 _MAPPED_BYTES = 256 << 10  # fewer are copied sooner than mapped
 
 
-class Place(NamedTuple):
+class SpoolLocation(NamedTuple):
     """Where a payload lies."""
 
     pages: list[int]
@@ -78,7 +78,7 @@ def position_cell(descriptor: int, worker: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, PAGE_BYTES)).cast("q")[worker : worker + 1]
 
 
-class Sheet:
+class SpoolBuffer:
     """Bytes that lie in some pages of a spool, or in memory if those have no room."""
 
     def __init__(self, descriptor: int = -1, pages: Sequence[int] = (), size: int = 0) -> None:
@@ -114,11 +114,11 @@ class Sheet:
         if self._memory is not None:
             del self._memory[size:]
 
-    def hand_over(self) -> Place | bytearray:
+    def hand_over(self) -> SpoolLocation | bytearray:
         """Return what another process needs to read the bytes."""
         if self._memory is not None:
             return self._memory
-        return Place(list(self._pages[: -(-self._size // PAGE_BYTES)]), self._size)
+        return SpoolLocation(list(self._pages[: -(-self._size // PAGE_BYTES)]), self._size)
 
     def _try_to_write(self, parts: Sequence[bytes | memoryview], stop: int) -> bool:
         if stop > len(self._pages) * PAGE_BYTES:

@@ -9,15 +9,15 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from dataclasses import replace
 from typing import Any
 
-from streamfmt import shipping
-from streamfmt.cores import usable_cpus
 from streamfmt.errors import WorkerError
 from streamfmt.format import codecs
-from streamfmt.writing.parallel.jobs import Context
-from streamfmt.writing.parallel.parts import Payload
+from streamfmt.processes import pickling
+from streamfmt.processes.cores import usable_cpus
+from streamfmt.writing.optimize.jobs import JobContext
+from streamfmt.writing.optimize.parts import Payload
 
 #: Called with the context, an argument and some payloads. Returns a result, and a handle to a payload.
-Job = Callable[..., tuple[Any, Any]]
+JobFunction = Callable[..., tuple[Any, Any]]
 
 
 class WorkerLost(Exception):
@@ -28,7 +28,7 @@ class WorkerLost(Exception):
         self.position = position
 
 
-class Crew(abc.ABC):
+class JobExecutor(abc.ABC):
     """Workers. A payload stays with them while its handle lives, and bytes are a handle to themselves."""
 
     #: How many jobs can run at once.
@@ -41,11 +41,11 @@ class Crew(abc.ABC):
     full = False
 
     @abc.abstractmethod
-    def start(self, context: Context) -> None:
+    def start(self, context: JobContext) -> None:
         """Give the workers what all jobs need."""
 
     @abc.abstractmethod
-    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+    def submit(self, job: JobFunction, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         """Start a job."""
 
     def collect(self, future: Future[Any]) -> tuple[Any, Any]:
@@ -58,15 +58,15 @@ class Crew(abc.ABC):
         """Stop all jobs."""
 
 
-class InlineCrew(Crew):
+class InlineExecutor(JobExecutor):
     """Runs each job at once, in the caller's thread."""
 
     backlog = 0
 
-    def start(self, context: Context) -> None:
+    def start(self, context: JobContext) -> None:
         self._context = context
 
-    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+    def submit(self, job: JobFunction, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_result(job(self._context, argument, *_opened(payloads)))
         return future
@@ -75,7 +75,7 @@ class InlineCrew(Crew):
         """Nothing runs between two calls."""
 
 
-class ExecutorCrew(Crew):
+class FuturesExecutor(JobExecutor):
     """Runs jobs on an executor, which stays its owner's. Payloads pass through the main process."""
 
     def __init__(self, executor: Executor, workers: int | None) -> None:
@@ -84,11 +84,11 @@ class ExecutorCrew(Crew):
         self._executor = executor
         self._futures: set[Future[Any]] = set()
 
-    def start(self, context: Context) -> None:
+    def start(self, context: JobContext) -> None:
         self._context = context
         self._packed = None if isinstance(self._executor, ThreadPoolExecutor) else pack_context(context)
 
-    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+    def submit(self, job: JobFunction, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         try:
             if self._packed is None:
                 future = self._executor.submit(job, self._context, argument, *_opened(payloads))
@@ -118,20 +118,20 @@ def _opened(payloads: Iterable[bytes | bytearray]) -> list[Payload]:
     return [memoryview(payload) for payload in payloads]
 
 
-def pack_context(context: Context) -> bytes:
+def pack_context(context: JobContext) -> bytes:
     """Return the context, with this process's codecs, for `run_packed`."""
     advice = "Let fn open files, connections and locks by itself"
-    return shipping.dumps((context, codecs.registered()), "fn, or a registered codec,", advice)
+    return pickling.dumps((context, codecs.registered()), "fn, or a registered codec,", advice)
 
 
-def pack_call(job: Job, argument: Any) -> bytes:
+def pack_call(job: JobFunction, argument: Any) -> bytes:
     """Return a job with its argument, for `run_packed`."""
-    return shipping.dumps((job, argument), "An input", "Give plain values, such as paths")
+    return pickling.dumps((job, argument), "An input", "Give plain values, such as paths")
 
 
 @functools.lru_cache(maxsize=1)
-def _load_context(packed: bytes) -> Context:
-    loaded: tuple[Context, list[codecs.Codec]] = shipping.loads(packed, "fn")
+def _load_context(packed: bytes) -> JobContext:
+    loaded: tuple[JobContext, list[codecs.Codec]] = pickling.loads(packed, "fn")
     codecs.adopt(loaded[1])
     return loaded[0]
 
@@ -140,10 +140,10 @@ def run_packed(context: bytes, call: bytes, payloads: Iterable[Payload], **chang
     """Run a job in a worker, which loads the context once. An error is returned, to keep its type."""
     try:
         loaded = replace(_load_context(context), **changes)
-        job, argument = shipping.loads(call, "its inputs")
+        job, argument = pickling.loads(call, "its inputs")
         done: tuple[Any, Any] = job(loaded, argument, *payloads)
     except Exception as error:  # noqa: BLE001
-        return shipping.Raised(error), b""
+        return pickling.Raised(error), b""
     return done
 
 

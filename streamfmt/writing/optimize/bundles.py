@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamfmt.writing.parallel.parts import Fault, Part, Span
+from streamfmt.writing.optimize.parts import InputFailure, InputSpan, PackedPart
 from streamfmt.writing.settings import Settings
 
 _LARGE_BYTES = 32 << 20
@@ -36,7 +36,7 @@ class Slice(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Bundle(Span):
+class Bundle(InputSpan):
     """Whole inputs, whose rows begin a chunk and fill one or a few."""
 
     slices: list[Slice]
@@ -55,9 +55,9 @@ class Bundler:
         self._large = large_bytes(settings)
         self._start = self._mark = self._rows = self._size = 0
         self._slices: list[Slice] = []
-        self._faults: list[Fault] = []
+        self._faults: list[InputFailure] = []
 
-    def add(self, part: Part) -> list[Bundle]:
+    def add(self, part: PackedPart) -> list[Bundle]:
         """Take the next part, and return the bundles that are now full."""
         entries = part.entries
         rows = np.concatenate([[0], entries["rows"].cumsum()])  # [entries + 1]
@@ -87,7 +87,7 @@ class Bundler:
         """Return the open bundle, if it has any inputs."""
         return [self._close(self.position, self._mark)] if self.position > self._start else []
 
-    def skip(self, stored: Span) -> list[Bundle]:
+    def skip(self, stored: InputSpan) -> list[Bundle]:
         """Pass over inputs that have chunks of their own, and return the bundle that they end."""
         ended = self.flush()
         self.position = self._start = stored.stop
@@ -106,7 +106,7 @@ class Bundler:
         slack = 0 if counted else fill * _SLACK
         return math.ceil(fill) - fill <= slack or self._size >= self._large or fill > _MOST_CHUNKS
 
-    def _take(self, part: Part, start: int, stop: int) -> None:
+    def _take(self, part: PackedPart, start: int, stop: int) -> None:
         self._rows += stop - start
         if start > part.first and self._slices:  # the last slice is of this part too
             start = self._slices.pop().start

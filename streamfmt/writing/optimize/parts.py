@@ -18,18 +18,18 @@ from streamfmt.format.contents import Contents
 from streamfmt.format.raw import WIDE_BYTES, RawBlock, RawSegment, is_repeated, repeated
 from streamfmt.format.rows import Key, Row
 from streamfmt.format.types import ValueType
-from streamfmt.writing.parallel.spool import Sheet
+from streamfmt.writing.optimize.spool import SpoolBuffer
 
 #: One input that gave samples. `mark` is the hash of all the inputs before it.
 ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("mark", "<u8")])
 
 #: Packed rows, to be read a slice at a time.
-Payload = memoryview | Sheet
+Payload = memoryview | SpoolBuffer
 
 _HEAD = struct.Struct("<QQQ")  # of a run of rows: their number, the bytes of their table, and of wide values
 
 
-class Fault(NamedTuple):
+class InputFailure(NamedTuple):
     """An input that was left out `whole`, or one bad record of it."""
 
     position: int
@@ -38,17 +38,17 @@ class Fault(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class InputSpan:
     """The inputs from `start` to `stop`. `mark` is the hash of all the inputs before `stop`."""
 
     start: int
     stop: int
     mark: int
-    faults: list[Fault]
+    faults: list[InputFailure]
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Span):
+class StoredSpan(InputSpan):
     """Inputs whose samples lie in chunks, and the dictionary that each wide column got, or ""."""
 
     contents: Contents
@@ -56,7 +56,7 @@ class Stored(Span):
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Span):
+class PackedPart(InputSpan):
     """Inputs whose samples are packed rows, from row `first` of `payload` on."""
 
     entries: NDArray[Any]
@@ -65,7 +65,7 @@ class Part(Span):
     payload_rows: int
     first: int = 0
 
-    def clip(self, start: int, stop: int, mark: int) -> Part:
+    def clip(self, start: int, stop: int, mark: int) -> PackedPart:
         """Return the part for some of these inputs."""
         low, high = self.entries["position"].searchsorted([start, stop])
         faults = [fault for fault in self.faults if start <= fault.position < stop]
@@ -74,7 +74,7 @@ class Part(Span):
         return replace(self, start=start, stop=stop, mark=mark, faults=faults, entries=entries, first=first)
 
 
-def pack_rows(rows: Sequence[Row], payload: Sheet) -> None:
+def pack_rows(rows: Sequence[Row], payload: SpoolBuffer) -> None:
     """Add rows to the end of a payload."""
     keys, own_cells, sizes = zip(*rows)
     cells: list[Any] = functools.reduce(operator.iadd, own_cells, [])
@@ -88,7 +88,7 @@ def pack_rows(rows: Sequence[Row], payload: Sheet) -> None:
     payload.extend([_HEAD.pack(len(rows), len(table), sum(map(len, apart))), table, *apart])
 
 
-def pack_columns(batch: RawBlock, payload: Sheet) -> None:
+def pack_columns(batch: RawBlock, payload: SpoolBuffer) -> None:
     """Add rows that are encoded by column to the end of a payload."""
     columns = [
         [key, segment.types, _pack_numbers(segment.tags), _pack_numbers(segment.lengths), segment.size]

@@ -12,21 +12,21 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from streamfmt.cores import usable_cpus
 from streamfmt.errors import OptionError
 from streamfmt.options import check_callable, check_choice, check_int, suggest
-from streamfmt.shipping import sending_code_of
+from streamfmt.processes.cores import usable_cpus
+from streamfmt.processes.pickling import sending_code_of
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import commit
-from streamfmt.writing.parallel.crews import Crew, ExecutorCrew, InlineCrew
-from streamfmt.writing.parallel.inputs import Feed
-from streamfmt.writing.parallel.jobs import Context
-from streamfmt.writing.parallel.journal import Journal
-from streamfmt.writing.parallel.processes import ProcessCrew
-from streamfmt.writing.parallel.ray_crew import RayCrew
-from streamfmt.writing.parallel.schedule import Schedule
-from streamfmt.writing.parallel.tally import Tally
+from streamfmt.writing.optimize.executors import FuturesExecutor, InlineExecutor, JobExecutor
+from streamfmt.writing.optimize.inputs import InputStream
+from streamfmt.writing.optimize.jobs import JobContext
+from streamfmt.writing.optimize.journal import Journal
+from streamfmt.writing.optimize.process_executor import ProcessExecutor
+from streamfmt.writing.optimize.ray_executor import RayExecutor
+from streamfmt.writing.optimize.reporter import Reporter
+from streamfmt.writing.optimize.schedule import Schedule
 from streamfmt.writing.settings import Settings
 from streamfmt.writing.skipped import Failure
 
@@ -79,7 +79,7 @@ def optimize(
     workers = None if num_workers is None else check_int("num_workers", num_workers)
     store, settings = _check_writer_options(url, writer_options)
     request = {**_describe(settings), "identity": _check_identity(identity)}
-    feed = Feed(inputs)
+    feed = InputStream(inputs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(sending_code_of(fn))
         crew = _hire(executor, workers, feed, store, stack)
@@ -87,9 +87,9 @@ def optimize(
             journal = Journal(store, settings.mode, {"inputs": feed.describe(), **request}, resume=resume)
             on_failure = stack.enter_context(contextlib.ExitStack())
             on_failure.callback(journal.stop)
-            context = Context(fn, store, settings, skip, journal.pulse)
+            context = JobContext(fn, store, settings, skip, journal.heartbeat)
             crew.start(context)
-            with contextlib.closing(Tally(feed, progress)) as tally:
+            with contextlib.closing(Reporter(feed, progress)) as tally:
                 contents = Schedule(context, crew, feed, journal, tally).run()
         if (root := journal.committed()) is None:
             journal.check_present(contents.files())
@@ -126,14 +126,16 @@ def _check_identity(identity: Any) -> Any:
         ) from error
 
 
-def _hire(executor: Any, workers: int | None, feed: Feed, store: Store, stack: contextlib.ExitStack) -> Crew:
+def _hire(
+    executor: Any, workers: int | None, feed: InputStream, store: Store, stack: contextlib.ExitStack
+) -> JobExecutor:
     private = store.url.startswith("memory:")  # no other process can see it
     if isinstance(executor, Executor) or executor == "ray":
         if private and not isinstance(executor, ThreadPoolExecutor):
             raise OptionError(f"Other processes cannot write to {store.url}. Leave out executor.")
         if workers == 0:
             raise OptionError("num_workers=0 runs in this process. Leave out either it or executor.")
-        return ExecutorCrew(executor, workers) if isinstance(executor, Executor) else RayCrew(workers)
+        return FuturesExecutor(executor, workers) if isinstance(executor, Executor) else RayExecutor(workers)
     if executor != "process":
         raise OptionError(
             f'executor={executor!r} is not allowed. Give "process", "ray" or a concurrent.futures.Executor.'
@@ -141,5 +143,5 @@ def _hire(executor: Any, workers: int | None, feed: Feed, store: Store, stack: c
     count = usable_cpus() if workers is None else check_int("num_workers", workers, 0, _MOST_PROCESSES)
     count = count if feed.count is None else min(count, feed.count)
     if count and private:
-        return ExecutorCrew(stack.enter_context(ThreadPoolExecutor(count)), None)
-    return ProcessCrew(count) if count else InlineCrew()
+        return FuturesExecutor(stack.enter_context(ThreadPoolExecutor(count)), None)
+    return ProcessExecutor(count) if count else InlineExecutor()

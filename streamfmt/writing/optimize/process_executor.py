@@ -18,19 +18,19 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from streamfmt.cores import usable_cpus
 from streamfmt.errors import WorkerError
-from streamfmt.writing.parallel.bundles import large_bytes
-from streamfmt.writing.parallel.crews import Crew, Job, WorkerLost, pack_call, pack_context
-from streamfmt.writing.parallel.jobs import PART_BYTES, Context
-from streamfmt.writing.parallel.spool import Place, Spool
-from streamfmt.writing.parallel.worker import Message
+from streamfmt.processes.cores import usable_cpus
+from streamfmt.writing.optimize.bundles import large_bytes
+from streamfmt.writing.optimize.executors import JobExecutor, JobFunction, WorkerLost, pack_call, pack_context
+from streamfmt.writing.optimize.jobs import PART_BYTES, JobContext
+from streamfmt.writing.optimize.spool import Spool, SpoolLocation
+from streamfmt.writing.optimize.worker import Message
 
 # A new interpreter, since a fork would inherit locks that threads hold, and multiprocessing's own
 # start would run the user's script again. The collector skips the modules, which speeds up start and exit.
 _BOOT = (
     "import gc, json, sys; sys.path[:] = json.loads(sys.argv[1]); gc.disable(); "
-    "from streamfmt.writing.parallel.worker import serve; "
+    "from streamfmt.writing.optimize.worker import serve; "
     "gc.freeze(); gc.enable(); serve(*map(int, sys.argv[2:]))"
 )
 _EXIT_SECONDS = 10
@@ -39,7 +39,7 @@ _EXIT_SECONDS = 10
 class _Spooled:
     """The handle to a payload in the spool."""
 
-    def __init__(self, spool: Spool, place: Place) -> None:
+    def __init__(self, spool: Spool, place: SpoolLocation) -> None:
         self.place = place
         weakref.finalize(self, spool.release, place.pages)
 
@@ -50,7 +50,7 @@ class _Queued(NamedTuple):
     payloads: list[Any]
 
 
-class ProcessCrew(Crew):
+class ProcessExecutor(JobExecutor):
     """Starts its workers at once, so that they load while the run is being set up."""
 
     backlog = 2  # a worker may be uploading for one job while it runs the next
@@ -60,23 +60,23 @@ class ProcessCrew(Crew):
         self.full = workers >= usable_cpus()
         self._spool = Spool()
         self._jobs: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
-        self._workers: list[_Worker] = []
+        self._workers: list[_WorkerProcess] = []
         self._unfinished = 0
         try:
             for number in range(workers):
-                self._workers.append(_Worker(number, self._spool, max(1, usable_cpus() // workers)))
+                self._workers.append(_WorkerProcess(number, self._spool, max(1, usable_cpus() // workers)))
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
                 raise WorkerError(f"Cannot start {workers} workers ({error}). Lower num_workers.") from error
             raise
 
-    def start(self, context: Context) -> None:
+    def start(self, context: JobContext) -> None:
         greeting = (sys.argv, pack_context(context))
         for worker in self._workers:
             worker.attend(greeting, self._jobs, PART_BYTES + large_bytes(context.settings))
 
-    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+    def submit(self, job: JobFunction, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         future: Future[Any] = Future()
         queued = _Queued(future, pack_call(job, argument), list(payloads))
         self._unfinished += 1  # first, so that an interruption cannot hide a running job from `close`
@@ -105,7 +105,7 @@ class ProcessCrew(Crew):
             self._spool.close()
 
 
-class _Worker:
+class _WorkerProcess:
     """A process, with one thread that brings it jobs and one that takes its answers."""
 
     def __init__(self, number: int, spool: Spool, cpus: int) -> None:
@@ -208,7 +208,7 @@ class _Worker:
             return
         number, result, payload = answer
         job, pages = self._pending.pop(number)
-        if isinstance(payload, Place):
+        if isinstance(payload, SpoolLocation):
             pages, payload = pages[len(payload.pages) :], _Spooled(self._spool, payload)
         self._spool.release(pages)
         job.future.set_result((result, payload))

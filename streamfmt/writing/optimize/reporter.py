@@ -8,8 +8,8 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from streamfmt.format.images import warn_of_decoded_files
-from streamfmt.writing.parallel.inputs import Batch, Feed, show
-from streamfmt.writing.parallel.parts import Part, Span, Stored
+from streamfmt.writing.optimize.inputs import InputBatch, InputStream, show
+from streamfmt.writing.optimize.parts import InputSpan, PackedPart, StoredSpan
 from streamfmt.writing.skipped import Failure
 
 _KEPT_BYTES = 64 << 10
@@ -18,10 +18,10 @@ _MOST_LOGGED = 10
 _log = logging.getLogger("streamfmt")
 
 
-class Tally:
+class Reporter:
     """Counts spans in any order, and shows a progress bar if asked to."""
 
-    def __init__(self, feed: Feed, progress: bool) -> None:
+    def __init__(self, feed: InputStream, progress: bool) -> None:
         self._feed = feed
         self._samples = 0
         self._logged = 0
@@ -38,7 +38,7 @@ class Tally:
         """The failures, in the order of their inputs."""
         return [failure for _, failure in sorted(self._failures, key=itemgetter(0))]
 
-    def note_faults(self, batch: Batch, span: Span) -> None:
+    def note_faults(self, batch: InputBatch, span: InputSpan) -> None:
         """Keep those of a span's faults that belong to this batch."""
         low, high = (
             bisect.bisect_left(span.faults, edge, key=attrgetter("position"))
@@ -62,9 +62,9 @@ class Tally:
             self._warned = True
             warn_of_decoded_files()
 
-    def count(self, span: Stored | Part, *, recovered: bool = False) -> None:
+    def count(self, span: StoredSpan | PackedPart, *, recovered: bool = False) -> None:
         """Count the inputs of a span as done."""
-        self._samples += span.contents.samples if isinstance(span, Stored) else span.entries["rows"].sum()
+        self._samples += span.contents.samples if isinstance(span, StoredSpan) else span.entries["rows"].sum()
         if (bar := self._bar) is None:
             return
         inputs = span.stop - span.start

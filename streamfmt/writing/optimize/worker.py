@@ -17,9 +17,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from streamfmt.writing.parallel import spool
-from streamfmt.writing.parallel.crews import run_packed
-from streamfmt.writing.parallel.parts import Payload
+from streamfmt.writing.optimize import spool
+from streamfmt.writing.optimize.executors import run_packed
+from streamfmt.writing.optimize.parts import Payload
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -30,7 +30,7 @@ class Message(NamedTuple):
 
     number: int
     call: bytes
-    payloads: list[bytes | bytearray | spool.Place]
+    payloads: list[bytes | bytearray | spool.SpoolLocation]
     pages: list[int]
 
 
@@ -92,7 +92,7 @@ class _Server:
     @_or_exit()
     def _answer(self, job: Message, **changes: Any) -> None:
         payloads = [_open(self._spooled, handle) for handle in job.payloads]
-        new_sheet = functools.partial(spool.Sheet, self._spooled, job.pages)
+        new_sheet = functools.partial(spool.SpoolBuffer, self._spooled, job.pages)
         result, handle = run_packed(
             self._context, job.call, payloads, at_hand=self._at_hand, new_sheet=new_sheet, **changes
         )
@@ -106,8 +106,10 @@ class _Server:
             self._connection.send(answer)
 
 
-def _open(spooled: int, handle: bytes | bytearray | spool.Place) -> Payload:
-    return spool.Sheet(spooled, *handle) if isinstance(handle, spool.Place) else memoryview(handle)
+def _open(spooled: int, handle: bytes | bytearray | spool.SpoolLocation) -> Payload:
+    return (
+        spool.SpoolBuffer(spooled, *handle) if isinstance(handle, spool.SpoolLocation) else memoryview(handle)
+    )
 
 
 def _reuse_memory() -> None:

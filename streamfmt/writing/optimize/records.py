@@ -12,18 +12,18 @@ from streamfmt.errors import CorruptDataError, NotFoundError
 from streamfmt.format.frames import content_name
 from streamfmt.format.index import pack_index, parse_root, parse_table
 from streamfmt.storage.store import Store
-from streamfmt.writing.parallel.parts import ENTRY, Fault, Part, Stored
+from streamfmt.writing.optimize.parts import ENTRY, InputFailure, PackedPart, StoredSpan
 
 _CHECKSUM_BYTES = 32
 
 
-def write_record(store: Store, name: str, spans: Sequence[Stored | Part]) -> None:
+def write_record(store: Store, name: str, spans: Sequence[StoredSpan | PackedPart]) -> None:
     """Store a record. Each part holds its rows as bytes."""
     body = msgpack.packb(list(map(_to_fields, spans)), unicode_errors="surrogatepass")
     store.write(name, content_name(body).encode() + body)
 
 
-def read_record(store: Store, name: str) -> list[Stored | Part]:
+def read_record(store: Store, name: str) -> list[StoredSpan | PackedPart]:
     """Return what a record holds. A damaged one holds nothing: its work is done again."""
     try:
         body = store.read(name, check=_check)[_CHECKSUM_BYTES:]
@@ -37,19 +37,19 @@ def _check(data: bytes) -> None:
         raise CorruptDataError("checksum mismatch")
 
 
-def _to_fields(span: Stored | Part) -> dict[str, Any]:
+def _to_fields(span: StoredSpan | PackedPart) -> dict[str, Any]:
     fields: dict[str, Any] = {"inputs": [span.start, span.stop, span.mark], "faults": span.faults}
-    if isinstance(span, Part):
+    if isinstance(span, PackedPart):
         return {**fields, "entries": span.entries.tobytes(), "rows": span.payload}
     root, table = pack_index(span.contents, 1, {}, "", "")
     return {**fields, "root": root, "table": table, "codings": list(span.codings.items())}
 
 
-def _from_fields(fields: dict[str, Any]) -> Stored | Part:
+def _from_fields(fields: dict[str, Any]) -> StoredSpan | PackedPart:
     start, stop, mark = fields["inputs"]
-    faults = [Fault(*fault) for fault in fields["faults"]]
+    faults = [InputFailure(*fault) for fault in fields["faults"]]
     if "rows" in fields:
         entries = np.frombuffer(fields["entries"], ENTRY)
-        return Part(start, stop, mark, faults, entries, fields["rows"], int(entries["rows"].sum()))
+        return PackedPart(start, stop, mark, faults, entries, fields["rows"], int(entries["rows"].sum()))
     contents = parse_table(parse_root(fields["root"]), fields["table"])
-    return Stored(start, stop, mark, faults, contents, dict(fields["codings"]))
+    return StoredSpan(start, stop, mark, faults, contents, dict(fields["codings"]))

@@ -41,7 +41,7 @@ def name_input(position: int, item: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Batch:
+class InputBatch:
     """Consecutive inputs."""
 
     start: int
@@ -57,13 +57,13 @@ class Batch:
         """Return the hash of all the inputs before a position."""
         return int(self.marks[position - self.start])
 
-    def cut(self, start: int, stop: int) -> Batch:
+    def cut(self, start: int, stop: int) -> InputBatch:
         """Return the inputs between two positions."""
         low, high = start - self.start, min(stop, self.stop) - self.start
-        return Batch(start, self.items[low:high], self.marks[low : high + 1])
+        return InputBatch(start, self.items[low:high], self.marks[low : high + 1])
 
 
-class Feed:
+class InputStream:
     """The inputs, read once."""
 
     def __init__(self, inputs: Iterable[Any]) -> None:
@@ -98,7 +98,7 @@ class Feed:
             facts["all"] = self._hash_all(self._inputs)
         return facts
 
-    def take(self, count: int) -> Batch:
+    def take(self, count: int) -> InputBatch:
         """Return up to `count` inputs: fewer if they are large or slow to come, and none at the end."""
         items, hashes = [], [self.mark]
         room, deadline = _BATCH_BYTES, time.monotonic() + _BATCH_SECONDS
@@ -114,7 +114,7 @@ class Feed:
                 self.ended = len(items) < count
         except Exception as error:  # noqa: BLE001 - raised once the inputs before it are safe
             self.error, self.ended = error, True
-        batch = Batch(self.position, items, np.array(hashes, np.uint64).cumsum())
+        batch = InputBatch(self.position, items, np.array(hashes, np.uint64).cumsum())
         self.position, self.mark = batch.stop, batch.mark(batch.stop)
         return batch
 

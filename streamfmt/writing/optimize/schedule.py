@@ -18,16 +18,16 @@ from streamfmt import catalog
 from streamfmt.errors import WorkerError, blame
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.rows import Key
-from streamfmt.shipping import Raised
-from streamfmt.writing.parallel import jobs
-from streamfmt.writing.parallel.bundles import Bundle, Bundler, large_bytes
-from streamfmt.writing.parallel.crews import Crew, WorkerLost
-from streamfmt.writing.parallel.inputs import Batch, Feed, name_input
-from streamfmt.writing.parallel.jobs import Context, Order, Outcome, Task, Written
-from streamfmt.writing.parallel.journal import Journal
-from streamfmt.writing.parallel.parts import Part, Stored
-from streamfmt.writing.parallel.replay import Replay
-from streamfmt.writing.parallel.tally import Tally
+from streamfmt.processes.pickling import Raised
+from streamfmt.writing.optimize import jobs
+from streamfmt.writing.optimize.bundles import Bundle, Bundler, large_bytes
+from streamfmt.writing.optimize.executors import JobExecutor, WorkerLost
+from streamfmt.writing.optimize.inputs import InputBatch, InputStream, name_input
+from streamfmt.writing.optimize.jobs import JobContext, Outcome, StoreRequest, Task, Written
+from streamfmt.writing.optimize.journal import Journal
+from streamfmt.writing.optimize.parts import PackedPart, StoredSpan
+from streamfmt.writing.optimize.replay import Replay
+from streamfmt.writing.optimize.reporter import Reporter
 
 _TASK_SECONDS = 0.1
 _MOST_INPUTS = 1 << 13  # in a task
@@ -41,7 +41,9 @@ _GRACE_SECONDS = 3.0
 class Schedule:
     """One pass over the inputs."""
 
-    def __init__(self, context: Context, crew: Crew, feed: Feed, journal: Journal, tally: Tally) -> None:
+    def __init__(
+        self, context: JobContext, crew: JobExecutor, feed: InputStream, journal: Journal, tally: Reporter
+    ) -> None:
         self._context = context
         self._crew = crew
         self._feed = feed
@@ -52,13 +54,15 @@ class Schedule:
         self._trained = context.settings.level is None
         recovered = journal.recover()
         self._replay = Replay(context.store, recovered, skip=context.skip)
-        for stored in sorted((s for s in recovered if isinstance(s, Stored)), key=lambda span: span.start):
+        for stored in sorted(
+            (s for s in recovered if isinstance(s, StoredSpan)), key=lambda span: span.start
+        ):
             self._learn(stored)
-        self._running: dict[Future[Any], Batch | list[Bundle]] = {}
-        self._returned: list[tuple[int, Batch]] = []  # a heap of the inputs that tasks have left over
-        self._waiting: dict[int, Stored | Part] = {}  # by first input
+        self._running: dict[Future[Any], InputBatch | list[Bundle]] = {}
+        self._returned: list[tuple[int, InputBatch]] = []  # a heap of the inputs that tasks have left over
+        self._waiting: dict[int, StoredSpan | PackedPart] = {}  # by first input
         self._bundles: deque[Bundle] = deque()
-        self._stored: dict[int, Stored] = {}  # by first input
+        self._stored: dict[int, StoredSpan] = {}  # by first input
         self._safe = 0  # all the inputs before it are stored
         self._held_bytes = self._made_bytes = 0
         self._task_size = 1
@@ -120,7 +124,7 @@ class Schedule:
         earlier = any(isinstance(work, list) or work.start < failed for work in self._running.values())
         return earlier and time.monotonic() < deadline
 
-    def _submit(self, batch: Batch) -> None:
+    def _submit(self, batch: InputBatch) -> None:
         if not batch.items:
             return
         saving = self._made_bytes < jobs.SLOW_RATE * (time.monotonic() - self._began + 1)
@@ -128,7 +132,7 @@ class Schedule:
         task = Task(batch.start, batch.items, self._compressor, patience, saving)
         self._running[self._crew.submit(jobs.run_task, task)] = batch
 
-    def _give_back(self, batch: Batch, start: int) -> None:
+    def _give_back(self, batch: InputBatch, start: int) -> None:
         if start < batch.stop:
             heapq.heappush(self._returned, (start, batch.cut(start, batch.stop)))
 
@@ -143,7 +147,7 @@ class Schedule:
         numbers = {key: number for number, key in enumerate(payloads)}
         slices = [[(numbers[id(p.payload)], p.rows, p.start, p.stop) for p in b.slices] for b in bundles]
         alone = bundles[0].start == 0 and self._feed.ended and bundles[0].stop == self._feed.position
-        order = Order(
+        order = StoreRequest(
             slices, self._compressor, more=not alone, threaded=not self._crew.full or self._feed.ended
         )
         future = self._crew.submit(jobs.store_bundles, order, list(payloads.values()))
@@ -157,24 +161,26 @@ class Schedule:
             raise _death(work, lost) from lost.__cause__
         if isinstance(result, Raised):
             raise result.error
-        if isinstance(work, Batch):
+        if isinstance(work, InputBatch):
             self._take_outcome(work, result, payload)
             return
         faults = [fault for bundle in work for fault in bundle.faults]
         self._held_bytes -= sum(bundle.size for bundle in work)
         self._keep(
-            self._record(Stored(work[0].start, work[-1].stop, work[-1].mark, faults, *_told(result)), result)
+            self._record(
+                StoredSpan(work[0].start, work[-1].stop, work[-1].mark, faults, *_told(result)), result
+            )
         )
 
-    def _take_outcome(self, batch: Batch, outcome: Outcome, payload: Any) -> None:
+    def _take_outcome(self, batch: InputBatch, outcome: Outcome, payload: Any) -> None:
         stop, entries = outcome.stop, outcome.entries
-        spans: list[Stored | Part] = []
+        spans: list[StoredSpan | PackedPart] = []
         if stop > batch.start:
             entries = entries.copy()  # Ray's arrays are read-only
             entries["mark"] = batch.marks[entries["position"] - batch.start]
             faults = [fault for fault in outcome.faults if fault.position < stop]
             rows = payload if outcome.rows is None else outcome.rows
-            part = Part(
+            part = PackedPart(
                 batch.start, stop, batch.mark(stop), faults, entries, rows, int(entries["rows"].sum())
             )
             self._made_bytes += _size(part) + 2 * entries.nbytes
@@ -182,7 +188,7 @@ class Schedule:
             spans.append(part)
         if outcome.large is not None:
             faults = [fault for fault in outcome.faults if fault.position == stop]
-            stored = Stored(stop, stop + 1, batch.mark(stop + 1), faults, *_told(outcome.large))
+            stored = StoredSpan(stop, stop + 1, batch.mark(stop + 1), faults, *_told(outcome.large))
             spans.append(self._record(stored, outcome.large))
         for span in spans:
             self._tally.note_faults(batch, span)
@@ -201,20 +207,20 @@ class Schedule:
             deadline = self._failure[2] if self._failure else time.monotonic() + _GRACE_SECONDS
             self._failure = position, blame(error, name_input(position, item)), deadline
 
-    def _resize(self, spans: list[Stored | Part], seconds: float) -> None:
+    def _resize(self, spans: list[StoredSpan | PackedPart], seconds: float) -> None:
         """Size the next tasks by the last one, growing with care: the next inputs may be slower."""
         inputs = spans[-1].stop - spans[0].start
         share = max(seconds / _TASK_SECONDS, 1.25 * sum(map(_size, spans)) / jobs.PART_BYTES, 1e-6)
         limit = min(max(4 * inputs, self._task_size), _MOST_INPUTS)
         self._task_size = max(1, min(int(inputs / share), limit))
 
-    def _place(self, span: Stored | Part) -> None:
+    def _place(self, span: StoredSpan | PackedPart) -> None:
         """Pass on, in the order of the inputs, all that is now ready."""
         self._waiting[span.start] = span
         self._held_bytes += _size(span)
         while ready := self._waiting.pop(self._bundler.position, None):
             self._held_bytes -= _size(ready)
-            if isinstance(ready, Part):
+            if isinstance(ready, PackedPart):
                 self._enqueue(self._bundler.add(ready))
             else:
                 self._enqueue(self._bundler.skip(ready))
@@ -225,17 +231,17 @@ class Schedule:
         self._held_bytes += sum(bundle.size for bundle in bundles)
         return bool(bundles)
 
-    def _record(self, stored: Stored, written: Written) -> Stored:
+    def _record(self, stored: StoredSpan, written: Written) -> StoredSpan:
         self._journal.add(stored)
         self._learn(stored, written.compressor.dictionaries)
         return stored
 
-    def _keep(self, stored: Stored) -> None:
+    def _keep(self, stored: StoredSpan) -> None:
         self._stored[stored.start] = stored
         while self._safe in self._stored:
             self._safe = self._stored[self._safe].stop
 
-    def _learn(self, stored: Stored, dictionaries: dict[str, bytes] | None = None) -> None:
+    def _learn(self, stored: StoredSpan, dictionaries: dict[str, bytes] | None = None) -> None:
         """Let later jobs share the dictionaries that this one has trained."""
         self._trained |= stored.contents.samples > 0
         known = self._compressor
@@ -257,13 +263,17 @@ def _told(written: Written) -> tuple[Contents, dict[Key, str]]:
     return written.contents, {key: name for key, name in written.compressor.codings.items() if name in stored}
 
 
-def _size(span: Stored | Part) -> int:
+def _size(span: StoredSpan | PackedPart) -> int:
     """Return about how many bytes a span holds in memory."""
-    return int(span.entries["size"].sum() + 8 * span.entries["rows"].sum()) if isinstance(span, Part) else 0
+    return (
+        int(span.entries["size"].sum() + 8 * span.entries["rows"].sum())
+        if isinstance(span, PackedPart)
+        else 0
+    )
 
 
-def _death(work: Batch | list[Bundle], lost: WorkerLost) -> WorkerError:
-    if not isinstance(work, Batch):
+def _death(work: InputBatch | list[Bundle], lost: WorkerLost) -> WorkerError:
+    if not isinstance(work, InputBatch):
         doing = f"storing the samples of inputs {work[0].start} to {work[-1].stop - 1}"
     else:
         known = lost.position is not None and work.start <= lost.position < work.stop

@@ -21,12 +21,12 @@ from typing import Any
 from streamfmt.errors import CorruptDataError, NotFoundError
 from streamfmt.format.index import seal
 from streamfmt.storage.store import Entry, Store
-from streamfmt.writing.parallel.parts import Part, Stored
-from streamfmt.writing.parallel.records import read_record
+from streamfmt.writing.optimize.parts import PackedPart, StoredSpan
+from streamfmt.writing.optimize.records import read_record
 
-PULSE_SECONDS = 3.0
+HEARTBEAT_SECONDS = 3.0
 
-_SILENT_SECONDS = 4 * PULSE_SECONDS
+_SILENT_SECONDS = 4 * HEARTBEAT_SECONDS
 _CLOCK_SKEW_SECONDS = 900  # S3 refuses a client whose clock is further off
 _FILE = re.compile(r"runs/([0-9a-f]{32})\.(?:json|(\d{1,9})\.pulse|\w+\.record)")
 _REQUESTS = 8
@@ -52,7 +52,7 @@ class Run:
         """When the run last wrote a file."""
         return max(entry.mtime for entry in self.files)
 
-    def records(self) -> dict[str, list[Stored | Part]]:
+    def records(self) -> dict[str, list[StoredSpan | PackedPart]]:
         """Return what each of the run's records holds."""
         names = [entry.name for entry in self.files if entry.name.endswith(".record")]
         with ThreadPoolExecutor(_REQUESTS) as pool:
@@ -60,18 +60,18 @@ class Run:
 
     def is_dead(self, *, wait: bool) -> bool:
         """Tell whether no process works on the run. Without `wait`, one that might is taken to."""
-        name = pulse_path(self.token, self.attempt)
-        pulse = read_fields(self.store, name)
-        if not pulse:  # it is damaged, or the run has just begun or ended
+        name = heartbeat_path(self.token, self.attempt)
+        heartbeat = read_fields(self.store, name)
+        if not heartbeat:  # it is damaged, or the run has just begun or ended
             return any(
                 (run.token, run.attempt) == (self.token, self.attempt) for run in list_runs(self.store)
             )
-        if pulse["stopped"] or self.last_seen < time.time() - _CLOCK_SKEW_SECONDS:
+        if heartbeat["stopped"] or self.last_seen < time.time() - _CLOCK_SKEW_SECONDS:
             return True
-        if pulse["machine"] == _machine() and not _exists(pulse["pid"]):
+        if heartbeat["machine"] == _machine() and not _exists(heartbeat["pid"]):
             return True
         deadline = time.monotonic() + _SILENT_SECONDS
-        while wait and (latest := read_fields(self.store, name)) == pulse:
+        while wait and (latest := read_fields(self.store, name)) == heartbeat:
             if time.monotonic() > deadline:
                 return True
             time.sleep(0.25)
@@ -83,12 +83,12 @@ def header_path(token: str) -> str:
     return f"runs/{token}.json"
 
 
-def pulse_path(token: str, attempt: int) -> str:
+def heartbeat_path(token: str, attempt: int) -> str:
     """Return where a process shows that it works on a run."""
     return f"runs/{token}.{attempt}.pulse"
 
 
-def pack_pulse(*, stopped: bool = False) -> bytes:
+def pack_heartbeat(*, stopped: bool = False) -> bytes:
     """Return a sign of this process's life, which differs from the last."""
     return pack_fields({"machine": _machine(), "pid": os.getpid(), "time": time.time(), "stopped": stopped})
 
@@ -140,7 +140,7 @@ def files_in_use(store: Store, since: float) -> set[str]:
 def _files_of(run: Run) -> Iterator[str]:
     yield from (entry.name for entry in run.files)
     for spans in run.records().values():
-        yield from (name for span in spans if isinstance(span, Stored) for name in span.contents.files())
+        yield from (name for span in spans if isinstance(span, StoredSpan) for name in span.contents.files())
 
 
 def _machine() -> str:

@@ -7,19 +7,19 @@ from collections import deque
 from collections.abc import Callable
 
 from streamfmt.storage.store import Store
-from streamfmt.writing.parallel.inputs import Batch, Feed
-from streamfmt.writing.parallel.journal import refusal
-from streamfmt.writing.parallel.parts import Part, Span, Stored
+from streamfmt.writing.optimize.inputs import InputBatch, InputStream
+from streamfmt.writing.optimize.journal import refusal
+from streamfmt.writing.optimize.parts import InputSpan, PackedPart, StoredSpan
 
 
 class Replay:
     """The recovered spans that lie ahead. Chunks are taken whole, and parts fill the gaps between them."""
 
-    def __init__(self, store: Store, spans: list[Stored | Part], *, skip: bool) -> None:
+    def __init__(self, store: Store, spans: list[StoredSpan | PackedPart], *, skip: bool) -> None:
         self._store = store
         ordered = sorted(spans, key=lambda span: (span.start, -span.stop))
-        self._stored = deque(span for span in ordered if isinstance(span, Stored))
-        self._parts = deque(span for span in ordered if isinstance(span, Part))
+        self._stored = deque(span for span in ordered if isinstance(span, StoredSpan))
+        self._parts = deque(span for span in ordered if isinstance(span, PackedPart))
         for fault in (fault for span in ordered for fault in span.faults if fault.whole and not skip):
             raise refusal(store, f'on_error was "skip", and left out {fault.message}')
 
@@ -32,22 +32,24 @@ class Replay:
         starts = [spans[0].start for spans in (self._stored, self._parts) if spans]
         return max(0, min(starts, default=sys.maxsize) - position)
 
-    def take(self, feed: Feed, seen: Callable[[Batch, Span], None]) -> Stored | Part:
+    def take(
+        self, feed: InputStream, seen: Callable[[InputBatch, InputSpan], None]
+    ) -> StoredSpan | PackedPart:
         """Return the span at the feed's position, where there is no gap, and move the feed past it."""
         start = feed.position
         limit = self._stored[0].start if self._stored else sys.maxsize
         span = self._stored.popleft() if limit == start else self._parts[0]
         # A part that chunks cut short is checked with them, since a mark covers all the inputs before it.
-        stop = span.stop if isinstance(span, Stored) else min(span.stop, limit)
+        stop = span.stop if isinstance(span, StoredSpan) else min(span.stop, limit)
         while feed.position < stop and not feed.ended:
             seen(feed.take(min(stop - feed.position, 1 << 14)), span)
         if feed.position < stop:
             self.check_ended(feed, span)
         if stop == span.stop and feed.mark != span.mark:
             raise refusal(self._store, f"some of its first {stop:,} inputs differed")
-        return span if isinstance(span, Stored) else span.clip(start, stop, feed.mark)
+        return span if isinstance(span, StoredSpan) else span.clip(start, stop, feed.mark)
 
-    def check_ended(self, feed: Feed, span: Span | None = None) -> None:
+    def check_ended(self, feed: InputStream, span: InputSpan | None = None) -> None:
         """Raise if the feed has ended in an error, or before inputs that the interrupted run had."""
         if feed.error is not None:
             raise feed.error

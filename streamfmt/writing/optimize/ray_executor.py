@@ -9,15 +9,22 @@ from concurrent.futures import Future
 from typing import Any
 
 from streamfmt.errors import WorkerError, import_extra
-from streamfmt.writing.parallel.crews import Crew, Job, WorkerLost, pack_call, pack_context, run_remotely
-from streamfmt.writing.parallel.jobs import Context
+from streamfmt.writing.optimize.executors import (
+    JobExecutor,
+    JobFunction,
+    WorkerLost,
+    pack_call,
+    pack_context,
+    run_remotely,
+)
+from streamfmt.writing.optimize.jobs import JobContext
 
 # How often a job runs again after its worker or node is lost. An input that kills its worker ends the run.
 _RETRIES = 4
 _RECOUNT_SECONDS = 5
 
 
-class RayCrew(Crew):
+class RayExecutor(JobExecutor):
     """Uses the cluster that this process is connected to, or else connects to a running one."""
 
     repeats = True
@@ -38,11 +45,11 @@ class RayCrew(Crew):
         self._references: dict[Future[Any], list[Any]] = {}
         self._count_workers()
 
-    def start(self, context: Context) -> None:
+    def start(self, context: JobContext) -> None:
         self._context = self._ray.put(pack_context(context))
         self._task = self._ray.remote(num_returns=2, max_retries=_RETRIES)(run_remotely)
 
-    def submit(self, job: Job, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
+    def submit(self, job: JobFunction, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         references = self._task.remote(self._context, pack_call(job, argument), *payloads)
         future: Future[Any] = references[0].future()
         self._references[future] = references

@@ -18,11 +18,11 @@ from streamfmt.format.index import Root
 from streamfmt.storage import retry
 from streamfmt.storage.store import Store
 from streamfmt.writing.commit import check_destination
-from streamfmt.writing.parallel import runs
-from streamfmt.writing.parallel.inputs import show
-from streamfmt.writing.parallel.parts import Part, Stored
-from streamfmt.writing.parallel.records import write_record
-from streamfmt.writing.parallel.runs import Run
+from streamfmt.writing.optimize import runs
+from streamfmt.writing.optimize.inputs import show
+from streamfmt.writing.optimize.parts import PackedPart, StoredSpan
+from streamfmt.writing.optimize.records import write_record
+from streamfmt.writing.optimize.runs import Run
 
 #: Changes with the records' layout, and with the rules by which inputs are bundled.
 JOURNAL_FORMAT = 1
@@ -53,36 +53,36 @@ class Journal:
         if self._earlier is None:
             base = check_destination(store, mode, request["metadata"])
             self.token, self._base = secrets.token_hex(16), base.version if base else 0
-            self.pulse = runs.pulse_path(self.token, 1)
-            store.write(self.pulse, runs.pack_pulse())
+            self.heartbeat = runs.heartbeat_path(self.token, 1)
+            store.write(self.heartbeat, runs.pack_heartbeat())
             store.write(runs.header_path(self.token), runs.pack_fields({**self._request, "base": self._base}))
         else:
             self.token, self._base = self._earlier.token, self._earlier.header["base"]
-            self.pulse = runs.pulse_path(self.token, self._earlier.attempt + 1)
+            self.heartbeat = runs.heartbeat_path(self.token, self._earlier.attempt + 1)
         self._began = self._saved = time.monotonic()
-        self._unsaved: list[Part] = []
+        self._unsaved: list[PackedPart] = []
         self._row_files: list[tuple[int, str]] = []  # records of parts, with the end of their inputs
         self._writes: deque[Future[None]] = deque()
         self._has_work = self._earlier is not None
         self._inherited: set[str] = set()  # the chunks and dictionaries of earlier attempts
         self._pool = ThreadPoolExecutor(_REQUESTS, "streamfmt-journal")
         self._ended, self._cancelled = threading.Event(), threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="streamfmt-pulse", daemon=True)
+        self._heart = threading.Thread(target=self._beat, name="streamfmt-heartbeat", daemon=True)
         self._heart.start()
 
-    def recover(self) -> list[Stored | Part]:
+    def recover(self) -> list[StoredSpan | PackedPart]:
         """Return the work of earlier attempts, less any whose chunks have been pruned."""
         if self._earlier is None:
             return []
         if self.committed() is None:
             check_destination(self._store, self._mode, self._request["metadata"])
         present = self._present()
-        spans: list[Stored | Part] = []
+        spans: list[StoredSpan | PackedPart] = []
         for name, held in self._earlier.records().items():
-            spans += [s for s in held if isinstance(s, Part) or present.issuperset(s.contents.files())]
-            if held and isinstance(held[0], Part):
+            spans += [s for s in held if isinstance(s, PackedPart) or present.issuperset(s.contents.files())]
+            if held and isinstance(held[0], PackedPart):
                 self._row_files.append((max(part.stop for part in held), name))
-        self._inherited = {name for s in spans if isinstance(s, Stored) for name in s.contents.files()}
+        self._inherited = {name for s in spans if isinstance(s, StoredSpan) for name in s.contents.files()}
         return spans
 
     def committed(self) -> Root | None:
@@ -102,9 +102,9 @@ class Journal:
                 "Run again with resume=True, which writes it anew."
             )
 
-    def add(self, span: Stored | Part) -> None:
+    def add(self, span: StoredSpan | PackedPart) -> None:
         """Record chunks now, and a part at the next `save`, if it holds its rows."""
-        if isinstance(span, Stored):
+        if isinstance(span, StoredSpan):
             self._write([span])
         elif isinstance(span.payload, bytes):
             self._unsaved.append(span)
@@ -140,7 +140,7 @@ class Journal:
             finally:
                 self._ended.set()
                 self._heart.join()
-            self._store.delete(self.pulse)  # it may have beaten once more
+            self._store.delete(self.heartbeat)  # it may have beaten once more
             for run in runs.list_runs(self._store):
                 pointless = self._mode != "append" or not self._differences(run)
                 if pointless and run.is_dead(wait=False):
@@ -162,10 +162,10 @@ class Journal:
                 self._pool.shutdown()
                 self._heart.join()
                 if self._has_work:
-                    self._store.write(self.pulse, runs.pack_pulse(stopped=True))
+                    self._store.write(self.heartbeat, runs.pack_heartbeat(stopped=True))
                 else:
                     self._store.delete(runs.header_path(self.token))
-                    self._store.delete(self.pulse)
+                    self._store.delete(self.heartbeat)
         finally:
             timer.cancel()
             self._cancelled.set()
@@ -175,8 +175,8 @@ class Journal:
         others = [run for run in found if self._differences(run)]
         for run in found:
             if not self._differences(run) and run.is_dead(wait=True):
-                claim = runs.pulse_path(run.token, run.attempt + 1)
-                return run if self._store.create(claim, runs.pack_pulse()) else None
+                claim = runs.heartbeat_path(run.token, run.attempt + 1)
+                return run if self._store.create(claim, runs.pack_heartbeat()) else None
         for run in others:
             if run.is_dead(wait=True):
                 raise refusal(self._store, "; ".join(self._differences(run)[:5]))
@@ -214,9 +214,9 @@ class Journal:
                 self._store.delete(name)
 
     def _beat(self) -> None:
-        while not self._ended.wait(runs.PULSE_SECONDS):
+        while not self._ended.wait(runs.HEARTBEAT_SECONDS):
             with contextlib.suppress(StorageError), retry.cancel_on(self._cancelled):
-                self._store.write(self.pulse, runs.pack_pulse())
+                self._store.write(self.heartbeat, runs.pack_heartbeat())
 
 
 def _compare(name: str, then: Any, now: Any) -> Iterator[str]:

@@ -20,20 +20,20 @@ from streamfmt.format.contents import Contents
 from streamfmt.format.images import holds_decoded_file
 from streamfmt.format.raw import RawBlock
 from streamfmt.format.rows import Key, Row, check_keys, encode_sample
-from streamfmt.shipping import Raised
+from streamfmt.processes.pickling import Raised
 from streamfmt.storage.store import Store
-from streamfmt.writing.parallel.bundles import large_bytes
-from streamfmt.writing.parallel.inputs import name_input
-from streamfmt.writing.parallel.parts import (
+from streamfmt.writing.optimize.bundles import large_bytes
+from streamfmt.writing.optimize.inputs import name_input
+from streamfmt.writing.optimize.parts import (
     ENTRY,
-    Fault,
+    InputFailure,
     Payload,
     count_rows,
     pack_columns,
     pack_rows,
     unpack_rows,
 )
-from streamfmt.writing.parallel.spool import Place, Sheet
+from streamfmt.writing.optimize.spool import SpoolBuffer, SpoolLocation
 from streamfmt.writing.pipeline import Pipeline
 from streamfmt.writing.settings import Settings
 from streamfmt.writing.skipped import Skipped
@@ -49,7 +49,7 @@ _SMALL_BYTES = 16 << 10  # fewer rows go back with the result
 
 
 @dataclass
-class Context:
+class JobContext:
     """What every job of a run needs."""
 
     fn: Callable[[Any], Any]
@@ -57,11 +57,11 @@ class Context:
     settings: Settings
     skip: bool
     #: A file that the run has written, which shows that a worker sees the same storage.
-    witness: str
+    marker_file: str
     #: Holds the position of the input at hand, where the main process can read it after a crash.
     at_hand: MutableSequence[int] = field(default_factory=lambda: [0])
     #: Returns an empty sheet for a task's rows.
-    new_sheet: Callable[[], Sheet] = Sheet
+    new_sheet: Callable[[], SpoolBuffer] = SpoolBuffer
     #: Called when a job has only its uploads left. Its payloads may then be overwritten.
     on_idle: Callable[[], object] = lambda: None
 
@@ -69,7 +69,7 @@ class Context:
     def pipeline(self, compressor: Compressor, *, threaded: bool = True) -> Iterator[Pipeline]:
         """Open a pipeline, which is stopped on the way out."""
         try:
-            _look_once(self.store, self.witness)
+            _look_once(self.store, self.marker_file)
         except NotFoundError:
             raise OptionError(
                 f"A worker does not see the files that optimize wrote in {self.store.url}. "
@@ -106,7 +106,7 @@ class Outcome(NamedTuple):
 
     stop: int
     entries: NDArray[Any]
-    faults: list[Fault]
+    faults: list[InputFailure]
     rows: bytes | None
     large: Written | None
     raised: Raised | None
@@ -115,7 +115,7 @@ class Outcome(NamedTuple):
     decoded_files: bool
 
 
-class Order(NamedTuple):
+class StoreRequest(NamedTuple):
     """Bundles to store, each as its slices: (number of the payload, its rows, start, stop)."""
 
     bundles: list[list[tuple[int, int, int, int]]]
@@ -125,10 +125,10 @@ class Order(NamedTuple):
     threaded: bool
 
 
-def run_task(context: Context, task: Task) -> tuple[Outcome, Place | bytearray | bytes]:
+def run_task(context: JobContext, task: Task) -> tuple[Outcome, SpoolLocation | bytearray | bytes]:
     """Run `fn` on inputs until there are enough rows. Many rows are returned apart, as a payload."""
     began = time.monotonic()
-    rows = _Rows(context, task.compressor)
+    rows = _TaskRows(context, task.compressor)
     entries = []
     large = raised = None
     stop = task.start
@@ -143,7 +143,7 @@ def run_task(context: Context, task: Task) -> tuple[Outcome, Place | bytearray |
                     raised = Raised(failed.args[0])
                     break
                 reason = f"{type(failed.args[0]).__name__}: {failed.args[0]}"
-                rows.faults.append(Fault(stop, f"{name_input(stop, item)}: {reason}", True))
+                rows.faults.append(InputFailure(stop, f"{name_input(stop, item)}: {reason}", True))
             else:
                 if rows.pipeline is not None:
                     large = rows.finish_large()
@@ -165,7 +165,7 @@ def run_task(context: Context, task: Task) -> tuple[Outcome, Place | bytearray |
     return outcome, b"" if small else payload.hand_over()
 
 
-def store_bundles(context: Context, order: Order, *payloads: Payload) -> tuple[Written, bytes]:
+def store_bundles(context: JobContext, order: StoreRequest, *payloads: Payload) -> tuple[Written, bytes]:
     """Cut, compress and upload the rows of some bundles."""
     compressor = _own(order.compressor)
     with context.pipeline(compressor, threaded=order.threaded) as pipeline:
@@ -198,11 +198,11 @@ class _InputFailed(Exception):
     """Carries an input's error. A failure of the store is no such error, and is never skipped."""
 
 
-class _Rows:
+class _TaskRows:
     """The rows of one task. Those of the input at hand can be taken back, or go to chunks of their own."""
 
-    def __init__(self, context: Context, compressor: Compressor) -> None:
-        self.faults: list[Fault] = []
+    def __init__(self, context: JobContext, compressor: Compressor) -> None:
+        self.faults: list[InputFailure] = []
         self.payload = context.new_sheet()
         self.stack = contextlib.ExitStack()
         #: Set while the input at hand is large.
@@ -256,7 +256,7 @@ class _Rows:
         self._spill(large=True)
         return Written(self.pipeline.finish(more=True), self._compressor)
 
-    def finish(self) -> Sheet:
+    def finish(self) -> SpoolBuffer:
         """Return all the rows, packed."""
         if self._open:
             pack_rows(self._open, self.payload)
@@ -273,7 +273,7 @@ class _Rows:
                 try:
                     for sample in samples:
                         if type(sample) is Skipped:
-                            self.faults.append(Fault(position, str(sample.message), False))
+                            self.faults.append(InputFailure(position, str(sample.message), False))
                             continue
                         if type(sample) is RawBlock:
                             yield sample

@@ -1,0 +1,1 @@
+"""What the loader's workers and those of `optimize` share: pickling, messages, lifetime and cores."""

@@ -1,1 +1,0 @@
-"""The machinery of `optimize`: workers encode inputs into parts, and store bundles of them as chunks."""
