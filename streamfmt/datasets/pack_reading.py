@@ -92,9 +92,10 @@ class CutSpans:
             forecast = replace(forecast[heads], whole=np.bincount(places, forecast.whole) > 0)
         columns = reader.table.fetch(rows[heads], forecast).gather(0, len(heads))
         cuts = list(zip(places.tolist(), spans.starts.tolist(), spans.stops.tolist()))
+        found = {name: _documents(columns[key], name) for name, key in reader.keys.items()}
+        _check_parallel(found, rows[heads], reader.table.url)
         self._parts = {}
-        for name, key in reader.keys.items():
-            documents = _documents(columns[key], name)
+        for name, documents in found.items():
             self._parts[name] = [documents[place][start:stop].copy() for place, start, stop in cuts]
         self._firsts = np.concatenate([[0], spans.counts.cumsum()])
         self.sizes = np.zeros_like(spans.counts)
@@ -188,6 +189,19 @@ def _documents(column: Column, name: str) -> list[Any]:
             "with filter, or give pack a list of the other columns."
         )
     return documents
+
+
+def _check_parallel(documents: Mapping[str, list[Any]], rows: Ints, url: str) -> None:
+    """Raise an error unless each of some stored rows has one length in all columns."""
+    first, *others = documents
+    for name in others:
+        for row, tokens, own in zip(rows.tolist(), documents[first], documents[name]):
+            if len(own) != len(tokens):
+                raise ColumnError(
+                    f"In sample {row} of {url}, {name!r} and {first!r} differ in length. Leave such "
+                    "documents out with filter, or give pack a list of the other columns, such as "
+                    f"column=[{first!r}]."
+                )
 
 
 def _joined(parts: list[NDArray[Any]], dtype: Dtype, name: str) -> NDArray[Any]:

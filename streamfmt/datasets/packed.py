@@ -13,6 +13,7 @@ from streamfmt.datasets.pack_plans import IndexPlan, JoinedPlan, Plan, Spans, Wh
 from streamfmt.datasets.pack_reading import FetchedRuns, span_readers, with_documents
 from streamfmt.datasets.pack_sequences import MASK, POSITIONS, SEGMENTS, FetchedSequences, Packing
 from streamfmt.datasets.view import View
+from streamfmt.errors import ColumnError
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints
@@ -116,7 +117,14 @@ class PackedTable:
                 homes = blocks[spans.counts.cumsum() - spans.counts].repeat(spans.counts)
                 forecast.whole[blocks != homes] = False
         stored_rows = selection.take(spans.documents)
-        fetched = [reader.fetch(stored_rows, spans, forecast) for reader in self._readers]
+        try:
+            fetched = [reader.fetch(stored_rows, spans, forecast) for reader in self._readers]
+        except ColumnError:
+            if isinstance(plan, IndexPlan):
+                raise
+            # A block's columns differ in length, but perhaps only in documents that the view leaves out.
+            readers = [reader._replace(by_element=False) for reader in self._readers]
+            fetched = [reader.fetch(stored_rows, spans, forecast) for reader in readers]
         counts, lengths = spans.counts, spans.stops - spans.starts
         real = sums(lengths, counts)
         if isinstance(plan, IndexPlan):  # only the headers tell its documents

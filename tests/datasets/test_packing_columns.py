@@ -31,6 +31,17 @@ def test_a_column_with_one_odd_row_is_named_and_packed_once_that_row_is_filtered
         assert torch.equal(batch[name].long(), batch["tokens"] % 2)
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_odd_rows_whose_lengths_add_up_can_be_filtered_out(tmp_path, whole):
+    samples = [{"tokens": [n, n], "labels": [n] * length} for n, length in enumerate([2, 1, 2, 3, 2])]
+    stored = dataset(tmp_path / "d", samples)
+    sound = stored.filter(lambda sample: len(sample["labels"]) == 2).pack(6, whole=whole)
+    [batch] = sf.StreamingDataLoader(sound, 2)
+    assert batch["tokens"].tolist() == batch["labels"].tolist() == [[0, 0, 2, 2, 4, 4]]
+    with pytest.raises(ColumnError, match=r"In sample 3 of .* differ in length.*filter"):
+        stored.select([0, 2, 3]).pack(6, whole=whole)[0]
+
+
 @pytest.mark.parametrize("labels", [[[1], [2]], [[1, 2], "text"]], ids=["all shifted", "one is text"])
 def test_labels_that_cannot_be_packed_are_always_named(tmp_path, labels):
     stored = dataset(tmp_path / "d", [{"tokens": [1, 2], "labels": own} for own in labels])
