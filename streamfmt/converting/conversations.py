@@ -49,6 +49,16 @@ def find_conversation(record: dict[str, Any], named: str | None) -> Conversation
     elif not named and {"prompt", "completion"} <= present:
         columns = ["prompt", "completion"]
         context, turns = _turns(record["prompt"], "user"), _turns(record["completion"], "assistant")
+    elif not named and {"chosen", "rejected"} <= present:
+        raise InputError(
+            "it is a preference pair. For DPO, convert it without --tokenize and --chat. If 'chosen' holds "
+            "the whole conversation, --text-column chosen trains on that."
+        )
+    elif not named and len(lacking := {"prompt", "completion"} - present) == 1:
+        raise InputError(
+            f"its {lacking.pop()!r} is empty or missing. A conversation needs 'prompt' and 'completion', or "
+            f"a list of turns, which --text-column can name. Its columns are {given!r:.200}."
+        )
     else:
         wanted = repr(named) if named else "'messages', 'conversations', or 'prompt' and 'completion'"
         raise InputError(

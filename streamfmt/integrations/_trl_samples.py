@@ -49,6 +49,20 @@ def _check_arguments(args: Any) -> None:
         )
 
 
+def _check_layout(sample: Mapping[str, Any], for_sft: bool) -> None:
+    """Refuse the other trainer's data, on which TRL would raise a bare KeyError once training has begun."""
+    if not for_sft and not {"chosen", "rejected"} <= sample.keys():
+        raise ColumnError(
+            f"DPOTrainer needs the columns 'chosen' and 'rejected', and a sample has {list(sample)!r:.200}. "
+            "Convert a file of preference pairs without --tokenize, or rename its columns."
+        )
+    if for_sft and "prompt" in sample and "completion" not in sample:
+        raise ColumnError(
+            f"SFTTrainer needs a 'completion' beside a 'prompt', and a sample has {list(sample)!r:.200}. "
+            "Rename the answer's column to 'completion', or leave 'prompt' out with columns=."
+        )
+
+
 def prepared(dataset: Any, prepare: Callable[[Any, Any], Any], args: Any, *, for_sft: bool) -> Any:
     """Return a view whose samples are as TRL's preparation would leave them.
 
@@ -57,6 +71,7 @@ def prepared(dataset: Any, prepare: Callable[[Any, Any], Any], args: Any, *, for
     _check_arguments(args)
     first, pipeline = _first_sample(dataset), None
     if not any(isinstance(first.get(name), list) for name in (TOKEN_COLUMNS if for_sft else _PAIR_COLUMNS)):
+        _check_layout(first, for_sft)
         unfiltered = copy.copy(args)
         unfiltered.max_length, unfiltered.shuffle_dataset = None, False
         _feed.sample = first

@@ -149,6 +149,8 @@ def test_what_a_template_leaves_out_is_told():
         ({"messages": turns("\ud800", "b")}, "not valid Unicode"),
         ({"messages": "a"}, "no list of turns"),
         ({"text": "a"}, "no conversation"),
+        ({"prompt": "a", "completion": ""}, "'completion' is empty or missing"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "For DPO, convert it without --tokenize"),
         ({"messages": turns("a", "b", system="c")}, "refuses it (No system role)"),
         (GOOD | {"labels": 1}, "already has a column 'labels'"),
     ],

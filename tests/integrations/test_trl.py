@@ -7,7 +7,7 @@ import pytest
 import trl
 
 import streamfmt as sf
-from streamfmt.errors import OptionError
+from streamfmt.errors import ColumnError, OptionError
 from streamfmt.integrations.transformers import StreamingTrainerMixin, causal_lm_collate
 from tests.integrations import toy
 from tests.integrations.toy_trainers import arguments, llama, write_documents
@@ -115,6 +115,13 @@ def test_options_that_rewrite_a_dataset_are_refused_with_the_way_on(tmp_path, bu
         build(Sft, pairs, packing=True)
     with pytest.raises(OptionError, match="precompute_ref_log_probs=False"):
         build(Dpo, pairs, precompute_ref_log_probs=True)
+
+
+def test_the_other_trainer_s_data_is_refused_before_training(tmp_path, build):
+    with pytest.raises(ColumnError, match=r"'chosen' and 'rejected'.*without --tokenize"):
+        build(Dpo, write_documents(tmp_path / "tokens"))
+    with pytest.raises(ColumnError, match="'completion' beside a 'prompt'"):
+        build(Sft, stored(tmp_path, PAIRS))
 
 
 def test_the_example_goes_from_chats_to_a_resumed_run(tmp_path, capsys):
