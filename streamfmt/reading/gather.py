@@ -18,7 +18,7 @@ from streamfmt.order.permutation import Ints, ranges
 from streamfmt.reading.blocks import LARGE_FRAME_BYTES, FrameTable
 from streamfmt.reading.buffers import Buffer, Buffers, Bytes
 from streamfmt.reading.column import Column
-from streamfmt.reading.plan import Values
+from streamfmt.reading.plan import Values, documents_of
 from streamfmt.reading.source import BlockSource
 
 
@@ -72,7 +72,8 @@ class FetchedRows:
 
     def documents(self) -> tuple[Ints, NDArray[Any]]:
         """For runs of elements, return how many documents each item touches, and their lengths within it."""
-        items, counts, lengths = map(np.concatenate, zip(*[own.documents or () for own in self._values]))
+        found = [documents_of(*own.runs) for own in self._values if own.runs]
+        items, counts, lengths = map(np.concatenate, zip(*found))
         order = items.argsort()
         return counts[order], lengths[ranges((counts.cumsum() - counts)[order], counts[order])]
 

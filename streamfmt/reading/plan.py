@@ -44,8 +44,8 @@ class Values(NamedTuple):
     rows: Ints
     first: Ints | None = None
     length: Ints | None = None
-    #: For runs of elements: the items, how many documents each touches, and their lengths within it.
-    documents: tuple[Ints, Ints, NDArray[np.uint32]] | None = None
+    #: For runs of elements: the items, where the block's documents start, and each item's start and end.
+    runs: tuple[Ints, NDArray[np.uint32], Ints, Ints] | None = None
 
 
 class ByteRange(NamedTuple):
@@ -94,15 +94,11 @@ def values_of(contents: Contents, block: Block, request: BlockRequest, keys: Seq
     segments = parallel_segments(contents, block, keys)
     edges = segments[0].element_starts
     low, high = request.wanted[:, 1:].T + edges[request.wanted[:, 0]]
-    first, counts = _touched(edges, low, high)
-    lengths, ends = np.diff(edges)[ranges(first, counts)], counts.cumsum()
-    lengths[ends - counts] -= (low - edges[first]).astype(np.uint32)
-    lengths[ends - 1] -= (edges[first + counts] - high).astype(np.uint32)
-    documents = (request.items, counts, lengths)
+    wanted = (request.items, edges, low, high)
     # Documents of one type lie end to end, so a run of them is read as if its first one went on.
     varied = [segment.tags for segment in segments if len(segment.types) > 1]
     if not varied:
-        return Values(request.items, np.zeros_like(low), low, high - low, documents)
+        return Values(request.items, np.zeros_like(low), low, high - low, wanted)
     filled = np.flatnonzero(np.diff(edges))
     changes = np.any([tags[filled[1:]] != tags[filled[:-1]] for tags in varied], axis=0)
     heads = filled[np.concatenate([[True], changes])]
@@ -111,7 +107,16 @@ def values_of(contents: Contents, block: Block, request: BlockRequest, keys: Seq
     runs = ranges(first, counts)
     begins: Ints = np.maximum(low.repeat(counts), edges[runs])
     ends = np.minimum(high.repeat(counts), edges[runs + 1])
-    return Values(request.items.repeat(counts), heads[runs], begins - edges[runs], ends - begins, documents)
+    return Values(request.items.repeat(counts), heads[runs], begins - edges[runs], ends - begins, wanted)
+
+
+def documents_of(items: Ints, edges: NDArray[np.uint32], low: Ints, high: Ints) -> tuple[NDArray[Any], ...]:
+    """Return the items of `Values.runs`, how many documents each touches, and their lengths within it."""
+    first, counts = _touched(edges, low, high)
+    lengths, ends = np.diff(edges)[ranges(first, counts)], counts.cumsum()
+    lengths[ends - counts] -= (low - edges[first]).astype(np.uint32)
+    lengths[ends - 1] -= (edges[first + counts] - high).astype(np.uint32)
+    return items, counts, lengths
 
 
 def parallel_segments(contents: Contents, block: Block, keys: Sequence[Key]) -> list[Segment]:
