@@ -238,7 +238,7 @@ class StreamingDataset(SampleSequence):
     def rename(self, mapping: Mapping[str, str]) -> StreamingDataset:
         """Return a view in which some columns have other names.
 
-        >>> ds = ds.rename({"cls": "label"})
+        >>> ds = ds.rename({"label": "target"})
         """
         return _dataset(rename(self._view, mapping))
 
@@ -265,7 +265,7 @@ class StreamingDataset(SampleSequence):
     ) -> StreamingDataset:
         """Write the columns that `fn` makes of each batch to `url`, and return them as a dataset to `zip`.
 
-        >>> latents = ds.compute(lambda batch: {"latent": encode(batch["image"])}, url, columns=["image"])
+        >>> latents = ds.compute(lambda batch: {"latent": encode(batch["image"])}, "data/latents", ["image"])
 
         Args:
             fn: Takes a batch as the loader gives it, and returns a dict of columns, a row for each sample.

@@ -284,7 +284,6 @@ class StreamingTrainer(StreamingTrainerMixin, Trainer):
     """transformers' Trainer, with streamfmt's order, read-ahead, exact evaluation and instant resume.
 
     >>> trainer = StreamingTrainer(model, args, train_dataset=sf.StreamingDataset("s3://bucket/train"))
-    >>> trainer.train(resume_from_checkpoint=True)
     """
 
 

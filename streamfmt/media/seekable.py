@@ -17,6 +17,7 @@ class Seekable(Decoder):
 
     >>> ds = sf.StreamingDataset(url, decode={"archive": sf.Seekable()})
     >>> zipfile.ZipFile(ds[0]["archive"]).read("notes.txt")
+    b'hello'
     """
 
     takes_file = True

@@ -48,6 +48,7 @@ def merge(
     The result needs none of its sources, and appears all at once or not at all.
 
     >>> sf.merge(["data/january", "data/february"], "data/winter")
+    1
 
     Args:
         urls: The datasets to join. The newest version of each is taken.
