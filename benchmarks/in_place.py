@@ -42,7 +42,7 @@ LOADERS = {
     "mosaic": Loader("benchmarks.libraries.mosaic", True, _WORKERS),
     "litdata": Loader("benchmarks.libraries.litdata", True, [*_WORKERS, {"threads": 2}]),
     "litdata-parquet": Loader("benchmarks.table_loaders.litdata_parquet", True, [*_WORKERS, {"threads": 2}]),
-    "zephon": Loader("benchmarks.table_loaders.zephon", True, [{}, {"threads": 2}]),
+    "zephon": Loader("benchmarks.table_loaders.zephon", True, [{}, {"threads": 2, "prefetch": 8192}]),
 }
 #: For each format: its own loader, which also writes it, and the other peers.
 FORMATS = {

@@ -32,7 +32,10 @@ def batches(job: Job) -> Any:
         item_loader=ParquetLoader(),
         storage_options={"endpoint_url": job.endpoint} if job.endpoint else None,
     )
-    backend = "thread" if job.threads else "process"
+    # It refuses workers that are forked.
+    options = (
+        {"backend": "thread"} if job.threads else {"multiprocessing_context": "spawn"} if job.workers else {}
+    )
     return litdata.StreamingDataLoader(
-        dataset, batch_size=job.batch_size, num_workers=job.threads or job.workers, backend=backend
+        dataset, batch_size=job.batch_size, num_workers=job.threads or job.workers, **options
     )

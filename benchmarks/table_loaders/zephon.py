@@ -27,9 +27,11 @@ def batches(job: Job) -> Iterator[Any]:
     source = StaticMixtureWorkSource(
         [Dataset.from_path("train", job.url)], {"train": 1.0}, chunk, shuffle_within_shard=True
     )
-    pipeline = Pipeline(source).options(io_options={"cache": {"enabled": True, "root": job.scratch}})
-    if job.endpoint:
-        pipeline = pipeline.prefetch()
+    pipeline = Pipeline(source).options(
+        io_options={"cache": {"enabled": True, "root": job.scratch, "keep_zip": True}}
+    )
+    if job.prefetch and job.endpoint:
+        pipeline = pipeline.prefetch(job.prefetch)
     pipeline = pipeline.fetch(job.threads or None, job.batch_size if job.threads else None)
     for batch in pipeline.batch(job.batch_size, drop_last=False):
         rows = [record.payload for record in batch.records]

@@ -70,7 +70,7 @@ class Fetcher:
     """Copies rows of some columns out of a dataset's shards."""
 
     def __init__(self, shards: Shards, cache: Cache, keys: list[Key]) -> None:
-        self._shards, self._cache, self._keys = shards, cache, keys
+        self._shards, self._cache, self.keys = shards, cache, keys
         self.decoder = ShardDecoder(shards, cache, keys)
 
     def fetch(self, requests: list[BlockRequest], forecast: Forecast | None) -> list[Piece]:
@@ -126,7 +126,7 @@ class Fetcher:
         if (known := recent.pop(request.number, None)) is None:
             numbers = list(recent)[::-1]
             sizes = self._shards.records["raw"][[request.number, *numbers]].cumsum()
-            fitting = min(int(sizes.searchsorted(self._cache.limit / 2)), _RECENT_SHARDS)
+            fitting = min(int(sizes.searchsorted(self._cache.limit / 2 or MEMORY_BYTES)), _RECENT_SHARDS)
             for number in numbers[max(fitting - 1, 0) :]:
                 recent.pop(number, None)
         return recent.setdefault(request.number, known or OpenShard())
@@ -135,14 +135,14 @@ class Fetcher:
         """Return a request's rows if the pages at hand hold them all, and else nothing."""
         pages = list(shard.pages.values())
         if len(pages) == 1 and pages[0].stop - pages[0].first == self._shards.records["rows"][request.number]:
-            return [Piece(request.items, pages[0].take(request.wanted, self._keys))]
+            return [Piece(request.items, pages[0].take(request.wanted, self.keys))]
         places = [_within(page, request) for page in pages]
         if sum(map(len, places)) < len(request.items):
             return []
         return [self._piece(page, request, own) for page, own in zip(pages, places) if len(own)]
 
     def _piece(self, page: Page, request: BlockRequest, places: Ints) -> Piece:
-        return Piece(request.items[places], page.take(request.wanted[places], self._keys))
+        return Piece(request.items[places], page.take(request.wanted[places], self.keys))
 
     def _goes_by_range(self, request: BlockRequest, shard: OpenShard, forecast: Forecast | None) -> bool:
         """Tell whether rows are read by range. A download is, until that has cost a part of the shard."""
@@ -169,7 +169,7 @@ class Fetcher:
         if not (read := list(filter(None, results))):
             return [], refused
         numbers = np.repeat([number for number, _, _ in read], [len(rows) for _, _, rows in read])
-        block = self._shards.decode_rows(numbers, [row for _, _, rows in read for row in rows], self._keys)
+        block = self._shards.decode_rows(numbers, [row for _, _, rows in read for row in rows], self.keys)
         columns = {
             key: Column(own.values, own.lengths, own.types, own.tags if len(own.types) > 1 else None)
             for key, own in block.segments.items()

@@ -22,27 +22,30 @@ from streamfmt.sources.layouts.layout import Layout, read_json
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.reader import AmbiguousInputError, Context
 from streamfmt.storage.executors import in_parallel
+from streamfmt.storage.location import Location
 from streamfmt.storage.opening import is_on_web
 from streamfmt.storage.store import Store
 
 _INDEX = "index.json"
 _INDEXED = ("parquet", "mds", "litdata", "megatron")
-_OURS = re.compile(r"(^|/)(versions/\d{8,18}\.json|(chunks|tables)/[0-9a-f]{32})$")
+_OURS = re.compile(r"(^|/)(versions/\d{8,18}\.json|(chunks|dictionaries|runs|tables)/[0-9a-f]{32}[\w.]*)$")
 _SENTENCE_WITH_A_FLAG = re.compile(r"(?<=\. )(To|For|If|Give) (?:(?!\. ).)*? --\w.*", re.DOTALL)
 
 
 def find_shards(
-    stores: Sequence[Store], name: str, format: str | None, refusal: StreamfmtError | None, cache: Cache
-) -> tuple[Shards, list[str]]:
-    """Return the shards at some places, and what the user should know of them.
+    stores: Sequence[Store], format: str | None, refusal: StreamfmtError | None, cache: Cache
+) -> tuple[str, Shards, list[str]]:
+    """Return a name for some places, the shards that lie there, and what the user should know of them.
 
     `refusal` says why the one place is no dataset of ours. It is raised if nothing else lies there either.
     """
     places = [store.location for store in stores]
     access = SourceAccess(stores[0].storage_options, places, stores[0].retry_seconds)
     access.remembered = {}
+    name = _name(places)
     try:
-        found = [file for file in _find(access, _pinned(access, places)) if file.basename]
+        places = _pinned(access, places)
+        found = [file for file in _find(access, places) if file.basename]
     except (NotFoundError, AccessError, OptionError) as error:
         is_pattern = isinstance(error, NotFoundError) and re.search(r"[*{]", name)
         raise error if refusal is None or is_pattern else refusal from None
@@ -63,7 +66,12 @@ def find_shards(
             notes.append(f"{reason} are left out: {len(others):,}, such as {others[0]}.")
     shards = _open(layout, [file for file in found if file.basename == _INDEX], access, cache)
     access.remembered = None
-    return shards, list(map(_for_a_dataset, dict.fromkeys(notes)))
+    return _name(places), shards, list(map(_for_a_dataset, dict.fromkeys(notes)))
+
+
+def _name(places: list[str]) -> str:
+    first = Location(places[0], None).url
+    return first if len(places) == 1 else f"{first} and {len(places) - 1:,} more"
 
 
 def _pinned(access: SourceAccess, places: list[str]) -> list[str]:

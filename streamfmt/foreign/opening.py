@@ -63,8 +63,7 @@ def open_table(
     from streamfmt.foreign.table import ForeignTable
 
     cache = cache or Cache()
-    name = stores[0].url if len(stores) == 1 else f"{stores[0].url} and {len(stores) - 1:,} more"
-    shards, notes = find_shards(stores, name, format, refusal, cache)
+    name, shards, notes = find_shards(stores, format, refusal, cache)
     if version not in (None, ForeignTable.version):
         raise OptionError(f"{name} holds {shards.format} data, which has no versions. Leave version out.")
     table = ForeignTable(name, shards, cache, columns)

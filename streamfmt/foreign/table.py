@@ -113,7 +113,7 @@ class ForeignTable:
 
     def fetch(self, rows: Ints, forecast: Forecast | None = None) -> CopiedRows:
         blocks = self.block_starts.searchsorted(rows, "right") - 1
-        fetched = self._fetch(rows, blocks, self._keys, forecast)
+        fetched = self._fetch(self._fetcher_of(self._keys), rows, blocks, forecast)
         for key, column in fetched.columns.items():
             if UNREADABLE in column.types:
                 item = 0 if column.tags is None else (column.tags == column.types.index(UNREADABLE)).argmax()
@@ -169,13 +169,14 @@ class ForeignTable:
             _, _, rows, _, raw = self.shards.records.item(block)
             count = min(rows, _SEEN_ROWS, 2 + rows * _SEEN_BYTES // max(raw, 1))
             wanted = self.block_starts[block] + np.arange(count) + (rows - count if block else 0)
-            column = self._fetch(wanted, np.full(count, block), [key], None).columns[key]
+            fetcher = Fetcher(self.shards, self.derived_cache, [key])  # which takes its pins with it
+            column = self._fetch(fetcher, wanted, np.full(count, block), None).columns[key]
             self._seen[block, key] = set(zip(map(column.type_of, range(count)), column.lengths.tolist()))
         return self._seen[block, key]
 
-    def _fetch(self, rows: Ints, blocks: Ints, keys: list[Key], forecast: Forecast | None) -> CopiedRows:
+    def _fetch(self, fetcher: Fetcher, rows: Ints, blocks: Ints, forecast: Forecast | None) -> CopiedRows:
         requests = by_block(blocks, rows - self.block_starts[blocks], forecast)
-        return CopiedRows(self._fetcher_of(keys).fetch(requests, forecast), keys)
+        return CopiedRows(fetcher.fetch(requests, forecast), fetcher.keys)
 
     def _fetcher_of(self, keys: list[Key]) -> Fetcher:
         return self._fetchers.get(tuple(keys)) or self._fetchers.setdefault(

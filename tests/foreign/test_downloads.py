@@ -111,6 +111,7 @@ def test_a_web_server_needs_no_listing(kind, documents, http_server):
 def test_a_dataset_on_the_hub_stays_at_its_commit(documents, hub_server):
     foreign.write("parquet", hub_server.root / "data", documents, 12)
     dataset = sf.StreamingDataset(f"{hub_server.url}/data/*.parquet", storage_options=hub_server.options)
+    assert f"@{hub_server.head}/" in repr(dataset)
     hub_server.commit()
     shutil.rmtree(hub_server.root / "data")
     foreign.write("parquet", hub_server.root / "data", documents[:5], 12)

@@ -167,6 +167,9 @@ def test_what_is_no_data_of_another_format_keeps_its_own_error(documents, tmp_pa
         writer.write(1)
     with pytest.raises(NotFoundError, match="no version 2"):
         sf.StreamingDataset("own", version=2)
+    put(Path(f"unfinished/runs/{'0' * 32}.json"), "{}")
+    with pytest.raises(NotFoundError, match="appears when its writer has closed"):
+        sf.StreamingDataset("unfinished")
     with pytest.raises(OptionError, match="CombinedStreamingDataset"):
         sf.StreamingDataset(["own", "own"])
     with pytest.raises(NotFoundError, match=r"No files found at \*\.parquet|\*\.parquet"):

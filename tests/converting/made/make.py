@@ -1,4 +1,4 @@
-"""Writes the folders beside it with litdata and megatron-core, which the tests do not need."""
+"""Writes the folders beside it with pyarrow, litdata and megatron-core, which the tests do not need."""
 
 import json
 import shutil
@@ -45,6 +45,8 @@ def write_litdata(name, row, **options):
 
 
 def main():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
     import torch
     from litdata.streaming.item_loader import TokensLoader
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
@@ -57,6 +59,8 @@ def main():
         write_litdata(level, rich_row, compression="zstd", compression_level=level)
     write_litdata("tuples", lambda number: (torch.full((2, 1), number), number))
     write_litdata("tokens", lambda number: torch.tensor(tokens(number).tolist()), item_loader=TokensLoader(2))
+    (partition := FOLDER / "parquet/year=2024").mkdir(parents=True)
+    pq.write_table(pa.Table.from_pylist(list(map(plain_row, range(COUNT)))), partition / "a.parquet", 3)
     (FOLDER / "megatron").mkdir()
     builder = IndexedDatasetBuilder(str(FOLDER / "megatron/web_text_document.bin"), np.uint16)
     for number in range(COUNT):
