@@ -113,7 +113,8 @@ class Fetcher:
             if room < 0:
                 break
             task = functools.partial(self._preload, number, Use(forecast.job, forecast.now, at))
-            state.preloads[number] = earlier.pop(number, None) or self._submit(task, number, background=True)
+            begun = earlier.pop(number, None)
+            state.preloads[number] = begun or self._submit(task, number, background=True)
         state.preloads.update({number: future for number, future in earlier.items() if not future.done()})
 
     def _open(self, request: BlockRequest, forecast: Forecast | None) -> OpenShard:

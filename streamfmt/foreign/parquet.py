@@ -114,7 +114,9 @@ class ParquetShards(Shards):
                 n for n in names if any(group.column(leaf).physical_type == "INT96" for leaf in leaves[n])
             ]
             # Spark's INT96 times have both nanoseconds and any year. No one unit of Arrow's holds that.
-            coarse = legacy and opened(coerce_int96_timestamp_unit="us").read_row_group(place, legacy, False)
+            coarse: Any = legacy and opened(coerce_int96_timestamp_unit="us").read_row_group(
+                place, legacy, False
+            )
             features, first = hub_features.of(parsed.schema_arrow), 0
             for batch in _batches(opened(), place, names):
                 block = encode_columns(batch, features, [name for name in names if name not in legacy])

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from streamfmt.foreign.opening import open_table
+from streamfmt.format.rows import Key
 from streamfmt.reading import StoredTable, summarise_dataset
 from streamfmt.storage.store import Store
+
+if TYPE_CHECKING:
+    from streamfmt.foreign.table import ForeignTable
 
 
 def summarise(store: Store, version: int | None = None) -> dict[str, Any]:
@@ -25,17 +29,14 @@ def summarise(store: Store, version: int | None = None) -> dict[str, Any]:
         "blocks": len(table.block_rows),
         "stored_bytes": table.stored_bytes,
         "checksums": table.shards.checksums,
-        "columns": [
-            {
-                "name": key,
-                # Such an index does not count the values of each type.
-                "types": dict.fromkeys(
-                    own.label for own in (table.shards.columns[key].types or [kind]) if own
-                ),
-                "shape": kind and list(kind.shape),
-                "elements": None,
-            }
-            for key, kind in table.schema.columns.items()
-        ],
+        "columns": [_describe_column(table, key) for key in table.schema.keys],
         "metadata": dict(table.metadata),
     }
+
+
+def _describe_column(table: ForeignTable, key: Key) -> dict[str, Any]:
+    """Describe a column by the keys that one of ours has. Such an index does not count the values."""
+    stacked = table.schema.columns[key]
+    types = [stacked] if stacked else table.shards.columns[key].types
+    labels = dict.fromkeys(kind.label for kind in types)
+    return {"name": key, "types": labels, "shape": stacked and list(stacked.shape), "elements": None}

@@ -56,6 +56,9 @@ class ForeignTable:
     noun = "Sample"
     version = 1
     gains_from_threads = False
+    schema: Schema
+    #: How many times larger the latest rows were than the index suggests.
+    _growth: float
 
     def __init__(self, url: str, shards: Shards, cache: Cache, columns: Iterable[Key] | None = None) -> None:
         self.url, self.shards, self.derived_cache = url, shards, cache

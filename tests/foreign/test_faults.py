@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shlex
 import shutil
 import warnings
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from benchmarks.fuzz_foreign import FOREIGN_TARGETS
 
 import streamfmt as sf
 from streamfmt.errors import CorruptDataError, InputError, NotFoundError, OptionError
@@ -176,3 +178,11 @@ def test_what_is_no_data_of_another_format_keeps_its_own_error(documents, tmp_pa
         sf.StreamingDataset("*.parquet")
     with pytest.raises(OptionError, match="no versions"):
         sf.StreamingDataset(foreign.write("mds", tmp_path / "in", documents, 60), version=2)
+
+
+@pytest.mark.parametrize("name", FOREIGN_TARGETS)
+def test_a_seeded_fuzz_run_finds_nothing(name, tmp_path):
+    target, rng = FOREIGN_TARGETS[name](tmp_path), random.Random(0)
+    assert target(target.seeds[0])
+    accepted = sum(target(target.mutate(rng.choice(target.seeds), rng)) for _ in range(60))
+    assert 0 < accepted < 60
