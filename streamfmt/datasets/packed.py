@@ -72,8 +72,8 @@ class PackedTable:
 
     def column_id(self, key: Key) -> str:
         keys, dtypes, pad_values, *_, boundary_token = self.packing
-        stored = self.documents.table.column_id(keys[key]) if key in keys else None
         name = str(key)
+        stored = self.documents.table.column_id(keys[name]) if name in keys else None
         return repr([self.fingerprint, name, stored, dtypes[name].str, pad_values.get(name), boundary_token])
 
     def value_types(self, key: Key) -> list[ValueType]:
@@ -91,8 +91,7 @@ class PackedTable:
             # Each document's length is kept too.
             stored = table.block_bytes(blocks, copied=copied) + 8 * table.block_rows[blocks].astype(np.int64)
             tokens = table.contents.elements[next(iter(self.packing.keys.values()))]
-            sizes: Ints = stored * self.seq_len // tokens[blocks]
-            return sizes
+            return np.asarray(stored * self.seq_len // tokens[blocks], np.int64)
         starts = self.documents.selection.layout.starts
         documents = (starts[self._group_ends(blocks)] - starts[blocks]) / self.block_rows[blocks]
         if not all(reader.by_element for reader in self._readers):
@@ -101,8 +100,10 @@ class PackedTable:
 
     def download_bytes(self, blocks: Ints) -> DownloadBytes:
         table, (counts, stored) = self._table, self._stored_blocks(blocks)
-        by_element = isinstance(table, StoredTable)
-        own = table.download_bytes(stored, rows=False) if by_element else table.download_bytes(stored)
+        if isinstance(table, StoredTable):
+            own = table.download_bytes(stored, rows=False)
+        else:
+            own = table.download_bytes(stored)
         owners = np.arange(len(blocks)).repeat(counts)
         return DownloadBytes(*(np.bincount(owners, sizes, len(blocks)).astype(float) for sizes in own))
 
