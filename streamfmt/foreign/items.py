@@ -13,7 +13,7 @@ import numpy as np
 from streamfmt.errors import InputError
 from streamfmt.foreign.access import damaged
 from streamfmt.foreign.pages import unreadable
-from streamfmt.foreign.shards import BATCH_BYTES, ColumnFacts, Shards, any_length
+from streamfmt.foreign.shards import BATCH_BYTES, BATCH_ROWS, ColumnFacts, Shards, any_length
 from streamfmt.format import values
 from streamfmt.format.raw import RawBlock, RawSegment, join_blocks
 from streamfmt.format.rows import Key
@@ -23,7 +23,6 @@ from streamfmt.sources.formats.serialized import MALFORMED
 
 # A shard that has offsets is downloaded in parts of this size, so that a huge one needs no more memory.
 _READ_BYTES = 32 << 20
-_BATCH_ROWS = 1 << 14
 
 
 class Field(NamedTuple):
@@ -77,7 +76,7 @@ class ItemShards(Shards):
     def decode_items(self, number: int, items: Sequence[bytes], keys: Sequence[Key]) -> Iterator[RawBlock]:
         """Yield the columns of some items of one shard, a batch at a time."""
         sizes = np.fromiter(map(len, items), np.int64, len(items))
-        for start, stop in _runs(sizes, BATCH_BYTES, _BATCH_ROWS):
+        for start, stop in _runs(sizes, BATCH_BYTES, BATCH_ROWS):
             yield self.decode_rows(np.full(stop - start, number), items[start:stop], keys)
 
     def decode_rows(self, numbers: Ints, rows: Sequence[bytes], keys: Sequence[Key]) -> RawBlock:

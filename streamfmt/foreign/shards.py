@@ -20,8 +20,8 @@ from streamfmt.sources.files import SourceFile
 #: file's number, its place in that file, its rows, and its bytes as stored and, about, as decoded.
 SHARD = np.dtype([(name, "<i8") for name in ("file", "place", "rows", "stored", "raw")])
 
-#: A decoder yields about this many bytes at a time.
-BATCH_BYTES = 4 << 20
+#: A decoder yields about this many bytes at a time, or so many rows.
+BATCH_BYTES, BATCH_ROWS = 4 << 20, 1 << 14
 
 
 class ColumnFacts(NamedTuple):

@@ -84,6 +84,15 @@ def test_parquet_downloads_its_footers_once_and_only_the_chosen_columns(tmp_path
     assert not [request for request in proxy.log if ".parquet" in request.path]
 
 
+def test_the_workers_of_a_machine_share_each_download(long_documents, tmp_path, s3_server, proxy):
+    folder = foreign.write("parquet", tmp_path / "in", long_documents[:400], 50)
+    dataset = sf.StreamingDataset(upload(folder, s3_server).url, storage_options=proxy.options)
+    proxy.reset()
+    loader = sf.StreamingDataLoader(dataset, 10, shuffle=True, num_workers=2, multiprocessing_context="fork")
+    assert sorted(firsts(loader)) == list(range(400))
+    assert sum(request.method == "GET" for request in proxy.log) == 8
+
+
 def test_our_own_data_is_opened_with_no_other_request(s3, proxy):
     store(s3.url, [1], s3.options)
     sf.StreamingDataset(s3.url, storage_options=proxy.options, format="streamfmt")

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from benchmarks.fuzz_foreign import FOREIGN_TARGETS
 
 import streamfmt as sf
 from streamfmt.errors import CorruptDataError, InputError, NotFoundError, OptionError
+from testbed.fuzz.foreign import FOREIGN_TARGETS
 from tests.converting.made import make
 from tests.sources.mds import make_shards
 from tests.support import foreign

@@ -1,4 +1,4 @@
-"""Writes other formats by their published layouts, for tests that need more shards than the kept files have."""
+"""Writes other formats by their published layouts, for tests that need more than the kept files."""
 
 import hashlib
 import json
