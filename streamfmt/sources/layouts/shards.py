@@ -35,7 +35,7 @@ def follow_litdata(layout: Layout, context: Context) -> None:
     indexes = {}
     for index in layout.matching(r"index\.json"):
         with contextlib.suppress(LookupError, TypeError):  # another program's index.json
-            listed = [entry["filename"] for entry in read_json(context.files, index, "chunks")]
+            listed = [str(entry["filename"]) for entry in read_json(context.files, index, "chunks")]
             if listed and all(names.suffix(name) == ".bin" for name in listed):
                 chunks = (layout.listed(index, name) for name in listed)
                 indexes[folder_of(index)] = [_with_index(chunk, index) for chunk in chunks]
