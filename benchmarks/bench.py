@@ -67,10 +67,6 @@ def _action(case: Case) -> str:
     return "read" if case.task in ("local", *REMOTE_TASKS) else case.task
 
 
-def _is_remote(case: Case) -> bool:
-    return case.task in REMOTE_TASKS and case.library != DECODING
-
-
 def _describe(figures: Figures) -> str:
     if "error" in figures:
         return str(figures["error"])
@@ -204,7 +200,7 @@ class Bench(contextlib.ExitStack):
         if case.task in WRITING_TASKS:
             return
         folder = self._dataset(case)
-        if _is_remote(case) and not (stamp := folder.with_suffix(".uploaded")).exists():
+        if case.task in REMOTE_TASKS and not (stamp := folder.with_suffix(".uploaded")).exists():
             self.server.upload(folder, case.dataset)
             stamp.touch()
             os.sync()
@@ -221,7 +217,7 @@ class Bench(contextlib.ExitStack):
         if case.task in WRITING_TASKS:
             _warm(self._raw)
             return self._job(case, _action(case), self._scratch / "output")
-        if not _is_remote(case):
+        if case.task not in REMOTE_TASKS:
             _warm(self._dataset(case))
             return self._job(case, _action(case), self._dataset(case))
         _warm(self.server.folder(case.dataset))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks.workloads import stored_as
-
 OURS, RELEASE = "streamfmt", "release"
 PEERS = ("litdata", "mosaic", "webdataset", "lance")
 #: streamfmt on the same samples stored as JSON text, which the reading loop parses.
@@ -57,7 +55,7 @@ class Case:
 
     @property
     def dataset(self) -> str:
-        return f"{self.writer}/{stored_as(self.workload)}-{self.layout}-{self.times}x"
+        return f"{self.writer}/{self.workload}-{self.layout}-{self.times}x"
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,6 @@ ROWS = (
     Row("s3", "cold S3, zstd, best worker count", "s3", workers=(0, 2)),
     Row("delayed", "cold S3, 30 ms added to each request", "delayed", workers=(0, 2)),
     Row("small-cache", "cold S3, cache half the dataset", "small-cache", workers=(0, 2)),
-    Row("decode", "JPEG decoded and cropped to 224×224, 2 workers", "local", ("decoded",), (2,)),
     Row("columns", "rows of 40 numeric columns, no workers", "local", ("wide",)),
     Row("dicts", "a column of dicts, against JSON text and parsing", "local", ("chat",), rivals=(JSON_TEXT,)),
     Row("write", "`Writer.write`, zstd", "write", STORED_WORKLOADS),
@@ -98,9 +95,8 @@ def cases(row: Row, workload: str, library: str) -> list[Case]:
     if library in (OURS, RELEASE):
         return own
     if library in (DECODING, DOWNLOAD):
-        applies = (
-            row.task in REMOTE_TASKS if library == DOWNLOAD else row.reads and workload in MAIN_WORKLOADS
-        )
+        limit = DOWNLOAD if row.task in REMOTE_TASKS else DECODING
+        applies = library == limit and row.reads and workload in MAIN_WORKLOADS
         return [Case(library, row.task, workload, row.layout)] if applies else []
     if library not in row.rivals:
         return []

@@ -7,7 +7,6 @@ fastest input, which are made beforehand. The ways take turns, with the default 
 from __future__ import annotations
 
 import functools
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -20,6 +19,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import streamfmt as sf
+from benchmarks.markdown import table, times
+from benchmarks.trials import medians
 from streamfmt.converting.convert import convert
 from streamfmt.sources.options import ReadOptions
 
@@ -38,6 +39,13 @@ def write_batches(columns: Mapping[str, Any], size: int, url: str) -> None:
 
 def convert_file(source: Path, url: str) -> None:
     convert([str(source)], url, ReadOptions(), note=print, workers=0, progress=False)
+
+
+def rate(way: Callable[[str], None], rows: int) -> float:
+    with tempfile.TemporaryDirectory() as url:
+        began = time.perf_counter()
+        way(url)
+        return rows / (time.perf_counter() - began)
 
 
 @click.command(help=__doc__)
@@ -61,16 +69,9 @@ def main(rows: int, runs: int) -> None:
             "write_batch, lists of 16,384": functools.partial(write_batches, lists, 16_384),
             "convert from Parquet, no workers": functools.partial(convert_file, parquet),
         }
-        seconds: dict[str, list[float]] = {name: [] for name in ways}
-        for _ in range(runs):
-            for name, way in ways.items():
-                with tempfile.TemporaryDirectory() as url:
-                    began = time.perf_counter()
-                    way(url)
-                    seconds[name].append(time.perf_counter() - began)
-    rates = {name: rows / statistics.median(own) for name, own in seconds.items()}
-    for name, rate in rates.items():
-        print(f"{name}: {rate:,.0f} rows a second, {rate / rates['write']:.1f} times write")
+        rates = medians({name: functools.partial(rate, way, rows) for name, way in ways.items()}, runs)
+    lines = [[name, f"{own:,.0f}", times(own / rates["write"])] for name, own in rates.items()]
+    print(table(["", "Rows a second", "Times `write`"], lines))
 
 
 if __name__ == "__main__":

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import itertools
-import multiprocessing
+import functools
 import os
 import statistics
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import streamfmt as sf
+from benchmarks.markdown import table
+from benchmarks.trials import epoch_rate, in_new_process, medians
 
 GROUPS = 30
 BATCH_SIZE = 64
+PLAIN = {"batch_size": BATCH_SIZE}
 BY_GROUP = {"batch_size": BATCH_SIZE, "group_by": "group"}
 BY_LENGTH = {"length": "tokens", "max_batch_length": 16384}
 
@@ -56,10 +59,7 @@ def first_batch(url: str, state: Any, options: dict[str, Any], trace: bool) -> f
 
 def rate(dataset: sf.StreamingDataset, options: dict[str, Any]) -> float:
     """Return the samples a second of one shuffled epoch."""
-    loader, began = sf.StreamingDataLoader(dataset, shuffle=True, **options), time.perf_counter()
-    for _ in loader:
-        pass
-    return len(dataset) / (time.perf_counter() - began)
+    return epoch_rate(sf.StreamingDataLoader(dataset, shuffle=True, **options), "group")
 
 
 def real_share(dataset: sf.StreamingDataset, ranks: int, options: dict[str, Any]) -> float:
@@ -71,24 +71,22 @@ def real_share(dataset: sf.StreamingDataset, ranks: int, options: dict[str, Any]
     return int(dataset.lengths("tokens").sum()) / padded
 
 
-def report_start(url: str, samples: int, runs: int) -> None:
+def start_lines(url: str, samples: int, runs: int) -> Iterator[list[str]]:
     # Each run has a new interpreter, so that only the machine's cache is warm.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        cold = pool.apply(first_batch, (url, None, BY_GROUP, False))
-        print(f"First batch, the first time on a machine: {cold:.2f} s")
-        loader = sf.StreamingDataLoader(sf.StreamingDataset(url), shuffle=True, **BY_GROUP)
-        loader.skip(int(0.9 * len(loader)))
-        plain = pool.apply(first_batch, (url, None, {"batch_size": BATCH_SIZE}, True))
-        for name, state in (("the start", None), ("90%", loader.state_dict())):
-            seconds = [pool.apply(first_batch, (url, state, BY_GROUP, False)) for _ in range(runs)]
-            extra = (pool.apply(first_batch, (url, state, BY_GROUP, True)) - plain) / samples
-            print(f"First batch at {name}: {statistics.median(seconds):.2f} s, +{extra:.1f} bytes a sample")
+    run = functools.partial(in_new_process, first_batch, url)
+    yield ["The first time on a machine", f"{run(None, BY_GROUP, False):.2f} s", ""]
+    loader = sf.StreamingDataLoader(sf.StreamingDataset(url), shuffle=True, **BY_GROUP)
+    loader.skip(int(0.9 * len(loader)))
+    plain = run(None, PLAIN, True)
+    for name, state in (("At the start", None), ("At 90% of the epoch", loader.state_dict())):
+        seconds = statistics.median(run(state, BY_GROUP, False) for _ in range(runs))
+        yield [name, f"{seconds:.2f} s", f"{(run(state, BY_GROUP, True) - plain) / samples:.1f}"]
 
 
-def report_rates(name: str, dataset: sf.StreamingDataset, options: dict[str, Any], runs: int) -> None:
-    pairs = [(rate(dataset, {"batch_size": BATCH_SIZE}), rate(dataset, options)) for _ in range(runs)]
-    plain, grouped = map(statistics.median, zip(*pairs))
-    print(f"{name}: {grouped:,.0f} samples a second, {grouped / plain:.0%} of plain reading's {plain:,.0f}")
+def rate_line(name: str, dataset: sf.StreamingDataset, options: dict[str, Any], runs: int) -> list[str]:
+    ways = {"plain": lambda: rate(dataset, PLAIN), "grouped": lambda: rate(dataset, options)}
+    plain, grouped = medians(ways, runs).values()
+    return [name, f"{grouped:,.0f}", f"{grouped / plain:.0%}"]
 
 
 def main() -> None:
@@ -100,13 +98,20 @@ def main() -> None:
         os.environ["STREAMFMT_CACHE_DIR"] = f"{folder}/cache"
         write_groups(f"{folder}/groups", options.samples)
         write_tokens(f"{folder}/tokens", options.samples // 50)
-        report_start(f"{folder}/groups", options.samples, options.runs)
+        lines = list(start_lines(f"{folder}/groups", options.samples, options.runs))
+        print(table(["By group", "First batch", "More bytes a sample"], lines), end="\n\n", flush=True)
         narrow, tokens = sf.StreamingDataset(f"{folder}/groups"), sf.StreamingDataset(f"{folder}/tokens")
-        report_rates("Narrow rows by group", narrow[: options.samples // 5], BY_GROUP, options.runs)
-        report_rates("Token rows by group", tokens, BY_GROUP, options.runs)
-        report_rates("Token rows by length", tokens, BY_LENGTH, options.runs)
-        for ranks, own in itertools.product([1, 8], [{"batch_size": BATCH_SIZE}, BY_LENGTH]):
-            print(f"Real tokens on {ranks} ranks with {own}: {real_share(tokens, ranks, own):.1%}")
+        lines = [
+            rate_line("Narrow rows by group", narrow[: options.samples // 5], BY_GROUP, options.runs),
+            rate_line("Token rows by group", tokens, BY_GROUP, options.runs),
+            rate_line("Token rows by length", tokens, BY_LENGTH, options.runs),
+        ]
+        print(table(["", "Samples a second", "Of plain reading's"], lines), end="\n\n", flush=True)
+        lines = [
+            [str(ranks), *(f"{real_share(tokens, ranks, own):.1%}" for own in (PLAIN, BY_LENGTH))]
+            for ranks in (1, 8)
+        ]
+        print(table(["Ranks", f"Real tokens in batches of {BATCH_SIZE}", "By length"], lines))
 
 
 if __name__ == "__main__":

@@ -14,13 +14,12 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
-import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -31,11 +30,14 @@ from PIL import Image
 
 import streamfmt as sf
 from benchmarks.environments import OFFLINE
+from benchmarks.markdown import table, times
 from benchmarks.raw import PHOTOS
-from benchmarks.workloads import CROP, check
+from benchmarks.trials import in_new_process, take_turns
+from benchmarks.workloads import check
 from streamfmt.processes.cores import usable_cpus
 
 BATCH_SIZE = 64
+CROP = 224
 DISTINCT_FILES = 192
 
 Batches = Iterator[tuple[Any, Any]]  # images and their ids
@@ -134,40 +136,36 @@ def settings() -> dict[str, dict[str, Callable[[Path, int], Batches]]]:
 
 
 def _epoch(batches: Callable[[Path, int], Batches], folder: Path, count: int) -> tuple[float, float]:
-    seen, times, start = [], [], perf_counter()
+    seen, arrivals, start = [], [], perf_counter()
     for images, ids in batches(folder, count):
-        times.append(perf_counter() - start)
+        arrivals.append(perf_counter() - start)
         seen.append(np.array(ids.tolist()))
         if tuple(images.shape) != (len(ids), 3, CROP, CROP):
             raise ValueError(f"a batch has the shape {images.shape}")
     check(np.concatenate(seen), np.arange(count), whole=True)
-    return count / times[-1], times[0]
+    return count / arrivals[-1], arrivals[0]
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *arguments).result()
+# A fork has all the libraries imported.
+_in_fork = functools.partial(in_new_process, start="fork")
 
 
-def compare(folder: Path, count: int, runs: int) -> None:
-    """Print each library's median images a second."""
+def compare(folder: Path, count: int, runs: int) -> Iterator[list[str]]:
+    """Yield a line of the table for each library, at its best setting."""
     best = {}
     for library, own in settings().items():
-        trials = {name: _in_new_process(_epoch, batches, folder, count)[0] for name, batches in own.items()}
-        print(f"  {library} tried " + ", ".join(f"{name}: {rate:,.0f}" for name, rate in trials.items()))
+        trials = {name: _in_fork(_epoch, batches, folder, count)[0] for name, batches in own.items()}
+        tried = ", ".join(f"{name}: {rate:,.0f}" for name, rate in trials.items())
+        print(f"{library} tried {tried}", file=sys.stderr)
         name = max(trials, key=trials.__getitem__)
-        best[f"{library}, {name}"] = own[name]
-    turns = [
-        [_in_new_process(_epoch, batches, folder, count) for batches in best.values()] for _ in range(runs)
-    ]
-    our_rate = statistics.median(turn[0][0] for turn in turns)
-    for name, results in zip(best, zip(*turns)):
-        rates, firsts = zip(*results)
+        best[f"{library}, {name}"] = functools.partial(_in_fork, _epoch, own[name], folder, count)
+    results = take_turns(best, runs)
+    our_rate = statistics.median(rate for rate, _ in results["streamfmt, defaults"])
+    for name, epochs in results.items():
+        rates, firsts = zip(*epochs)
         rate = statistics.median(rates)
-        print(
-            f"  {name:22}{rate:7,.0f} images/s ({min(rates):,.0f} to {max(rates):,.0f}), first batch "
-            f"{statistics.median(firsts):.2f} s; streamfmt is {our_rate / rate:.2f} times that"
-        )
+        spread = f"{rate:,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+        yield [name, spread, f"{statistics.median(firsts):.2f} s", times(our_rate / rate)]
 
 
 def main() -> None:
@@ -184,14 +182,16 @@ def main() -> None:
         importlib.import_module(module)
     for name in sf.__all__:
         getattr(sf, name)
+    lines = []
     for workload in WORKLOADS:
         count = BATCH_SIZE * max(1, round(workload.batches * args.scale))
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            _in_new_process(build, workload, count, folder)
+            _in_fork(build, workload, count, folder)
             size = statistics.mean(path.stat().st_size for path in folder.glob("*.jpg"))
-            print(f"{count:,} files of {workload.width}×{workload.height}, {size / 1000:.0f} kB each")
-            compare(folder, count, args.runs)
+            files = f"{count:,} of {workload.width}×{workload.height}, {size / 1000:.0f} kB"
+            lines += [[files, *line] for line in compare(folder, count, args.runs)]
+    print(table(["Files", "Library", "Images a second", "First batch", "streamfmt's ratio"], lines))
 
 
 if __name__ == "__main__":

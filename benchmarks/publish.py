@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from benchmarks import chart, report
-from benchmarks.cases import OURS, RELEASE, slow_link_case
+from benchmarks import chart, markdown, page
+from benchmarks.cases import DECODING, DOWNLOAD, OURS, RELEASE, slow_link_case
 from benchmarks.cells import Cell, select
 from benchmarks.programme import is_complete
 from benchmarks.results import Results
@@ -15,9 +15,8 @@ FEWEST_RUNS = 3
 
 
 def _is_fit(cell: Cell, results: Results) -> bool:
-    """Return whether every figure that the cell has, and at least streamfmt's and a rival's, is a median."""
-    ran = results.record(cell.row, cell.workload).runs
-    compared = [g for g in cell.groups if g[0].library != RELEASE or any(case.key in ran for case in g)]
+    """Return whether the figures that users see, streamfmt's and the fastest peer's, are medians."""
+    compared = [group for group in cell.groups if group[0].library not in (RELEASE, DECODING, DOWNLOAD)]
     return is_complete(Cell(cell.row, cell.workload, tuple(compared)), results, FEWEST_RUNS)
 
 
@@ -33,15 +32,17 @@ def merge(published: Results, new: Results) -> list[str]:
 
 
 def publish(new: Results, root: Path) -> None:
-    """Update the results, the page and the chart in the clone at `root`."""
-    path, page = root / "benchmarks" / "results.json", root / "docs" / "benchmarks.md"
+    """Update the results, the page, the chart and the README's table in the clone at `root`."""
+    path, docs = root / "benchmarks" / "results.json", root / "docs" / "benchmarks.md"
+    readme = root / "README.md"
     published = Results.load(path)
     if left_out := merge(published, new):
         print(
             f"Left out, for lack of {FEWEST_RUNS} runs of each library: {', '.join(left_out)}",
             file=sys.stderr,
         )
-    page.write_text(report.fill(page.read_text(), report.tables(published)))
-    chart.draw(published, page.with_suffix(".svg"))
     published.save(path)
-    print("Updated docs/benchmarks.md, docs/benchmarks.svg and benchmarks/results.json.", file=sys.stderr)
+    docs.write_text(markdown.fill(docs.read_text(), "results", page.results_section(published)))
+    chart.draw(published, docs.with_suffix(".svg"))
+    readme.write_text(markdown.fill(readme.read_text(), "headline", page.headline(published)))
+    print("Updated benchmarks/results.json, docs/benchmarks.md, its chart and README.md.", file=sys.stderr)

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import REMOTE_TASKS, Case
-from benchmarks.cells import all_cells
+from benchmarks.cases import Case
 from benchmarks.job import Figures
 
 
@@ -81,8 +80,8 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> Results:
         saved = json.loads(path.read_text())
-        cells = saved["cells"] if "cells" in saved else _sort_into_cells(saved)
-        return cls(saved["scale"], saved["sizes"], {name: Record(**cell) for name, cell in cells.items()})
+        cells = {name: Record(**cell) for name, cell in saved["cells"].items()}
+        return cls(saved["scale"], saved["sizes"], cells)
 
     def save(self, path: Path) -> None:
         save_json(dataclasses.asdict(self), path)
@@ -92,20 +91,6 @@ class Results:
 
     def update(self, name: str, record: Record) -> None:
         self.cells[name] = self.cells.get(name, Record()).updated(record)
-
-
-def _sort_into_cells(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the cells of a file that has one list of cases for all of them."""
-    return {
-        cell.name: {
-            "machine": saved["machine"],
-            "versions": saved["versions"],
-            "in_turns": cell.cases[0].task not in ("local", *REMOTE_TASKS) or cell.row == "growth",
-            "runs": {case.key: saved["cases"][case.key] for case in cell.cases if case.key in saved["cases"]},
-        }
-        for cell in all_cells()
-        if cell.row != "size" and cell.cases[0].key in saved["cases"]
-    }
 
 
 def save_json(content: Any, path: Path) -> None:

@@ -37,9 +37,12 @@ class Server(contextlib.ExitStack):
             if not self._files.exists(BUCKET):
                 self._files.mkdir(BUCKET)
             self._endpoint: str = server.endpoint
+            #: The storage_options that reach the server directly.
+            self.options: dict[str, str] = server.options
             self.push(stack.pop_all())
 
-    def endpoint(self, task: str) -> str:
+    def endpoint(self, task: str = "s3") -> str:
+        """Return the server's address, behind the link that the task has."""
         link = {"delayed": self.delayed_link, "slow-link": self.slow_link}.get(task)
         return link.endpoint if link else self._endpoint
 

@@ -19,6 +19,7 @@ import torch
 import xxhash
 
 import streamfmt as sf
+from benchmarks.markdown import megabytes, milliseconds, table
 from testbed.proxy import Proxy
 from testbed.recordings import video_file
 from testbed.servers import S3Server
@@ -33,8 +34,8 @@ def frame_hashes(video: bytes) -> list[int]:
         return [xxhash.xxh3_64_intdigest(frame.tobytes()) for frame in frames]
 
 
-def measure(server: S3Server, video: bytes) -> str:
-    """Return a line on the dearest of some random clips, and their median time."""
+def measure(server: S3Server, video: bytes) -> list[str]:
+    """Return the video's size, the most download and memory of some random clips, and their median time."""
     place, hashes = server.place(), frame_hashes(video)
     with sf.Writer(place.url, storage_options=place.options) as writer:
         writer.write({"video": video})
@@ -56,23 +57,22 @@ def measure(server: S3Server, video: bytes) -> str:
             found = [xxhash.xxh3_64_intdigest(frame.numpy().tobytes()) for frame in clip]
             if found != hashes[hashes.index(found[0]) :][:FRAMES]:
                 raise SystemExit("A clip differs from the frames of the whole video.")
-    return (
-        f"of {len(video) / 1e6:.1f} MB, a clip downloads at most {max(downloads) / 1e6:.2f} MB "
-        f"({max(downloads) / len(video):.1%}), holds at most {max(peaks) / 1e6:.1f} MB outside FFmpeg, "
-        f"and takes {1000 * statistics.median(seconds):.0f} ms"
-    )
+    download = f"{megabytes(max(downloads))} ({max(downloads) / len(video):.1%})"
+    return [megabytes(len(video)), download, megabytes(max(peaks)), milliseconds(statistics.median(seconds))]
 
 
-@click.command(help=__doc__)
-@click.option("--megabytes", type=click.IntRange(1), default=60, show_default=True, help="The video's size.")
-def main(megabytes: int) -> None:
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option(
+    "--megabytes", "size", type=click.IntRange(1), default=60, show_default=True, help="The video's size."
+)
+def main(size: int) -> None:
+    lines = []
     coding = {"g": "50", "b": str(BYTES_A_FRAME * 8 * 25)}
     with tempfile.TemporaryDirectory() as folder, S3Server(Path(folder)) as server:
         for name, muxing in {"Index last": {}, "Index first": {"movflags": "faststart"}}.items():
-            video = video_file(
-                megabytes * 10**6 // BYTES_A_FRAME, SIZE, muxing=muxing, coding=coding, noise=64
-            )
-            print(f"{name}: {measure(server, video)}")
+            video = video_file(size * 10**6 // BYTES_A_FRAME, SIZE, muxing=muxing, coding=coding, noise=64)
+            lines.append([name, *measure(server, video)])
+    print(table(["", "Video", "A clip's download", "Memory outside FFmpeg", "Time"], lines))
 
 
 if __name__ == "__main__":

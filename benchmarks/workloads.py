@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -17,24 +16,18 @@ Sample = dict[str, Any]
 SEQ_LEN = 2048
 TEXT_PASSES = 5
 TOKEN_PASSES = 8
-CROP = 224
 CHAT_PASSES = 2
 ROLES = ("system", "user", "assistant")
 PHOTO_PASSES = 3.15  # 1.5 GB
 
 # "packed" is the tokens workload stored as documents and cut into the same rows by `pack`;
-# "decoded" is the jpeg workload with a transform, and "photos" is more of it;
+# "photos" is more of the jpeg workload;
 # "wide" is a table of 40 numeric columns; "chat" is the text workload's paragraphs as lists of messages.
 BATCH_SIZES = {
     **dict.fromkeys(("arrays", "text", "wide", "chat"), 256),
     **dict.fromkeys(("tokens", "packed"), 16),
-    **dict.fromkeys(("jpeg", "decoded", "photos"), 64),
+    **dict.fromkeys(("jpeg", "photos"), 64),
 }
-
-
-def stored_as(workload: str) -> str:
-    """Return the workload whose dataset `workload` reads."""
-    return "jpeg" if workload == "decoded" else workload
 
 
 def samples(workload: str, raw: Path, times: int = 1) -> Iterator[Sample]:
@@ -87,20 +80,6 @@ def length(workload: str, raw: Path) -> int:
     if workload == "wide":
         return len(np.load(raw / "wide.npz")["sum0"])
     return round(len(list((raw / "jpeg").iterdir())) * (PHOTO_PASSES if workload == "photos" else 1))
-
-
-def crop(jpeg: bytes) -> NDArray[np.uint8]:
-    """Decode a JPEG file and return its centre."""
-    from PIL import Image
-
-    image = Image.open(io.BytesIO(jpeg))
-    left, top = (image.width - CROP) // 2, (image.height - CROP) // 2
-    return np.array(image.crop((left, top, left + CROP, top + CROP)))
-
-
-def decode(sample: Sample) -> Sample:
-    """The transform of the "decoded" workload."""
-    return {"id": sample["id"], "image": crop(sample["jpeg"])}
 
 
 def conversion(workload: str, raw: Path) -> tuple[Callable[[str], Any], list[str]]:

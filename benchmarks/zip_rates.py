@@ -9,10 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import shutil
-import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,10 @@ import click
 import numpy as np
 
 import streamfmt as sf
+from benchmarks.markdown import table
 from benchmarks.s3 import Server
+from benchmarks.trials import medians
 from streamfmt.options import parse_size
-from testbed.servers import KEY, SECRET
 
 # The bytes of a sample in the first dataset, those of the array beside it (or a number), and the batch size.
 _WORKLOADS = {
@@ -30,7 +30,7 @@ _WORKLOADS = {
     "files and latents": (60_000, 8192, 64),
     "small arrays and a score": (784, 0, 256),
 }
-_LAYOUTS = {"same block ends": "aligned", "own blocks": "apart"}
+_LAYOUTS = {"Together, samples a second": None, "Same block ends": "aligned", "Own blocks": "apart"}
 
 
 def _samples(count: int, first: int, second: int) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -56,44 +56,40 @@ def _write(folder: Path, count: int, first: int, second: int) -> None:
     )
 
 
-def _rate(open_one: Callable[[str], sf.StreamingDataset], second: str | None, batch_size: int) -> float:
-    began = time.perf_counter()
-    data = open_one("together") if second is None else open_one("first").zip(open_one(second))
-    count = sum(len(batch["extra"]) for batch in sf.StreamingDataLoader(data, batch_size, shuffle=True))
-    return count / (time.perf_counter() - began)
+def _rate(base: str, options: dict[str, Any], second: str | None, batch_size: int) -> float:
+    """Return the samples a second of the joined dataset, or of a zip with `second`, from opening it on."""
 
+    def open_one(name: str) -> sf.StreamingDataset:
+        return sf.StreamingDataset(f"{base}/{name}", **options)
 
-def _open(base: str, options: dict[str, Any], name: str) -> sf.StreamingDataset:
-    return sf.StreamingDataset(f"{base}/{name}", **options)
+    with tempfile.TemporaryDirectory() as cache:
+        options = options | {"cache_dir": cache}
+        began = time.perf_counter()
+        data = open_one("together") if second is None else open_one("first").zip(open_one(second))
+        count = sum(len(batch["extra"]) for batch in sf.StreamingDataLoader(data, batch_size, shuffle=True))
+        return count / (time.perf_counter() - began)
 
 
 @click.command(help=__doc__)
 @click.option("--size", default="600MB", show_default=True, help="Of each workload's first dataset.")
 @click.option("--runs", default=5, show_default=True)
 def main(size: str, runs: int) -> None:
-    click.echo(f"| workload | store | together, samples/s | {' | '.join(_LAYOUTS)} |\n|---|---|---|---|---|")
+    lines = []
     with tempfile.TemporaryDirectory() as name, Server(Path(name) / "minio") as server:
-        folder, cache = Path(name) / "data", Path(name) / "cache"
-        credentials = {"key": KEY, "secret": SECRET, "endpoint_url": server.endpoint("")}
-        stores = {
-            "local": functools.partial(_open, str(folder), {}),
-            "S3": functools.partial(
-                _open, server.url("zip"), {"storage_options": credentials, "cache_dir": cache}
-            ),
-        }
+        folder = Path(name) / "data"
+        stores = {"local": (str(folder), {}), "S3": (server.url("zip"), {"storage_options": server.options})}
         for workload, (first, second, batch_size) in _WORKLOADS.items():
             _write(folder, parse_size("--size", size) // max(first, 2000), first, second)
             server.upload(folder, "zip")
-            for store, open_one in stores.items():
-                rates: dict[str | None, list[float]] = {own: [] for own in (None, *_LAYOUTS.values())}
-                for _ in range(runs):
-                    for own, found in rates.items():
-                        found.append(_rate(open_one, own, batch_size))
-                        shutil.rmtree(cache, ignore_errors=True)
-                together, *zipped = map(statistics.median, rates.values())
-                shares = " | ".join(f"{rate / together:.0%}" for rate in zipped)
-                click.echo(f"| {workload} | {store} | {together:,.0f} | {shares} |")
+            for store, (base, options) in stores.items():
+                ways = {
+                    layout: functools.partial(_rate, base, options, dataset, batch_size)
+                    for layout, dataset in _LAYOUTS.items()
+                }
+                together, *zipped = medians(ways, runs).values()
+                lines.append([workload, store, f"{together:,.0f}", *(f"{r / together:.0%}" for r in zipped)])
             shutil.rmtree(folder)
+    print(table(["", "Store", *_LAYOUTS], lines))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.job import Job
-from benchmarks.workloads import Sample, crop
+from benchmarks.workloads import Sample
 
 VERSION = lance.__version__
 
@@ -54,10 +54,7 @@ class _Batches(Dataset[Sample]):
     def __getitem__(self, step: int) -> Sample:
         start = step * self.job.batch_size
         rows = self.table.take(np.sort(self.order[start : start + self.job.batch_size]))
-        batch = dict(zip(rows.column_names, map(_from_arrow, rows.columns)))
-        if self.job.workload == "decoded":
-            batch["image"] = torch.from_numpy(np.stack([crop(jpeg) for jpeg in batch.pop("jpeg")]))
-        return batch
+        return dict(zip(rows.column_names, map(_from_arrow, rows.columns)))
 
 
 def _unchanged(batch: Any) -> Any:

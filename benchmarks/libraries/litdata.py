@@ -19,7 +19,7 @@ import zstd  # noqa: F401
 from litdata.streaming import Cache, TokensLoader, downloader
 
 from benchmarks.job import Job
-from benchmarks.workloads import SEQ_LEN, Sample, decode
+from benchmarks.workloads import SEQ_LEN, Sample
 
 VERSION = litdata.__version__
 CHUNK_BYTES, SMALL_CHUNK_BYTES = "64MB", "8MB"
@@ -70,7 +70,6 @@ def batches(job: Job) -> Any:
         cache_dir=job.scratch,
         shuffle=True,
         item_loader=TokensLoader(SEQ_LEN) if job.layout.startswith("tokens") else None,
-        transform=decode if job.workload == "decoded" else None,
         max_cache_size=job.cache_limit,
         storage_options={"endpoint_url": job.endpoint} if job.endpoint else None,
         **({"max_pre_download": job.prefetch} if job.prefetch else {}),

@@ -15,10 +15,10 @@ from typing import Any
 
 import boto3.s3.transfer  # noqa: F401
 import numpy as np
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from benchmarks.job import Job
-from benchmarks.workloads import Sample, decode
+from benchmarks.workloads import Sample
 
 # It imports these for ready-made datasets and a loader subclass that are not used here, and torchvision
 # would bring its own build of torch.
@@ -58,10 +58,6 @@ def count(job: Job) -> int:
     return sum(shard["samples"] for shard in json.loads(Path(job.url, "index.json").read_text())["shards"])
 
 
-def _decode_and_collate(samples: list[Sample]) -> Any:
-    return default_collate([decode(sample) for sample in samples])
-
-
 def batches(job: Job) -> Iterable[Any]:
     options: dict[str, Any] = {"local": job.url}
     if job.endpoint:
@@ -71,5 +67,4 @@ def batches(job: Job) -> Iterable[Any]:
         # Its default shuffle mixes more shards than fit, and downloads them over and over.
         options |= {"cache_limit": job.cache_limit, "shuffle_algo": "py1s", "num_canonical_nodes": 1}
     dataset = streaming.StreamingDataset(**options, shuffle=True, batch_size=job.batch_size)
-    collate = _decode_and_collate if job.workload == "decoded" else None
-    return DataLoader(dataset, batch_size=job.batch_size, num_workers=job.workers, collate_fn=collate)
+    return DataLoader(dataset, batch_size=job.batch_size, num_workers=job.workers)

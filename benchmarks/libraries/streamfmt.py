@@ -10,7 +10,7 @@ import numpy as np
 import s3fs  # noqa: F401
 
 from benchmarks.job import Job
-from benchmarks.workloads import SEQ_LEN, Sample, decode
+from benchmarks.workloads import SEQ_LEN, Sample
 from streamfmt import StreamingDataLoader, StreamingDataset, Writer, __version__
 from streamfmt import optimize as convert
 
@@ -34,7 +34,6 @@ def optimize(job: Job, fn: Callable[[str], Any], inputs: list[str]) -> None:
 def batches(job: Job, **options: Any) -> Any:
     dataset: Any = StreamingDataset(
         job.url,
-        transform=decode if job.workload == "decoded" else None,
         cache_dir=job.scratch,
         max_cache_size=job.cache_limit,
         storage_options={"endpoint_url": job.endpoint} if job.endpoint else None,

@@ -16,7 +16,7 @@ import webdataset
 from torch.utils.data import DataLoader
 
 from benchmarks.job import Job
-from benchmarks.workloads import Sample, crop
+from benchmarks.workloads import Sample
 
 VERSION = metadata.version("webdataset")
 SHARDS = 16
@@ -46,7 +46,7 @@ def _unpack(workload: str, member: Sample) -> Sample:
         return {"id": key, "tokens": np.frombuffer(data, np.uint16)}
     if workload == "wide":
         return {"id": key, **dict(zip(WIDE_NAMES, WIDE.unpack(data)))}
-    return {"id": key, "image": crop(data)} if workload == "decoded" else {"id": key, "jpeg": data}
+    return {"id": key, "jpeg": data}
 
 
 def _shard_size(job: Job) -> int:

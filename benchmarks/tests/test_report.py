@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import cells, publish, report
+from benchmarks import cells, markdown, page, publish, report
 from benchmarks.cases import Case
 from benchmarks.results import Record, Results
 
@@ -52,7 +52,7 @@ def test_a_library_that_runs_again_alone_stands_beside_the_others_with_a_note():
     assert "without taking turns" not in report.tables(results)
     results.update("local/arrays", make_record({OURS: [20]}))
     assert "| 2.00× |" in report.tables(results)
-    assert "Measured without taking turns: arrays." in report.tables(results)
+    assert "Measured without taking turns: local/arrays." in report.tables(results)
 
 
 def test_no_ratio_joins_two_machines():
@@ -61,27 +61,36 @@ def test_no_ratio_joins_two_machines():
     assert list(results.cells["local/arrays"].runs) == [OURS.key]
 
 
-def test_publishing_replaces_only_the_cells_that_were_measured_in_full(tmp_path):
-    published = Results.load(ROOT / "benchmarks" / "results.json")
-    before = dict(published.cells)
+@pytest.mark.parametrize("runs", [3, 5])
+def test_publishing_replaces_only_the_cells_that_were_measured_in_full(tmp_path, runs):
+    published = Results(1)
     [text] = cells.select(["local/text"])
+    first = {"local/text": make_record({case: [2] * runs for case in text.cases})}
+    assert publish.merge(published, Results(1, cells=first)) == []
     new = {
-        "local/arrays": make_record({OURS: [7] * 3, LANCE: [1] * 3, LIMIT: [9] * 3}, version="99"),
+        "local/arrays": make_record({OURS: [7] * runs, LANCE: [1] * runs}, version="99"),
         "local/text": make_record({case: [1] for case in text.cases}),
     }
     assert publish.merge(published, Results(1, cells=new)) == ["local/text"]
     published.save(tmp_path / "results.json")
     merged = Results.load(tmp_path / "results.json")
-    assert merged.cells == before | {"local/arrays": new["local/arrays"]}
-    shown = report.tables(merged)
-    assert "| local, zstd, no workers | 7.00× |" in shown
-    assert "Measured on one machine; with streamfmt 99, lance 99: arrays." in shown
-    assert "#### `Writer.write`" in shown
+    assert merged.cells == first | {"local/arrays": new["local/arrays"]}
+    assert "Measured with streamfmt 99, lance 99: local/arrays." in page.results_section(merged)
+    assert "| local, no workers | 7.00× | 1.00× | – |" in page.headline(merged)
+
+
+def test_the_page_shows_rates_and_losses_and_leaves_out_the_release_and_the_limits():
+    record = make_record({OURS: [900], LANCE: [1000], RELEASE: [450], LIMIT: [8000]})
+    shown = page.results_section(Results(1, cells={"local/arrays": record}))
+    assert "| 900<br>1,000 lance |" in shown
+    assert "- local, zstd, no workers: arrays, **0.90×** (lance: plain, 0 workers)." in shown
+    assert not re.search("release|450|8,000", shown)
 
 
 def test_filling_the_page_replaces_only_the_earlier_tables():
-    page = (ROOT / "docs" / "benchmarks.md").read_text()
-    assert report.fill(report.fill(page, "first\n"), "second\n") == report.fill(page, "second\n")
-    assert report.fill(page, "").endswith(page.split(report.END)[1])
+    text = (ROOT / "docs" / "benchmarks.md").read_text()
+    filled = markdown.fill(text, "results", "second")
+    assert markdown.fill(markdown.fill(text, "results", "first"), "results", "second") == filled
+    assert filled.endswith(text.split("<!-- results: end -->")[1])
     with pytest.raises(SystemExit, match="needs the lines"):
-        report.fill("# No marks", "tables")
+        markdown.fill("# No marks", "results", "tables")
