@@ -2,7 +2,8 @@
 
 Each loader reads two shuffled epochs, each in a new process: the first with an empty cache, and the second
 with what that left. The loaders take turns. The first round tries each one's settings, and later rounds
-repeat its best. The last column is streamfmt on the data's conversion.
+repeat its best. A peer with under half the fastest peer's rate in both epochs runs in the first round only,
+and is marked with a ~. The last column is streamfmt on the data's conversion.
 """
 
 from __future__ import annotations
@@ -78,7 +79,7 @@ class Race(contextlib.ExitStack):
                 self._server.upload(folder, folder.name)
                 self._uploaded.add(folder.name)
             job = dataclasses.replace(
-                job, url=self._server.url(folder.name), endpoint=self._server.endpoint("")
+                job, url=self._server.url(folder.name), endpoint=self._server.endpoint()
             )
         runner = self._runner(OURS if library == CONVERTED else library)
         while True:
@@ -117,7 +118,7 @@ class Race(contextlib.ExitStack):
             module, is_peer, _ = LOADERS[library]
             python = peers_python(self._space.work / "peers") if is_peer else Path(sys.executable)
             # Whichever variable a library looks at, it finds the server on loopback.
-            variables = {"HOME": str(self._folder / "scratch"), "AWS_ENDPOINT_URL": self._server.endpoint("")}
+            variables = {"HOME": str(self._folder / "scratch"), "AWS_ENDPOINT_URL": self._server.endpoint()}
             self._runners[library] = Runner(
                 python, module, self._folder / f"{library}.log", CREDENTIALS | variables
             )
@@ -125,19 +126,28 @@ class Race(contextlib.ExitStack):
         return self._runners[library]
 
 
+def _far_behind(rates: dict[str, Rates]) -> set[str]:
+    """Return the peers that have under half the fastest one's rate in both epochs."""
+    first, second = map(max, zip(*rates.values()))
+    return {peer for peer, own in rates.items() if own[0] < first / 2 and own[1] < second / 2}
+
+
 def row(race: Race, format: str, workload: str, remote: bool, runs: int) -> Iterable[str]:
     """Yield the cells of one format, workload and place."""
     rates: dict[str, list[Rates]] = defaultdict(list)
     best: dict[str, dict[str, int]] = {}
-    for _ in range(runs):
-        for library in (OURS, *FORMATS[format], CONVERTED):
+    behind: set[str] = set()
+    for turn in range(runs):
+        if turn == 1:
+            behind = _far_behind({peer: rates[peer][0] for peer in FORMATS[format]})
+        for library in (OURS, *(peer for peer in FORMATS[format] if peer not in behind), CONVERTED):
             settings = [best[library]] if library in best else LOADERS.get(library, LOADERS[OURS]).settings
             tried = [(race.epochs(library, format, workload, remote, own), own) for own in settings]
             found, best[library] = max(tried, key=lambda pair: statistics.harmonic_mean(pair[0]))
             rates[library].append(found)
     medians = {library: [statistics.median(own) for own in zip(*found)] for library, found in rates.items()}
     shown = {
-        library: f"{first:,.0f} / {second:,.0f}" if first else "failed"
+        library: f"{'~' if library in behind else ''}{first:,.0f} / {second:,.0f}" if first else "failed"
         for library, (first, second) in medians.items()
     }
     fastest, own = max(medians[peer][1] for peer in FORMATS[format]), medians[FORMATS[format][0]][0]

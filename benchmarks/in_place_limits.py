@@ -7,13 +7,11 @@ watching the process and the cache; and trains on class-sorted data in few large
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +23,9 @@ import pyarrow.parquet as pq
 import streamfmt as sf
 from benchmarks import shuffle_quality
 from benchmarks.environments import OFFLINE
+from benchmarks.markdown import table
 from benchmarks.s3 import CREDENTIALS, Server
+from benchmarks.trials import in_new_process, resident_bytes
 from benchmarks.workspace import SETTINGS, scale_option, work_option
 from streamfmt.cache import Cache
 from streamfmt.foreign.table import lane_cost
@@ -36,11 +36,6 @@ FILES, GROUPS, GROUP_BYTES, ROW_BYTES = 1000, 3, 500_000_000, 10_000
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def time_opening(url: str, endpoint: str, cache: Path) -> tuple[float, int]:
     """Return the seconds that opening takes, with all imports but torch's, and the samples."""
     opener, start = sf.StreamingDataset, time.perf_counter()
@@ -48,12 +43,12 @@ def time_opening(url: str, endpoint: str, cache: Path) -> tuple[float, int]:
     return time.perf_counter() - start, len(dataset)
 
 
-def many_files(folder: Path, server: Server, count: int) -> None:
+def many_files(folder: Path, server: Server, count: int) -> Iterator[list[str]]:
     (folder / "many").mkdir()
     for number in range(count):
         ids = range(100 * number, 100 * number + 100)
-        table = pa.table({"id": ids, "text": [f"text {n}" for n in ids], "score": [n / 7 for n in ids]})
-        pq.write_table(table, folder / "many" / f"part-{number:05}.parquet", row_group_size=25)
+        rows = pa.table({"id": ids, "text": [f"text {n}" for n in ids], "score": [n / 7 for n in ids]})
+        pq.write_table(rows, folder / "many" / f"part-{number:05}.parquet", row_group_size=25)
     server.upload(folder / "many", "many")
     for which in ("first", "next"):
         seconds, samples = in_new_process(
@@ -61,7 +56,7 @@ def many_files(folder: Path, server: Server, count: int) -> None:
         )
         if samples != 100 * count:
             raise SystemExit(f"{samples} samples were found.")
-        print(f"Opening {count:,} files at 30 ms a request, the {which} time: {seconds:.2f} s", flush=True)
+        yield [f"Opening {count:,} files at 30 ms a request, the {which} time", f"{seconds:.2f} s", "", ""]
 
 
 def write_large(path: Path, rows: int) -> None:
@@ -77,7 +72,7 @@ def write_large(path: Path, rows: int) -> None:
             writer.write_table(pa.table({"id": np.arange(rows) + group * rows, "blob": blobs}), rows)
 
 
-def watch_epoch(url: str, options: Any, cache: Path, limit: int, shuffle_blocks: int) -> str:
+def watch_epoch(url: str, options: Any, cache: Path, limit: int, shuffle_blocks: int) -> list[str]:
     warnings.simplefilter("ignore", sf.StreamfmtWarning)
     start, ids, largest = time.perf_counter(), [], 0
     dataset = sf.StreamingDataset(url, cache_dir=cache, max_cache_size=limit, storage_options=options)
@@ -88,21 +83,15 @@ def watch_epoch(url: str, options: Any, cache: Path, limit: int, shuffle_blocks:
         largest = max(largest, 0 if step % 16 else Cache(cache).info().bytes)
     if sorted(ids) != list(range(len(dataset))):
         raise ValueError("The epoch did not give each sample once.")
-    # getrusage would count the parent's memory too.
-    peak = next(
-        int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
-    )
-    return (
-        f"peak resident memory {peak * 1024 / 1e9:.2f} GB, "
-        f"cache {largest / 1e9:.2f} of {limit / 1e9:.2f} GB, {time.perf_counter() - start:.1f} s"
-    )
+    seconds, peak = time.perf_counter() - start, resident_bytes(peak=True)
+    return [f"{seconds:.1f} s", f"{peak / 1e9:.2f} GB", f"{largest / 1e9:.2f} of {limit / 1e9:.2f} GB"]
 
 
-def large_groups(folder: Path, server: Server, size: int) -> None:
+def large_groups(folder: Path, server: Server, size: int) -> Iterator[list[str]]:
     (folder / "large").mkdir()
     in_new_process(write_large, folder / "large" / "a.parquet", size // ROW_BYTES)
     server.upload(folder / "large", "large")
-    remote = server.url("large"), {"endpoint_url": server.endpoint("")}
+    remote = server.url("large"), {"endpoint_url": server.endpoint()}
     for name, place, groups, lanes in (
         ("local, with room for all", (str(folder / "large"), None), GROUPS + 1, 256),
         ("MinIO, with room for all", remote, GROUPS + 1, 256),
@@ -110,7 +99,7 @@ def large_groups(folder: Path, server: Server, size: int) -> None:
     ):
         with tempfile.TemporaryDirectory(dir=folder) as cache:
             figures = in_new_process(watch_epoch, *place, Path(cache), int(groups * size), lanes)
-        print(f"{GROUPS} row groups of {size / 1e6:.0f} MB, {name}: {figures}", flush=True)
+        yield [f"{GROUPS} row groups of {size / 1e6:.0f} MB, {name}", *figures]
 
 
 def weak_shuffles(seeds: int) -> None:
@@ -143,8 +132,9 @@ def main(work: Path, scale: float, seeds: int) -> None:
     os.environ.update(OFFLINE | CREDENTIALS)
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as scratch, Server(Path(scratch, "minio")) as server:
-        many_files(Path(scratch), server, round(FILES * scale))
-        large_groups(Path(scratch), server, round(GROUP_BYTES * scale))
+        lines = list(many_files(Path(scratch), server, round(FILES * scale)))
+        lines += large_groups(Path(scratch), server, round(GROUP_BYTES * scale))
+    print(table(["", "Time", "Peak resident memory", "Cache"], lines), flush=True)
     if seeds:
         weak_shuffles(seeds)
 

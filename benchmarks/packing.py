@@ -6,9 +6,7 @@ documents have log-normal lengths, as chats and web pages do, and the filter kee
 
 from __future__ import annotations
 
-import multiprocessing
-import re
-import statistics
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +16,8 @@ import click
 import numpy as np
 
 import streamfmt as sf
+from benchmarks.markdown import megabytes, table
+from benchmarks.trials import epoch_rate, in_new_process, medians, resident_bytes
 from streamfmt import catalog
 from streamfmt.format.contents import join
 from streamfmt.storage.store import Store
@@ -49,20 +49,15 @@ def documents_of(dataset: sf.StreamingDataset, way: str) -> sf.StreamingDataset:
 
 
 def plan(url: str, cache: str, way: str) -> tuple[float, float]:
-    """Return the seconds that `pack` takes, and how many MB its peak lies above the memory before it."""
+    """Return the seconds that `pack` takes, and how many bytes its peak lies above the memory before it."""
     documents = documents_of(sf.StreamingDataset(url, cache_dir=cache), way)
     Path("/proc/self/clear_refs").write_text("5")  # Linux then forgets the peak so far
-    before, began = _megabytes("VmRSS"), time.perf_counter()
+    before, began = resident_bytes(), time.perf_counter()
     packed = documents.pack(SEQ_LEN, whole=way == "whole")
     seconds = time.perf_counter() - began
     if len(packed[len(packed) // 2]["tokens"]) != SEQ_LEN:
         raise ValueError("a sequence has the wrong length")
-    return seconds, _megabytes("VmHWM") - before
-
-
-def _megabytes(field: str) -> float:
-    [kibibytes] = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024 / 1e6
+    return seconds, resident_bytes(peak=True) - before
 
 
 def on_planning(folder: Path, documents: int, median: int) -> None:
@@ -70,17 +65,21 @@ def on_planning(folder: Path, documents: int, median: int) -> None:
     write(url, distinct, median)
     _, contents = catalog.open_version(Store(url), None)
     commit(Store(url), join([contents] * (documents // distinct)), "overwrite", {})
-    print(f"| {documents:,} documents | First time | Memory | After that | Memory |\n" + "|---" * 5 + "|")
-    # Each run has a new interpreter, so that its peak is its own.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for way in WAYS:
-            with tempfile.TemporaryDirectory() as cache:
-                runs = [pool.apply(plan, (url, cache, way)) for _ in range(2)]
-            print(f"| {way} |", *(f"{seconds:.2f} s | {peak:.0f} MB |" for seconds, peak in runs), flush=True)
+    lines = []
+    for way in WAYS:
+        line = [way]
+        with tempfile.TemporaryDirectory() as cache:
+            for _ in range(2):
+                # Each run has a new interpreter, so that its peak is its own.
+                seconds, peak = in_new_process(plan, url, cache, way)
+                line += [f"{seconds:.2f} s", megabytes(peak)]
+        lines.append(line)
+    header = [f"Planning {documents:,} documents", "First time", "Memory", "After that", "Memory"]
+    print(table(header, lines), end="\n\n", flush=True)
 
 
 def on_downloads(folder: Path, documents: int, median: int) -> None:
-    print(f"| {NODES} nodes | Download, as a multiple of the blocks' bytes |\n|---|---|")
+    lines = []
     with S3Server(folder / "s3") as server, Proxy(server.endpoint, server.options) as proxy:
         write(url := server.place().url, documents, median, storage_options=server.options)
         for way in WAYS:
@@ -89,10 +88,13 @@ def on_downloads(folder: Path, documents: int, median: int) -> None:
                 with tempfile.TemporaryDirectory() as cache:
                     dataset = sf.StreamingDataset(url, cache_dir=cache, storage_options=proxy.options)
                     packed = documents_of(dataset, way).pack(SEQ_LEN, whole=way == "whole")
-                    epoch(
-                        sf.StreamingDataLoader(packed, BATCH_SIZE, shuffle=True, rank=node, world_size=NODES)
+                    loader = sf.StreamingDataLoader(
+                        packed, BATCH_SIZE, shuffle=True, rank=node, world_size=NODES
                     )
-            print(f"| {way} | {proxy.bytes_served / dataset._view.table.stored_bytes:.3f} |", flush=True)
+                    epoch_rate(loader, "tokens")
+            lines.append([way, f"{proxy.bytes_served / dataset._view.table.stored_bytes:.3f}"])
+    header = [f"{NODES} nodes", "Download, as a multiple of the blocks' bytes"]
+    print(table(header, lines), end="\n\n", flush=True)
 
 
 def on_rates(folder: Path, documents: int, median: int) -> None:
@@ -100,18 +102,12 @@ def on_rates(folder: Path, documents: int, median: int) -> None:
     dataset = sf.StreamingDataset(url, cache_dir=folder / "cache")
     views = {way: documents_of(dataset, way).pack(SEQ_LEN, whole=way == "whole") for way in WAYS}
     loaders = {way: sf.StreamingDataLoader(view, BATCH_SIZE, shuffle=True) for way, view in views.items()}
-    runs = [{way: epoch(loader) for way, loader in loaders.items()} for _ in range(6)][1:]
-    rates = {way: statistics.median(run[way] for run in runs) for way in WAYS}
-    print("| Shuffled, local | Sequences a second | Of plain packing's |\n|---|---|---|")
-    for way, rate in rates.items():
-        print(f"| {way} | {rate:,.0f} | {rate / rates['plain']:.0%} |")
+    epochs = {way: functools.partial(epoch_rate, loader, "tokens") for way, loader in loaders.items()}
+    medians(epochs, 1)  # warms the page cache
+    rates = medians(epochs, 5)
+    lines = [[way, f"{rate:,.0f}", f"{rate / rates['plain']:.0%}"] for way, rate in rates.items()]
+    print(table(["Shuffled, local", "Sequences a second", "Of plain packing's"], lines), end="\n\n")
     print(f"Whole packing fills {dataset.lengths('tokens').sum() / (len(views['whole']) * SEQ_LEN):.2%}.")
-
-
-def epoch(loader: sf.StreamingDataLoader) -> float:
-    """Read one epoch, and return its sequences a second."""
-    began = time.perf_counter()
-    return sum(len(batch["tokens"]) for batch in loader) / (time.perf_counter() - began)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
