@@ -11,32 +11,19 @@ import signal
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from streamfmt.datasets.job import Span
 from streamfmt.errors import StallError, WorkerError
-from streamfmt.loader import wire
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.worker import GRACE_SECONDS, Setup, Shipped, serve
+from streamfmt.processes import lifetime, messages
 from streamfmt.processes.pickling import Raised
 
 _TICK_SECONDS = 0.1
 # What multiprocessing reports of every child of a fork server that has died, as it does of SIGTERM.
 _FORKSERVER_GONE = 255
-
-# This process's ends of the connections. A worker learns that this process is dead when its connection
-# closes, so no fork may keep one open.
-_CONNECTIONS: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    for connection in list(_CONNECTIONS):
-        connection.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
 
 _Result = tuple[int | None, Parcel | Raised | None]
 
@@ -56,10 +43,10 @@ class _Link:
             self._room.put(None)
         self._threads: list[threading.Thread] = []
         self._closed = False
-        self._connection, theirs = wire.connect()
+        self._connection, theirs = messages.connect()
         # Nothing is ever sent on it. The kernel kills the worker when this end closes.
         self._lifeline, their_lifeline = socket.socketpair()
-        _CONNECTIONS.update([self._connection, self._lifeline])
+        lifetime.close_in_forks(self._connection, self._lifeline)
         shipped = Shipped(setup, self.outbox.put)
         arguments = (theirs, their_lifeline, shipped, number)
         self.process = context.Process(target=serve, args=arguments, daemon=True)
@@ -109,17 +96,17 @@ class _Link:
     def _send(self) -> None:
         with contextlib.suppress(OSError):
             while message := self.outbox.get():
-                wire.send(self._connection, wire.pack(message))
+                messages.send(self._connection, messages.pack(message))
 
     def _receive(self, unpack: Callable[[Parcel], object]) -> None:
         failure = None
         try:
             while not self._closed:
                 try:
-                    buffers = wire.receive(self._connection)
+                    buffers = messages.receive(self._connection)
                 except EOFError:
                     break
-                generation, result = wire.unpack(buffers)
+                generation, result = messages.unpack(buffers)
                 if generation in (None, self.generation):
                     if isinstance(result, Parcel):
                         unpack(result)
@@ -248,9 +235,9 @@ def _death(worker: int, process: Any) -> WorkerError:
     how, advice = f"exited with code {code}", "Its output may say why"
     if code == 1:
         advice += '; under spawn and forkserver a script needs an if __name__ == "__main__" guard'
-    elif code is not None and code < 0:
-        how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        advice = "It may have run out of memory" if code == -signal.SIGKILL else advice
+    elif reason := lifetime.exit_reason(code):
+        how = f"was killed by signal {reason.signal} ({reason.description})"
+        advice = "It may have run out of memory" if reason.maybe_out_of_memory else advice
     return WorkerError(
         f"Worker {worker} (pid {process.pid}) {how}. {advice}. Run with num_workers=0 to see an error "
         "in this process. The loader's state still resumes."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import gc
 import os
 import queue
@@ -30,7 +29,7 @@ from streamfmt.loader.batches import Batching, Builder
 from streamfmt.loader.parcels import Parcel
 from streamfmt.loader.seeding import seed_all
 from streamfmt.order.permutation import derive
-from streamfmt.processes import pickling
+from streamfmt.processes import lifetime, messages, pickling
 
 #: How long a worker that has been let go may take to finish its batch and run its own clean-up.
 GRACE_SECONDS = 1.0
@@ -80,11 +79,11 @@ def serve(connection: socket.socket, lifeline: socket.socket, shipped: Shipped, 
     A new generation means that the spans before it are no longer wanted.
     """
     _leave_signals_to_parent()
-    _die_with(lifeline)
+    lifetime.die_with_parent(lifeline)
     # Collecting what was inherited would copy its pages.
     gc.freeze()
     try:
-        data = b"" if shipped.setup else wire.unpack(wire.receive(connection))
+        data = b"" if shipped.setup else messages.unpack(messages.receive(connection))
     except EOFError:
         return
     worker = _Worker(connection)
@@ -105,17 +104,6 @@ def _leave_signals_to_parent() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def _die_with(lifeline: socket.socket) -> None:
-    """Have Linux kill this process when the other end closes, even if a transform holds the GIL.
-
-    PR_SET_PDEATHSIG would follow the thread that started the worker, or the fork server.
-    """
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
 class _Worker:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -127,7 +115,7 @@ class _Worker:
     def listen(self) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                generation, span = wire.unpack(wire.receive(self._connection))
+                generation, span = messages.unpack(messages.receive(self._connection))
                 if generation != self._newest:
                     self._newest = generation
                     self._cancel()
@@ -174,7 +162,7 @@ class _Worker:
             )
             message = wire.pack((generation, pickling.Raised(failure)))
         with contextlib.suppress(OSError):  # the training process has left, as `listen` finds too
-            wire.send(self._connection, message)
+            messages.send(self._connection, message)
 
     def _build(self, builder: Builder, generation: int) -> None:
         result: Parcel | pickling.Raised

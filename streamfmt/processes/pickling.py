@@ -17,7 +17,7 @@ import cloudpickle
 from streamfmt.errors import WorkerError, blended
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # A row of a tensor would take the whole tensor along.
         is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
@@ -30,7 +30,7 @@ def dumps(value: Any, what: str, advice: str) -> bytes:
     """Return a value for `loads`."""
     file = io.BytesIO()
     try:
-        _Pickler(file).dump(value)
+        _ValuePickler(file).dump(value)
     except Exception as error:
         raise WorkerError(
             f"{what} cannot be sent to a worker ({type(error).__name__}: {error}). "

@@ -31,7 +31,7 @@ from streamfmt.writing.settings import Settings
 from streamfmt.writing.skipped import Failure
 
 _SETTINGS = tuple(inspect.signature(Settings.check).parameters)
-_MOST_PROCESSES = 4096
+_MAX_PROCESSES = 4096
 
 
 @dataclass(frozen=True)
@@ -79,24 +79,24 @@ def optimize(
     workers = None if num_workers is None else check_int("num_workers", num_workers)
     store, settings = _check_writer_options(url, writer_options)
     request = {**_describe(settings), "identity": _check_identity(identity)}
-    feed = InputStream(inputs)
+    stream = InputStream(inputs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(sending_code_of(fn))
-        crew = _hire(executor, workers, feed, store, stack)
-        with contextlib.closing(crew):
-            journal = Journal(store, settings.mode, {"inputs": feed.describe(), **request}, resume=resume)
+        job_executor = _make_executor(executor, workers, stream, store, stack)
+        with contextlib.closing(job_executor):
+            journal = Journal(store, settings.mode, {"inputs": stream.describe(), **request}, resume=resume)
             on_failure = stack.enter_context(contextlib.ExitStack())
             on_failure.callback(journal.stop)
             context = JobContext(fn, store, settings, skip, journal.heartbeat)
-            crew.start(context)
-            with contextlib.closing(Reporter(feed, progress)) as tally:
-                contents = Schedule(context, crew, feed, journal, tally).run()
+            job_executor.start(context)
+            with contextlib.closing(Reporter(stream, progress)) as reporter:
+                contents = Schedule(context, job_executor, stream, journal, reporter).run()
         if (root := journal.committed()) is None:
             journal.check_present(contents.files())
             root = commit(store, contents, settings.mode, settings.metadata, journal.token)
         on_failure.pop_all()
     journal.finish()
-    return Report(contents.samples, root.version, tally.failures)
+    return Report(contents.samples, root.version, reporter.failures)
 
 
 def _check_writer_options(url: str | os.PathLike[str], options: dict[str, Any]) -> tuple[Store, Settings]:
@@ -126,8 +126,8 @@ def _check_identity(identity: Any) -> Any:
         ) from error
 
 
-def _hire(
-    executor: Any, workers: int | None, feed: InputStream, store: Store, stack: contextlib.ExitStack
+def _make_executor(
+    executor: Any, workers: int | None, stream: InputStream, store: Store, stack: contextlib.ExitStack
 ) -> JobExecutor:
     private = store.url.startswith("memory:")  # no other process can see it
     if isinstance(executor, Executor) or executor == "ray":
@@ -140,8 +140,8 @@ def _hire(
         raise OptionError(
             f'executor={executor!r} is not allowed. Give "process", "ray" or a concurrent.futures.Executor.'
         )
-    count = usable_cpus() if workers is None else check_int("num_workers", workers, 0, _MOST_PROCESSES)
-    count = count if feed.count is None else min(count, feed.count)
+    count = usable_cpus() if workers is None else check_int("num_workers", workers, 0, _MAX_PROCESSES)
+    count = count if stream.count is None else min(count, stream.count)
     if count and private:
         return FuturesExecutor(stack.enter_context(ThreadPoolExecutor(count)), None)
     return ProcessExecutor(count) if count else InlineExecutor()

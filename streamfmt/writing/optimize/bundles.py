@@ -15,10 +15,10 @@ _LARGE_BYTES = 32 << 20
 
 # The share of a bundle that may stay empty so that it ends between two inputs.
 _SLACK = 1 / 16
-_MOST_CHUNKS = 64
+_MAX_CHUNKS = 64
 
 # Tiny samples cost more memory and time than their bytes say.
-_MOST_ROWS = 1 << 20
+_MAX_ROWS = 1 << 20
 
 
 def large_bytes(settings: Settings) -> int:
@@ -50,24 +50,24 @@ class Bundler:
         #: The first input that has not been seen.
         self.position = 0
         self._chunk_bytes = settings.chunk_bytes
-        self._chunk_rows = settings.chunk_size or _MOST_ROWS
+        self._chunk_rows = settings.chunk_size or _MAX_ROWS
         self._exact = settings.chunk_size is not None
         self._large = large_bytes(settings)
-        self._start = self._mark = self._rows = self._size = 0
+        self._start = self._digest = self._rows = self._size = 0
         self._slices: list[Slice] = []
-        self._faults: list[InputFailure] = []
+        self._failures: list[InputFailure] = []
 
     def add(self, part: PackedPart) -> list[Bundle]:
         """Take the next part, and return the bundles that are now full."""
         entries = part.entries
         rows = np.concatenate([[0], entries["rows"].cumsum()])  # [entries + 1]
         sizes = np.concatenate([[0], np.maximum(entries["size"], entries["rows"]).cumsum()])
-        self._faults += part.faults
+        self._failures += part.failures
         full = []
         low = 0
         while low < len(entries):
             if self._is_full(int(rows[low + 1] - rows[low]), int(sizes[low + 1] - sizes[low])):
-                full.append(self._close(int(entries["position"][low]), int(entries["mark"][low])))
+                full.append(self._close(int(entries["position"][low]), int(entries["digest"][low])))
             # Take at once all the inputs that fit into the open chunk, and at least one.
             chunks = max(1, math.ceil(self._fill()))
             high = max(
@@ -80,12 +80,12 @@ class Bundler:
             self._take(part, part.first + int(rows[low]), part.first + int(rows[high]))
             self._size += int(sizes[high] - sizes[low])
             low = high
-        self.position, self._mark = part.stop, part.mark
+        self.position, self._digest = part.stop, part.digest
         return full
 
     def flush(self) -> list[Bundle]:
         """Return the open bundle, if it has any inputs."""
-        return [self._close(self.position, self._mark)] if self.position > self._start else []
+        return [self._close(self.position, self._digest)] if self.position > self._start else []
 
     def skip(self, stored: InputSpan) -> list[Bundle]:
         """Pass over inputs that have chunks of their own, and return the bundle that they end."""
@@ -104,7 +104,7 @@ class Bundler:
         # Whoever gives chunk_size expects just that many samples, so wait for an input that ends a chunk.
         counted = self._exact and fill > self._size / self._chunk_bytes
         slack = 0 if counted else fill * _SLACK
-        return math.ceil(fill) - fill <= slack or self._size >= self._large or fill > _MOST_CHUNKS
+        return math.ceil(fill) - fill <= slack or self._size >= self._large or fill > _MAX_CHUNKS
 
     def _take(self, part: PackedPart, start: int, stop: int) -> None:
         self._rows += stop - start
@@ -112,11 +112,11 @@ class Bundler:
             start = self._slices.pop().start
         self._slices.append(Slice(part.payload, part.payload_rows, start, stop))
 
-    def _close(self, stop: int, mark: int) -> Bundle:
-        faults = [fault for fault in self._faults if fault.position < stop]
-        bundle = Bundle(self._start, stop, mark, faults, self._slices, self._size)
+    def _close(self, stop: int, digest: int) -> Bundle:
+        failures = [failure for failure in self._failures if failure.position < stop]
+        bundle = Bundle(self._start, stop, digest, failures, self._slices, self._size)
         self._start, self._rows, self._size = stop, 0, 0
-        self._slices, self._faults = [], self._faults[len(faults) :]
+        self._slices, self._failures = [], self._failures[len(failures) :]
         return bundle
 
 

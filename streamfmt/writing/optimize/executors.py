@@ -1,4 +1,4 @@
-"""What runs the jobs: the interface, and the crews of this process and of a user's executor."""
+"""The interface of what runs jobs, and the executors for this process and for a user's own pool."""
 
 from __future__ import annotations
 
@@ -29,16 +29,20 @@ class WorkerLost(Exception):
 
 
 class JobExecutor(abc.ABC):
-    """Workers. A payload stays with them while its handle lives, and bytes are a handle to themselves."""
+    """Runs jobs on workers.
+
+    A job's packed rows, its payload, stay with the workers for as long as the handle to them lives. A small
+    payload is its own handle.
+    """
 
     #: How many jobs can run at once.
     size = 1
     #: How many jobs may wait for each one that runs.
     backlog = 1
     #: Whether a job may run twice, and must then stop at the same input.
-    repeats = False
+    may_repeat = False
     #: Whether the workers leave no processor idle.
-    full = False
+    uses_all_cores = False
 
     @abc.abstractmethod
     def start(self, context: JobContext) -> None:

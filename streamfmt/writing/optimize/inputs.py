@@ -23,7 +23,7 @@ from streamfmt.errors import OptionError
 
 _BATCH_BYTES = 4 << 20
 _BATCH_SECONDS = 0.2  # so that a slow iterator does not keep the workers waiting for a full batch
-_MOST_HASHED_AHEAD = 1 << 20
+_MAX_HASHED_AHEAD = 1 << 20
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
@@ -46,21 +46,21 @@ class InputBatch:
 
     start: int
     items: list[Any]
-    marks: NDArray[np.uint64]  # [items + 1]: the hash of all the inputs before each, and before the next
+    digests: NDArray[np.uint64]  # [items + 1]: the hash of all the inputs before each, and before the next
 
     @property
     def stop(self) -> int:
         """The position after the last input."""
         return self.start + len(self.items)
 
-    def mark(self, position: int) -> int:
+    def digest(self, position: int) -> int:
         """Return the hash of all the inputs before a position."""
-        return int(self.marks[position - self.start])
+        return int(self.digests[position - self.start])
 
     def cut(self, start: int, stop: int) -> InputBatch:
         """Return the inputs between two positions."""
         low, high = start - self.start, min(stop, self.stop) - self.start
-        return InputBatch(start, self.items[low:high], self.marks[low : high + 1])
+        return InputBatch(start, self.items[low:high], self.digests[low : high + 1])
 
 
 class InputStream:
@@ -84,7 +84,7 @@ class InputStream:
         self.estimate = operator.length_hint(inputs) or None
         self.position = 0
         #: The hash of the inputs that have been taken.
-        self.mark = 0
+        self.digest = 0
         self.ended = False
         #: What the iterator raised, which ended it.
         self.error: Exception | None = None
@@ -94,17 +94,17 @@ class InputStream:
         head = list(itertools.islice(self._items, 1))
         self._items = itertools.chain(head, self._items)
         facts = {"count": self.count, "first": self._hash_all(head), "all": None}
-        if isinstance(self._inputs, list | tuple | range) and len(self._inputs) <= _MOST_HASHED_AHEAD:
+        if isinstance(self._inputs, list | tuple | range) and len(self._inputs) <= _MAX_HASHED_AHEAD:
             facts["all"] = self._hash_all(self._inputs)
         return facts
 
     def take(self, count: int) -> InputBatch:
         """Return up to `count` inputs: fewer if they are large or slow to come, and none at the end."""
-        items, hashes = [], [self.mark]
+        items, hashes = [], [self.digest]
         room, deadline = _BATCH_BYTES, time.monotonic() + _BATCH_SECONDS
         try:
             for position, item in zip(range(self.position, self.position + count), self._items):
-                data = self._spell(item)
+                data = self._serialize(item)
                 items.append(item)
                 hashes.append(xxhash.xxh3_64_intdigest(data, position))
                 room -= len(data)
@@ -115,18 +115,18 @@ class InputStream:
         except Exception as error:  # noqa: BLE001 - raised once the inputs before it are safe
             self.error, self.ended = error, True
         batch = InputBatch(self.position, items, np.array(hashes, np.uint64).cumsum())
-        self.position, self.mark = batch.stop, batch.mark(batch.stop)
+        self.position, self.digest = batch.stop, batch.digest(batch.stop)
         return batch
 
     def size_of(self, item: Any) -> int:
         """Return about how many bytes an input holds."""
-        return len(self._spell(item))
+        return len(self._serialize(item))
 
     def _hash_all(self, items: Iterable[Any]) -> str:
-        hashes = map(xxhash.xxh3_64_intdigest, map(self._spell, items), itertools.count())
+        hashes = map(xxhash.xxh3_64_intdigest, map(self._serialize, items), itertools.count())
         return f"{sum(hashes) % 2**64:016x}"
 
-    def _spell(self, item: Any) -> bytes:
+    def _serialize(self, item: Any) -> bytes:
         """Return bytes that are the same for an equal input in any process, which a pickle is not."""
         try:
             data: bytes = self._packer.pack(item)

@@ -58,10 +58,10 @@ class JobContext:
     skip: bool
     #: A file that the run has written, which shows that a worker sees the same storage.
     marker_file: str
-    #: Holds the position of the input at hand, where the main process can read it after a crash.
-    at_hand: MutableSequence[int] = field(default_factory=lambda: [0])
-    #: Returns an empty sheet for a task's rows.
-    new_sheet: Callable[[], SpoolBuffer] = SpoolBuffer
+    #: Holds the position of the current input, where the main process can read it after a crash.
+    current_input: MutableSequence[int] = field(default_factory=lambda: [0])
+    #: Returns an empty buffer for a task's rows.
+    new_buffer: Callable[[], SpoolBuffer] = SpoolBuffer
     #: Called when a job has only its uploads left. Its payloads may then be overwritten.
     on_idle: Callable[[], object] = lambda: None
 
@@ -69,7 +69,7 @@ class JobContext:
     def pipeline(self, compressor: Compressor, *, threaded: bool = True) -> Iterator[Pipeline]:
         """Open a pipeline, which is stopped on the way out."""
         try:
-            _look_once(self.store, self.marker_file)
+            _check_visible(self.store, self.marker_file)
         except NotFoundError:
             raise OptionError(
                 f"A worker does not see the files that optimize wrote in {self.store.url}. "
@@ -89,7 +89,7 @@ class Task(NamedTuple):
     items: list[Any]
     compressor: Compressor
     #: After how many seconds the rest of the inputs is left to others.
-    patience: float
+    time_limit: float
     #: Whether the main process wants the rows of slow work, to save them.
     saving: bool
 
@@ -102,11 +102,11 @@ class Written(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What came of a task's inputs before `stop`. The one at `stop` may be `large`, or have `raised`."""
+    """The result of a task's inputs before `stop`. The one at `stop` may be `large`, or have `raised`."""
 
     stop: int
     entries: NDArray[Any]
-    faults: list[InputFailure]
+    failures: list[InputFailure]
     rows: bytes | None
     large: Written | None
     raised: Raised | None
@@ -134,7 +134,7 @@ def run_task(context: JobContext, task: Task) -> tuple[Outcome, SpoolLocation | 
     stop = task.start
     with rows.stack:
         for item in task.items:
-            context.at_hand[0] = stop
+            context.current_input[0] = stop
             try:
                 count, size = rows.add(stop, item)
             except _InputFailed as failed:
@@ -143,7 +143,7 @@ def run_task(context: JobContext, task: Task) -> tuple[Outcome, SpoolLocation | 
                     raised = Raised(failed.args[0])
                     break
                 reason = f"{type(failed.args[0]).__name__}: {failed.args[0]}"
-                rows.faults.append(InputFailure(stop, f"{name_input(stop, item)}: {reason}", True))
+                rows.failures.append(InputFailure(stop, f"{name_input(stop, item)}: {reason}", True))
             else:
                 if rows.pipeline is not None:
                     large = rows.finish_large()
@@ -151,7 +151,7 @@ def run_task(context: JobContext, task: Task) -> tuple[Outcome, SpoolLocation | 
                 if count:
                     entries.append((stop, count, size, 0))
             stop += 1
-            if len(rows.payload) >= PART_BYTES or time.monotonic() - began > task.patience:
+            if len(rows.payload) >= PART_BYTES or time.monotonic() - began > task.time_limit:
                 break
     payload = rows.finish()
     seconds = time.monotonic() - began
@@ -159,17 +159,24 @@ def run_task(context: JobContext, task: Task) -> tuple[Outcome, SpoolLocation | 
     worth_saving = task.saving and len(payload) < SLOW_RATE * (seconds + 0.1)
     inline = bytes(payload[:]) if small or worth_saving else None
     outcome = Outcome(
-        stop, np.array(entries, ENTRY), rows.faults, inline, large, raised, seconds, bool(rows.decoded_files)
+        stop,
+        np.array(entries, ENTRY),
+        rows.failures,
+        inline,
+        large,
+        raised,
+        seconds,
+        bool(rows.decoded_files),
     )
     # The payload never depends on the time taken, since Ray may run the job again to get it back.
     return outcome, b"" if small else payload.hand_over()
 
 
-def store_bundles(context: JobContext, order: StoreRequest, *payloads: Payload) -> tuple[Written, bytes]:
+def store_bundles(context: JobContext, request: StoreRequest, *payloads: Payload) -> tuple[Written, bytes]:
     """Cut, compress and upload the rows of some bundles."""
-    compressor = _own(order.compressor)
-    with context.pipeline(compressor, threaded=order.threaded) as pipeline:
-        for slices in order.bundles:
+    compressor = _copy_of(request.compressor)
+    with context.pipeline(compressor, threaded=request.threaded) as pipeline:
+        for slices in request.bundles:
             for number, rows, start, stop in slices:
                 payload = payloads[number]
                 if count_rows(payload) != rows:
@@ -179,17 +186,17 @@ def store_bundles(context: JobContext, order: StoreRequest, *payloads: Payload) 
                     )
                 for run in unpack_rows(payload, start, stop):
                     pipeline.extend(run)
-            pipeline.end_chunk(more=order.more)
+            pipeline.end_chunk(more=request.more)
         context.on_idle()
         return Written(pipeline.finish(), compressor), b""
 
 
 @functools.lru_cache(maxsize=1)
-def _look_once(store: Store, name: str) -> None:
+def _check_visible(store: Store, name: str) -> None:
     store.read(name)
 
 
-def _own(compressor: Compressor) -> Compressor:
+def _copy_of(compressor: Compressor) -> Compressor:
     """Return a compressor that a job may train, though others in this process got the same one."""
     return copy.deepcopy(compressor)
 
@@ -199,13 +206,13 @@ class _InputFailed(Exception):
 
 
 class _TaskRows:
-    """The rows of one task. Those of the input at hand can be taken back, or go to chunks of their own."""
+    """The rows of one task. Those of the current input can be taken back, or go to chunks of their own."""
 
     def __init__(self, context: JobContext, compressor: Compressor) -> None:
-        self.faults: list[InputFailure] = []
-        self.payload = context.new_sheet()
+        self.failures: list[InputFailure] = []
+        self.payload = context.new_buffer()
         self.stack = contextlib.ExitStack()
-        #: Set while the input at hand is large.
+        #: Set while the current input is large.
         self.pipeline: Pipeline | None = None
         #: As in `Outcome`, or None before the first sample.
         self.decoded_files: bool | None = None
@@ -215,12 +222,12 @@ class _TaskRows:
         self._open: list[Row] = []
         self._open_bytes = 0
         self._keys: tuple[Key, ...] = ()
-        self._packed_before = self._open_before = self._faults_before = 0
+        self._packed_before = self._open_before = self._failures_before = 0
 
     def add(self, position: int, item: Any) -> tuple[int, int]:
         """Add an input's rows, and return their number and their bytes."""
         self._packed_before, self._open_before = len(self.payload), len(self._open)
-        self._faults_before = len(self.faults)
+        self._failures_before = len(self.failures)
         count = size = cells = 0
         spilt = -self._open_bytes  # the weight at which the open rows began
         due = min(spilt + _RUN_BYTES, self._large)
@@ -244,9 +251,9 @@ class _TaskRows:
         return count, size
 
     def undo(self) -> None:
-        """Forget all that came of the input at hand."""
+        """Forget all that came of the current input."""
         self.payload.truncate(self._packed_before)
-        del self._open[self._open_before :], self.faults[self._faults_before :]
+        del self._open[self._open_before :], self.failures[self._failures_before :]
         self.stack.close()
         self.pipeline = None
 
@@ -266,14 +273,18 @@ class _TaskRows:
         """Yield an input's rows. Functions of this library may also give rows that are encoded by column."""
         try:
             result = self._context.fn(item)
-            samples: Iterable[Any] = (
-                result if isinstance(result, Iterator) else [result][: result is not None]
-            )
+            samples: Iterable[Any]
+            if isinstance(result, Iterator):
+                samples = result
+            elif result is None:
+                samples = []
+            else:
+                samples = [result]
             while True:
                 try:
                     for sample in samples:
                         if type(sample) is Skipped:
-                            self.faults.append(InputFailure(position, str(sample.message), False))
+                            self.failures.append(InputFailure(position, str(sample.message), False))
                             continue
                         if type(sample) is RawBlock:
                             yield sample
@@ -300,7 +311,7 @@ class _TaskRows:
             del self._open[: self._open_before]
             self._packed_before, self._open_before = len(self.payload), 0
         if large and self.pipeline is None:
-            self._compressor = _own(self._shared)
+            self._compressor = _copy_of(self._shared)
             self.pipeline = self.stack.enter_context(self._context.pipeline(self._compressor))
             packed = memoryview(bytes(self.payload[self._packed_before :]))  # it outlives its place
             self.payload.truncate(self._packed_before)

@@ -30,7 +30,7 @@ JOURNAL_FORMAT = 1
 _SAVE_SECONDS = (0.25, 60.0)
 _SAVE_SHARE = 0.02  # of the time that the run has taken: the most work that a crash undoes
 _SAVE_RATE = 8 << 20  # rows that come faster than this, a second, are as soon made again
-_FAREWELL_SECONDS = 5.0
+_STOP_SECONDS = 5.0
 _REQUESTS = 4
 
 
@@ -67,8 +67,10 @@ class Journal:
         self._inherited: set[str] = set()  # the chunks and dictionaries of earlier attempts
         self._pool = ThreadPoolExecutor(_REQUESTS, "streamfmt-journal")
         self._ended, self._cancelled = threading.Event(), threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="streamfmt-heartbeat", daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(
+            target=self._write_heartbeats, name="streamfmt-heartbeat", daemon=True
+        )
+        self._heartbeat_thread.start()
 
     def recover(self) -> list[StoredSpan | PackedPart]:
         """Return the work of earlier attempts, less any whose chunks have been pruned."""
@@ -139,8 +141,8 @@ class Journal:
                 runs.delete_run(self._store, self.token)
             finally:
                 self._ended.set()
-                self._heart.join()
-            self._store.delete(self.heartbeat)  # it may have beaten once more
+                self._heartbeat_thread.join()
+            self._store.delete(self.heartbeat)  # the thread may have written it once more
             for run in runs.list_runs(self._store):
                 pointless = self._mode != "append" or not self._differences(run)
                 if pointless and run.is_dead(wait=False):
@@ -153,14 +155,14 @@ class Journal:
     def stop(self) -> None:
         """Leave the journal for a resume, without waiting long for a store that is down."""
         self._ended.set()
-        timer = threading.Timer(_FAREWELL_SECONDS, self._cancelled.set)
+        timer = threading.Timer(_STOP_SECONDS, self._cancelled.set)
         timer.start()
         try:
             with contextlib.suppress(StorageError), retry.cancel_on(self._cancelled):
                 if self._unsaved:
                     self._write(self._unsaved)
                 self._pool.shutdown()
-                self._heart.join()
+                self._heartbeat_thread.join()
                 if self._has_work:
                     self._store.write(self.heartbeat, runs.pack_heartbeat(stopped=True))
                 else:
@@ -191,7 +193,8 @@ class Journal:
         elif differ:
             found.append("its first input differed" if "first" in differ else "some of its inputs differed")
         for key, value in self._request.items():
-            found += [] if key == "inputs" else _compare(key, run.header.get(key), value)
+            if key != "inputs":
+                found += _compare(key, run.header.get(key), value)
         return found
 
     def _present(self) -> set[str]:
@@ -209,11 +212,13 @@ class Journal:
 
     def _delete(self, names: list[str], after: list[Future[None]]) -> None:
         wait(after)
+        if any(write.exception() for write in after):
+            return
         with retry.cancel_on(self._cancelled):
-            for name in names if not any(write.exception() for write in after) else ():
+            for name in names:
                 self._store.delete(name)
 
-    def _beat(self) -> None:
+    def _write_heartbeats(self) -> None:
         while not self._ended.wait(runs.HEARTBEAT_SECONDS):
             with contextlib.suppress(StorageError), retry.cancel_on(self._cancelled):
                 self._store.write(self.heartbeat, runs.pack_heartbeat())

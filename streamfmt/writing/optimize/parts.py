@@ -1,4 +1,4 @@
-"""What comes of a run of inputs: a part, whose rows wait for a chunk, or chunks that are stored."""
+"""The results of consecutive inputs: packed rows that wait for a chunk, or chunks that are stored."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from streamfmt.format.rows import Key, Row
 from streamfmt.format.types import ValueType
 from streamfmt.writing.optimize.spool import SpoolBuffer
 
-#: One input that gave samples. `mark` is the hash of all the inputs before it.
-ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("mark", "<u8")])
+#: One input that gave samples. `digest` is the hash of all the inputs before it.
+ENTRY = np.dtype([("position", "<i8"), ("rows", "<i8"), ("size", "<i8"), ("digest", "<u8")])
 
 #: Packed rows, to be read a slice at a time.
 Payload = memoryview | SpoolBuffer
@@ -39,12 +39,12 @@ class InputFailure(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class InputSpan:
-    """The inputs from `start` to `stop`. `mark` is the hash of all the inputs before `stop`."""
+    """The inputs from `start` to `stop`. `digest` is the hash of all the inputs before `stop`."""
 
     start: int
     stop: int
-    mark: int
-    faults: list[InputFailure]
+    digest: int
+    failures: list[InputFailure]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +65,15 @@ class PackedPart(InputSpan):
     payload_rows: int
     first: int = 0
 
-    def clip(self, start: int, stop: int, mark: int) -> PackedPart:
+    def clip(self, start: int, stop: int, digest: int) -> PackedPart:
         """Return the part for some of these inputs."""
         low, high = self.entries["position"].searchsorted([start, stop])
-        faults = [fault for fault in self.faults if start <= fault.position < stop]
+        failures = [failure for failure in self.failures if start <= failure.position < stop]
         first = self.first + int(self.entries["rows"][:low].sum())
         entries = self.entries[low:high]
-        return replace(self, start=start, stop=stop, mark=mark, faults=faults, entries=entries, first=first)
+        return replace(
+            self, start=start, stop=stop, digest=digest, failures=failures, entries=entries, first=first
+        )
 
 
 def pack_rows(rows: Sequence[Row], payload: SpoolBuffer) -> None:

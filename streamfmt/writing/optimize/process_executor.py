@@ -1,9 +1,10 @@
-"""The crew of worker processes on this machine."""
+"""The executor that runs jobs in worker processes on this machine."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import multiprocessing.connection
 import os
 import queue
 import signal
@@ -15,16 +16,16 @@ import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from streamfmt.errors import WorkerError
+from streamfmt.processes import lifetime, messages
 from streamfmt.processes.cores import usable_cpus
 from streamfmt.writing.optimize.bundles import large_bytes
 from streamfmt.writing.optimize.executors import JobExecutor, JobFunction, WorkerLost, pack_call, pack_context
 from streamfmt.writing.optimize.jobs import PART_BYTES, JobContext
 from streamfmt.writing.optimize.spool import Spool, SpoolLocation
-from streamfmt.writing.optimize.worker import Message
+from streamfmt.writing.optimize.worker import JobMessage
 
 # A new interpreter, since a fork would inherit locks that threads hold, and multiprocessing's own
 # start would run the user's script again. The collector skips the modules, which speeds up start and exit.
@@ -57,7 +58,7 @@ class ProcessExecutor(JobExecutor):
 
     def __init__(self, workers: int) -> None:
         self.size = workers
-        self.full = workers >= usable_cpus()
+        self.uses_all_cores = workers >= usable_cpus()
         self._spool = Spool()
         self._jobs: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
         self._workers: list[_WorkerProcess] = []
@@ -72,9 +73,9 @@ class ProcessExecutor(JobExecutor):
             raise
 
     def start(self, context: JobContext) -> None:
-        greeting = (sys.argv, pack_context(context))
+        setup = (sys.argv, pack_context(context))
         for worker in self._workers:
-            worker.attend(greeting, self._jobs, PART_BYTES + large_bytes(context.settings))
+            worker.start(setup, self._jobs, PART_BYTES + large_bytes(context.settings))
 
     def submit(self, job: JobFunction, argument: Any, payloads: Sequence[Any] = ()) -> Future[Any]:
         future: Future[Any] = Future()
@@ -106,7 +107,7 @@ class ProcessExecutor(JobExecutor):
 
 
 class _WorkerProcess:
-    """A process, with one thread that brings it jobs and one that takes its answers."""
+    """A process, with one thread that sends it jobs and one that receives its results."""
 
     def __init__(self, number: int, spool: Spool, cpus: int) -> None:
         self._number = number
@@ -117,24 +118,26 @@ class _WorkerProcess:
         self._pending: dict[int, tuple[_Queued, list[int]]] = {}
         self._lost: Exception | None = None
         path = json.dumps([os.fspath(folder) for folder in sys.path])
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            for end in (ours, theirs):
-                end.setblocking(True)  # whatever socket.setdefaulttimeout says
-            shared = (theirs.fileno(), spool.descriptor)
+        self._connection, theirs = messages.connect()
+        self._lifeline, their_lifeline = socket.socketpair()
+        lifetime.close_in_forks(self._connection, self._lifeline)
+        with theirs, their_lifeline, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self._connection)
+            on_failure.enter_context(self._lifeline)
+            shared = (theirs.fileno(), their_lifeline.fileno(), spool.descriptor)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, path, *map(str, (os.getpid(), number, *shared))],
+                [sys.executable, "-P", "-c", _BOOT, path, *map(str, (number, *shared))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=shared,
                 # Libraries would otherwise start a thread for each processor in every worker.
                 env={"OMP_NUM_THREADS": str(cpus), **os.environ},
                 process_group=0,  # Ctrl-C then reaches only the main process, which stops the workers
             )
-            self._connection = Connection(ours.detach())
+            on_failure.pop_all()
 
-    def attend(self, greeting: Any, jobs: queue.SimpleQueue[_Queued | None], room: int) -> None:
+    def start(self, setup: Any, jobs: queue.SimpleQueue[_Queued | None], room: int) -> None:
         """Begin to take jobs from the queue. Each may leave a payload of `room` bytes in the spool."""
-        for target, args in ((self._feed, (greeting, jobs, room)), (self._listen, ())):
+        for target, args in ((self._send_jobs, (setup, jobs, room)), (self._listen, ())):
             thread = threading.Thread(target=target, args=args, name="streamfmt-worker", daemon=True)
             thread.start()
             self._threads.append(thread)
@@ -156,53 +159,58 @@ class _WorkerProcess:
         for thread in self._threads:
             thread.join()
         self._connection.close()
+        self._lifeline.close()
 
-    def _feed(self, greeting: Any, jobs: queue.SimpleQueue[_Queued | None], room: int) -> None:
-        self._send(greeting)
+    def _send_jobs(self, setup: Any, jobs: queue.SimpleQueue[_Queued | None], room: int) -> None:
+        self._send(setup)
         for number, job in enumerate(iter(jobs.get, None)):
             pages = [] if job.payloads else self._spool.reserve(PART_BYTES, room)
             with self._lock:
                 if self._lost is not None:
-                    if not self._pending:  # else the job that it died on has told of it
+                    if not self._pending:  # else the job that it died on has reported the death
                         job.future.set_exception(self._lost)
                     return
                 self._pending[number] = job, pages
             places = [held.place if isinstance(held, _Spooled) else held for held in job.payloads]
-            self._send(Message(number, job.call, places, pages))
+            self._send(JobMessage(number, job.call, places, pages))
             self._free.acquire()
             job.payloads.clear()  # they have been read, so their pages can serve again
         self._send(None)
 
     def _send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # `_listen` reports the death
-            self._connection.send(message)
+            messages.send(self._connection, messages.pack(message))
 
     def _listen(self) -> None:
         lost: Exception
         try:
             while True:
-                self._take(self._receive())
+                self._handle(self._receive())
         except (EOFError, OSError):
-            lost = WorkerLost(_obituary(self._process), self._spool.position_of(self._number))
+            lost = WorkerLost(_describe_exit(self._process), self._spool.position_of(self._number))
         except Exception as error:  # noqa: BLE001
             lost = error
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
-            ours.shutdown(socket.SHUT_RDWR)  # or a send might wait for ever
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)  # or a send might wait for ever
         with self._lock:
             self._lost = lost
             # One failure ends the run, and it is the last job that names the culprit.
-            for job, _ in list(self._pending.values())[-1:]:
+            if self._pending:
+                job, _ = self._pending[max(self._pending)]
                 job.future.set_exception(lost)
         self._free.release()
 
     def _receive(self) -> Any:
         # A child that `fn` has forked may keep the socket open after the worker's death.
-        while not self._connection.poll(0.25):
-            if self._process.poll() is not None and not self._connection.poll():
+        while not self._has_message(0.25):
+            if self._process.poll() is not None and not self._has_message(0):
                 raise EOFError
-        return self._connection.recv()
+        return messages.unpack(messages.receive(self._connection))
 
-    def _take(self, answer: Any) -> None:
+    def _has_message(self, timeout: float) -> bool:
+        return bool(multiprocessing.connection.wait([self._connection], timeout))
+
+    def _handle(self, answer: Any) -> None:
         if answer is None:
             self._free.release()
             return
@@ -214,13 +222,14 @@ class _WorkerProcess:
         job.future.set_result((result, payload))
 
 
-def _obituary(process: subprocess.Popen[bytes]) -> str:
+def _describe_exit(process: subprocess.Popen[bytes]) -> str:
     try:
         status = process.wait(_EXIT_SECONDS)
     except subprocess.TimeoutExpired:
         return "it closed its connection"
-    if status == -signal.SIGKILL:
+    reason = lifetime.exit_reason(status)
+    if reason is None:
+        return f"it exited with status {status}"
+    if reason.maybe_out_of_memory:
         return "it was killed, perhaps for want of memory"
-    return (
-        f"it exited with status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
-    )
+    return f"signal {reason.signal}, {reason.description}"

@@ -1,4 +1,4 @@
-"""The crew of a Ray cluster. Payloads go from worker to worker through its object store."""
+"""The executor that runs jobs on a Ray cluster. Payloads pass through its object store."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _RECOUNT_SECONDS = 5
 class RayExecutor(JobExecutor):
     """Uses the cluster that this process is connected to, or else connects to a running one."""
 
-    repeats = True
+    may_repeat = True
 
     def __init__(self, workers: int | None) -> None:
         self._ray: Any = import_extra("ray", "ray", 'executor="ray"')

@@ -1,4 +1,4 @@
-"""The files of a journal, which say what came of some inputs. They are checksummed, and hold no pickle."""
+"""The files of a journal, which hold the results of some inputs. They are checksummed, and hold no pickle."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _check(data: bytes) -> None:
 
 
 def _to_fields(span: StoredSpan | PackedPart) -> dict[str, Any]:
-    fields: dict[str, Any] = {"inputs": [span.start, span.stop, span.mark], "faults": span.faults}
+    fields: dict[str, Any] = {"inputs": [span.start, span.stop, span.digest], "faults": span.failures}
     if isinstance(span, PackedPart):
         return {**fields, "entries": span.entries.tobytes(), "rows": span.payload}
     root, table = pack_index(span.contents, 1, {}, "", "")
@@ -46,10 +46,10 @@ def _to_fields(span: StoredSpan | PackedPart) -> dict[str, Any]:
 
 
 def _from_fields(fields: dict[str, Any]) -> StoredSpan | PackedPart:
-    start, stop, mark = fields["inputs"]
-    faults = [InputFailure(*fault) for fault in fields["faults"]]
+    start, stop, digest = fields["inputs"]
+    failures = [InputFailure(*failure) for failure in fields["faults"]]
     if "rows" in fields:
         entries = np.frombuffer(fields["entries"], ENTRY)
-        return PackedPart(start, stop, mark, faults, entries, fields["rows"], int(entries["rows"].sum()))
+        return PackedPart(start, stop, digest, failures, entries, fields["rows"], int(entries["rows"].sum()))
     contents = parse_table(parse_root(fields["root"]), fields["table"])
-    return StoredSpan(start, stop, mark, faults, contents, dict(fields["codings"]))
+    return StoredSpan(start, stop, digest, failures, contents, dict(fields["codings"]))

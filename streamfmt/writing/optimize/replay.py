@@ -20,8 +20,10 @@ class Replay:
         ordered = sorted(spans, key=lambda span: (span.start, -span.stop))
         self._stored = deque(span for span in ordered if isinstance(span, StoredSpan))
         self._parts = deque(span for span in ordered if isinstance(span, PackedPart))
-        for fault in (fault for span in ordered for fault in span.faults if fault.whole and not skip):
-            raise refusal(store, f'on_error was "skip", and left out {fault.message}')
+        for failure in (
+            failure for span in ordered for failure in span.failures if failure.whole and not skip
+        ):
+            raise refusal(store, f'on_error was "skip", and left out {failure.message}')
 
     def gap(self, position: int) -> int:
         """Return how many inputs from this position on have no recovered work."""
@@ -33,26 +35,26 @@ class Replay:
         return max(0, min(starts, default=sys.maxsize) - position)
 
     def take(
-        self, feed: InputStream, seen: Callable[[InputBatch, InputSpan], None]
+        self, stream: InputStream, seen: Callable[[InputBatch, InputSpan], None]
     ) -> StoredSpan | PackedPart:
-        """Return the span at the feed's position, where there is no gap, and move the feed past it."""
-        start = feed.position
+        """Return the span that begins at the next input, and read its inputs. `gap` must be 0."""
+        start = stream.position
         limit = self._stored[0].start if self._stored else sys.maxsize
         span = self._stored.popleft() if limit == start else self._parts[0]
-        # A part that chunks cut short is checked with them, since a mark covers all the inputs before it.
+        # A part that chunks cut short is checked with them, since a digest covers all the inputs before it.
         stop = span.stop if isinstance(span, StoredSpan) else min(span.stop, limit)
-        while feed.position < stop and not feed.ended:
-            seen(feed.take(min(stop - feed.position, 1 << 14)), span)
-        if feed.position < stop:
-            self.check_ended(feed, span)
-        if stop == span.stop and feed.mark != span.mark:
+        while stream.position < stop and not stream.ended:
+            seen(stream.take(min(stop - stream.position, 1 << 14)), span)
+        if stream.position < stop:
+            self.check_ended(stream, span)
+        if stop == span.stop and stream.digest != span.digest:
             raise refusal(self._store, f"some of its first {stop:,} inputs differed")
-        return span if isinstance(span, StoredSpan) else span.clip(start, stop, feed.mark)
+        return span if isinstance(span, StoredSpan) else span.clip(start, stop, stream.digest)
 
-    def check_ended(self, feed: InputStream, span: InputSpan | None = None) -> None:
-        """Raise if the feed has ended in an error, or before inputs that the interrupted run had."""
-        if feed.error is not None:
-            raise feed.error
-        self.gap(feed.position)
+    def check_ended(self, stream: InputStream, span: InputSpan | None = None) -> None:
+        """Raise if the stream has ended in an error, or before inputs that the interrupted run had."""
+        if stream.error is not None:
+            raise stream.error
+        self.gap(stream.position)
         if span or self._stored or self._parts:
-            raise refusal(self._store, f"it had more inputs than the {feed.position:,} that there are now")
+            raise refusal(self._store, f"it had more inputs than the {stream.position:,} that there are now")

@@ -1,7 +1,7 @@
 """The runs that have left files in a dataset's folder: what each was asked to do, and whether it lives.
 
 A run has a header, `runs/TOKEN.json`, and records, `runs/TOKEN.NAME.record`. The process that works on
-it keeps rewriting `runs/TOKEN.ATTEMPT.pulse`; to create that file is to take the run over.
+it keeps rewriting its heartbeat, `runs/TOKEN.ATTEMPT.pulse`. Whoever creates that file takes the run over.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from streamfmt.errors import CorruptDataError, NotFoundError
 from streamfmt.format.index import seal
+from streamfmt.storage.executors import in_parallel
 from streamfmt.storage.store import Entry, Store
 from streamfmt.writing.optimize.parts import PackedPart, StoredSpan
 from streamfmt.writing.optimize.records import read_record
@@ -29,7 +29,6 @@ HEARTBEAT_SECONDS = 3.0
 _SILENT_SECONDS = 4 * HEARTBEAT_SECONDS
 _CLOCK_SKEW_SECONDS = 900  # S3 refuses a client whose clock is further off
 _FILE = re.compile(r"runs/([0-9a-f]{32})\.(?:json|(\d{1,9})\.pulse|\w+\.record)")
-_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,11 @@ class Run:
     def records(self) -> dict[str, list[StoredSpan | PackedPart]]:
         """Return what each of the run's records holds."""
         names = [entry.name for entry in self.files if entry.name.endswith(".record")]
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            return dict(zip(names, pool.map(lambda name: read_record(self.store, name), names)))
+        records = list(in_parallel(lambda name: read_record(self.store, name), names))
+        return dict(zip(names, records))
 
     def is_dead(self, *, wait: bool) -> bool:
-        """Tell whether no process works on the run. Without `wait`, one that might is taken to."""
+        """Tell whether no process works on the run. Without `wait`, a doubtful run counts as alive."""
         name = heartbeat_path(self.token, self.attempt)
         heartbeat = read_fields(self.store, name)
         if not heartbeat:  # it is damaged, or the run has just begun or ended
@@ -89,7 +88,7 @@ def heartbeat_path(token: str, attempt: int) -> str:
 
 
 def pack_heartbeat(*, stopped: bool = False) -> bytes:
-    """Return a sign of this process's life, which differs from the last."""
+    """Return the content of this process's heartbeat file, which differs each time."""
     return pack_fields({"machine": _machine(), "pid": os.getpid(), "time": time.time(), "stopped": stopped})
 
 
@@ -126,8 +125,7 @@ def delete_run(store: Store, token: str) -> None:
     """Delete a run's files, in an order that lets no resume take it for unfinished and commit it again."""
     names = [entry.name for entry in store.list("runs") if entry.name.startswith(f"runs/{token}.")]
     last = [header_path(token), *(name for name in names if name.endswith(".pulse"))]
-    with ThreadPoolExecutor(_REQUESTS) as pool:
-        list(pool.map(store.delete, set(names) - set(last)))
+    list(in_parallel(store.delete, set(names) - set(last)))
     for name in last:
         store.delete(name)
 

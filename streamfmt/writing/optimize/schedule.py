@@ -1,4 +1,4 @@
-"""Keeps a crew busy, in bounded memory, until every input's samples are stored.
+"""Keeps an executor busy, in bounded memory, until every input's samples are stored.
 
 Tasks are sized by time and may end in any order. That never shows in the result, because the bundler
 sees their rows in input order and cuts by size alone.
@@ -30,9 +30,9 @@ from streamfmt.writing.optimize.replay import Replay
 from streamfmt.writing.optimize.reporter import Reporter
 
 _TASK_SECONDS = 0.1
-_MOST_INPUTS = 1 << 13  # in a task
-_MOST_BUNDLES = 16  # in an order
-_MOST_WAITING = 1 << 14  # spans that are done before an earlier one
+_MAX_INPUTS = 1 << 13  # in a task
+_MAX_BUNDLES = 16  # in a request
+_MAX_WAITING = 1 << 14  # spans that are done before an earlier one
 
 # After an input has failed, earlier ones may finish for this long: one of them may fail too.
 _GRACE_SECONDS = 3.0
@@ -42,13 +42,18 @@ class Schedule:
     """One pass over the inputs."""
 
     def __init__(
-        self, context: JobContext, crew: JobExecutor, feed: InputStream, journal: Journal, tally: Reporter
+        self,
+        context: JobContext,
+        executor: JobExecutor,
+        stream: InputStream,
+        journal: Journal,
+        reporter: Reporter,
     ) -> None:
         self._context = context
-        self._crew = crew
-        self._feed = feed
+        self._executor = executor
+        self._stream = stream
         self._journal = journal
-        self._tally = tally
+        self._reporter = reporter
         self._bundler = Bundler(context.settings)
         self._compressor = context.settings.compressor()
         self._trained = context.settings.level is None
@@ -72,50 +77,56 @@ class Schedule:
     def run(self) -> Contents:
         """Return the description of all the samples, which are stored and recorded."""
         while True:
-            while len(self._running) < self._crew.size * (1 + self._crew.backlog) and self._advance():
+            while len(self._running) < self._executor.size * (1 + self._executor.backlog) and self._advance():
                 pass
-            if self._failure is not None and not self._is_worth_waiting(*self._failure[::2]):
-                raise self._failure[1]
+            if self._failure is not None:
+                position, error, deadline = self._failure
+                if not self._is_worth_waiting(position, deadline):
+                    raise error
             if not self._running:
                 break
             for future in wait(self._running, 0.25, FIRST_COMPLETED).done:
                 self._collect(future)
             self._journal.save(self._safe)
-        self._replay.check_ended(self._feed)
+        self._replay.check_ended(self._stream)
         self._journal.flush()
         return join([self._stored[start].contents for start in sorted(self._stored)])
 
     def _advance(self) -> bool:
         """Do the most urgent thing that can be done now, and tell whether there was one."""
-        feed, failed = self._feed, self._failure[0] if self._failure else math.inf
+        stream, failed = self._stream, self._failure[0] if self._failure else math.inf
         if self._bundles and (self._trained or not self._is_storing()):
-            self._order_bundles()
+            self._submit_bundles()
         elif self._returned and self._returned[0][0] < failed and self._has_room(self._returned[0][0]):
             _, batch = heapq.heappop(self._returned)
-            self._give_back(batch, batch.start + self._task_size)
+            self._requeue(batch, batch.start + self._task_size)
             self._submit(batch.cut(batch.start, batch.start + self._task_size))
         elif self._failure is not None:
             return False
-        elif feed.ended:
-            finished = feed.error is None and self._bundler.position == feed.position
+        elif stream.ended:
+            finished = stream.error is None and self._bundler.position == stream.position
             return finished and self._enqueue(self._bundler.flush())
-        elif not self._has_room(feed.position):
+        elif not self._has_room(stream.position):
             return False
-        elif gap := self._replay.gap(feed.position):
+        elif gap := self._replay.gap(stream.position):
             # Towards the end tasks shrink, so that no worker is left with all that remains.
-            left = math.inf if feed.count is None else (feed.count - feed.position) // (2 * self._crew.size)
-            self._submit(feed.take(int(max(1, min(self._task_size, gap, left)))))
+            left = (
+                math.inf
+                if stream.count is None
+                else (stream.count - stream.position) // (2 * self._executor.size)
+            )
+            self._submit(stream.take(int(max(1, min(self._task_size, gap, left)))))
         else:
-            span = self._replay.take(feed, self._tally.note_faults)
-            self._tally.count(span, recovered=True)
+            span = self._replay.take(stream, self._reporter.note_failures)
+            self._reporter.count(span, recovered=True)
             self._place(span)
         return True
 
     def _has_room(self, position: int) -> bool:
         """Tell whether the input at a position may run, or must wait for earlier rows to be stored."""
-        room = (self._crew.size + 2) * large_bytes(self._context.settings)
+        room = (self._executor.size + 2) * large_bytes(self._context.settings)
         awaited = position == self._bundler.position and not self._bundles
-        return awaited or (self._held_bytes < room and len(self._waiting) < _MOST_WAITING)
+        return awaited or (self._held_bytes < room and len(self._waiting) < _MAX_WAITING)
 
     def _is_storing(self) -> bool:
         return any(isinstance(work, list) for work in self._running.values())
@@ -128,78 +139,81 @@ class Schedule:
         if not batch.items:
             return
         saving = self._made_bytes < jobs.SLOW_RATE * (time.monotonic() - self._began + 1)
-        patience = math.inf if self._crew.repeats else 3 * _TASK_SECONDS
-        task = Task(batch.start, batch.items, self._compressor, patience, saving)
-        self._running[self._crew.submit(jobs.run_task, task)] = batch
+        time_limit = math.inf if self._executor.may_repeat else 3 * _TASK_SECONDS
+        task = Task(batch.start, batch.items, self._compressor, time_limit, saving)
+        self._running[self._executor.submit(jobs.run_task, task)] = batch
 
-    def _give_back(self, batch: InputBatch, start: int) -> None:
+    def _requeue(self, batch: InputBatch, start: int) -> None:
         if start < batch.stop:
             heapq.heappush(self._returned, (start, batch.cut(start, batch.stop)))
 
-    def _order_bundles(self) -> None:
+    def _submit_bundles(self) -> None:
         """Hand out the next bundle, and with it some more if they are small."""
         bundles = [self._bundles.popleft()]
-        while self._bundles and self._bundles[0].start == bundles[-1].stop and len(bundles) < _MOST_BUNDLES:
+        while self._bundles and self._bundles[0].start == bundles[-1].stop and len(bundles) < _MAX_BUNDLES:
             if sum(bundle.size for bundle in bundles) + self._bundles[0].size > jobs.PART_BYTES:
                 break
             bundles.append(self._bundles.popleft())
         payloads = {id(piece.payload): piece.payload for bundle in bundles for piece in bundle.slices}
         numbers = {key: number for number, key in enumerate(payloads)}
         slices = [[(numbers[id(p.payload)], p.rows, p.start, p.stop) for p in b.slices] for b in bundles]
-        alone = bundles[0].start == 0 and self._feed.ended and bundles[0].stop == self._feed.position
-        order = StoreRequest(
-            slices, self._compressor, more=not alone, threaded=not self._crew.full or self._feed.ended
+        alone = bundles[0].start == 0 and self._stream.ended and bundles[0].stop == self._stream.position
+        request = StoreRequest(
+            slices,
+            self._compressor,
+            more=not alone,
+            threaded=not self._executor.uses_all_cores or self._stream.ended,
         )
-        future = self._crew.submit(jobs.store_bundles, order, list(payloads.values()))
+        future = self._executor.submit(jobs.store_bundles, request, list(payloads.values()))
         self._running[future] = [replace(bundle, slices=[]) for bundle in bundles]  # holding no payload
 
     def _collect(self, future: Future[Any]) -> None:
         work = self._running.pop(future)
         try:
-            result, payload = self._crew.collect(future)
+            result, payload = self._executor.collect(future)
         except WorkerLost as lost:
-            raise _death(work, lost) from lost.__cause__
+            raise _worker_died(work, lost) from lost.__cause__
         if isinstance(result, Raised):
             raise result.error
         if isinstance(work, InputBatch):
             self._take_outcome(work, result, payload)
             return
-        faults = [fault for bundle in work for fault in bundle.faults]
+        failures = [failure for bundle in work for failure in bundle.failures]
         self._held_bytes -= sum(bundle.size for bundle in work)
-        self._keep(
-            self._record(
-                StoredSpan(work[0].start, work[-1].stop, work[-1].mark, faults, *_told(result)), result
-            )
-        )
+        contents, codings = _contents_and_codings(result)
+        stored = StoredSpan(work[0].start, work[-1].stop, work[-1].digest, failures, contents, codings)
+        self._keep(self._record(stored, result))
 
     def _take_outcome(self, batch: InputBatch, outcome: Outcome, payload: Any) -> None:
         stop, entries = outcome.stop, outcome.entries
         spans: list[StoredSpan | PackedPart] = []
         if stop > batch.start:
             entries = entries.copy()  # Ray's arrays are read-only
-            entries["mark"] = batch.marks[entries["position"] - batch.start]
-            faults = [fault for fault in outcome.faults if fault.position < stop]
+            entries["digest"] = batch.digests[entries["position"] - batch.start]
+            failures = [failure for failure in outcome.failures if failure.position < stop]
             rows = payload if outcome.rows is None else outcome.rows
             part = PackedPart(
-                batch.start, stop, batch.mark(stop), faults, entries, rows, int(entries["rows"].sum())
+                batch.start, stop, batch.digest(stop), failures, entries, rows, int(entries["rows"].sum())
             )
             self._made_bytes += _size(part) + 2 * entries.nbytes
             self._journal.add(part)
             spans.append(part)
         if outcome.large is not None:
-            faults = [fault for fault in outcome.faults if fault.position == stop]
-            stored = StoredSpan(stop, stop + 1, batch.mark(stop + 1), faults, *_told(outcome.large))
+            failures = [failure for failure in outcome.failures if failure.position == stop]
+            stored = StoredSpan(
+                stop, stop + 1, batch.digest(stop + 1), failures, *_contents_and_codings(outcome.large)
+            )
             spans.append(self._record(stored, outcome.large))
         for span in spans:
-            self._tally.note_faults(batch, span)
-            self._tally.count(span)
+            self._reporter.note_failures(batch, span)
+            self._reporter.count(span)
             self._place(span)
         if outcome.decoded_files:
-            self._tally.note_decoded_files()
+            self._reporter.note_decoded_files()
         if outcome.raised is not None:
             self._fail(stop, batch.items[stop - batch.start], outcome.raised.error)
         else:
-            self._give_back(batch, spans[-1].stop)
+            self._requeue(batch, spans[-1].stop)
             self._resize(spans, outcome.seconds)
 
     def _fail(self, position: int, item: Any, error: Any) -> None:
@@ -211,7 +225,7 @@ class Schedule:
         """Size the next tasks by the last one, growing with care: the next inputs may be slower."""
         inputs = spans[-1].stop - spans[0].start
         share = max(seconds / _TASK_SECONDS, 1.25 * sum(map(_size, spans)) / jobs.PART_BYTES, 1e-6)
-        limit = min(max(4 * inputs, self._task_size), _MOST_INPUTS)
+        limit = min(max(4 * inputs, self._task_size), _MAX_INPUTS)
         self._task_size = max(1, min(int(inputs / share), limit))
 
     def _place(self, span: StoredSpan | PackedPart) -> None:
@@ -257,7 +271,7 @@ class Schedule:
                 self._compressor.dictionaries[name] = data
 
 
-def _told(written: Written) -> tuple[Contents, dict[Key, str]]:
+def _contents_and_codings(written: Written) -> tuple[Contents, dict[Key, str]]:
     """Return a job's chunks, and its choices of dictionary, less any that it did not store."""
     stored = {"", *written.contents.dictionaries}
     return written.contents, {key: name for key, name in written.compressor.codings.items() if name in stored}
@@ -272,7 +286,7 @@ def _size(span: StoredSpan | PackedPart) -> int:
     )
 
 
-def _death(work: InputBatch | list[Bundle], lost: WorkerLost) -> WorkerError:
+def _worker_died(work: InputBatch | list[Bundle], lost: WorkerLost) -> WorkerError:
     if not isinstance(work, InputBatch):
         doing = f"storing the samples of inputs {work[0].start} to {work[-1].stop - 1}"
     else:

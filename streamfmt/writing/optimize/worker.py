@@ -1,4 +1,4 @@
-"""The life of a worker process: it takes jobs from its parent, and never outlives it."""
+"""A worker process: it takes jobs from its parent, and never outlives it."""
 
 from __future__ import annotations
 
@@ -7,25 +7,23 @@ import ctypes
 import functools
 import gc
 import os
-import signal
+import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from streamfmt.processes import lifetime, messages
 from streamfmt.writing.optimize import spool
 from streamfmt.writing.optimize.executors import run_packed
 from streamfmt.writing.optimize.parts import Payload
 
-_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class Message(NamedTuple):
+class JobMessage(NamedTuple):
     """A job, with the payloads that it reads and the pages of the spool that it may write."""
 
     number: int
@@ -34,18 +32,18 @@ class Message(NamedTuple):
     pages: list[int]
 
 
-def serve(parent: int, number: int, socket: int, spooled: int) -> None:
-    """Run jobs until the parent sends None."""
-    _die_with(parent)
+def serve(number: int, connection: int, lifeline: int, spooled: int) -> None:
+    """Run jobs until the parent sends None. All but the worker's `number` are file descriptors."""
+    lifetime.die_with_parent(socket.socket(fileno=lifeline))
     _reuse_memory()
-    for descriptor in (socket, spooled):
+    for descriptor in (connection, lifeline, spooled):
         os.set_inheritable(descriptor, False)
-    with _or_exit():
-        _Server(Connection(socket), spooled, number).run()
+    with _exit_on_error():
+        _Server(socket.socket(fileno=connection), spooled, number).run()
 
 
 @contextlib.contextmanager
-def _or_exit() -> Iterator[None]:
+def _exit_on_error() -> Iterator[None]:
     """End the process on any error. Its other threads would keep it, and the parent's wait, going."""
     try:
         yield
@@ -57,26 +55,26 @@ def _or_exit() -> Iterator[None]:
 
 
 class _Server:
-    """Answers each job with its result, and says None when it can take the next, which may be sooner."""
+    """Sends the result of each job. It sends None when it is ready for the next, which may come first."""
 
-    def __init__(self, connection: Connection, spooled: int, number: int) -> None:
+    def __init__(self, connection: socket.socket, spooled: int, number: int) -> None:
         self._connection = connection
         self._spooled = spooled
-        self._at_hand = spool.position_cell(spooled, number)
+        self._current_input = spool.position_cell(spooled, number)
         self._sending = threading.Lock()
         self._storing: Future[None] | None = None
         self._pool = ThreadPoolExecutor(2)
-        sys.argv[:], self._context = connection.recv()
+        sys.argv[:], self._context = self._receive()
 
     def run(self) -> None:
-        while job := self._connection.recv():
+        while job := self._receive():
             if job.payloads:
                 self._store(job)
             else:
                 self._answer(job)
             self._send(None)
 
-    def _store(self, job: Message) -> None:
+    def _store(self, job: JobMessage) -> None:
         """Run a job that stores rows, and leave its upload to go on beside the next job."""
         idle, earlier = threading.Event(), self._storing
         collecting = gc.isenabled()
@@ -89,12 +87,17 @@ class _Server:
         if earlier is not None:
             earlier.result()
 
-    @_or_exit()
-    def _answer(self, job: Message, **changes: Any) -> None:
+    @_exit_on_error()
+    def _answer(self, job: JobMessage, **changes: Any) -> None:
         payloads = [_open(self._spooled, handle) for handle in job.payloads]
-        new_sheet = functools.partial(spool.SpoolBuffer, self._spooled, job.pages)
+        new_buffer = functools.partial(spool.SpoolBuffer, self._spooled, job.pages)
         result, handle = run_packed(
-            self._context, job.call, payloads, at_hand=self._at_hand, new_sheet=new_sheet, **changes
+            self._context,
+            job.call,
+            payloads,
+            current_input=self._current_input,
+            new_buffer=new_buffer,
+            **changes,
         )
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -103,7 +106,10 @@ class _Server:
 
     def _send(self, answer: Any) -> None:
         with self._sending:
-            self._connection.send(answer)
+            messages.send(self._connection, messages.pack(answer))
+
+    def _receive(self) -> Any:
+        return messages.unpack(messages.receive(self._connection))
 
 
 def _open(spooled: int, handle: bytes | bytearray | spool.SpoolLocation) -> Payload:
@@ -117,14 +123,3 @@ def _reuse_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-
-
-def _die_with(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if sys.platform == "linux":  # unlike a thread, this works while `fn` holds the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    threading.Thread(target=watch, name="streamfmt-parent", daemon=True).start()
