@@ -140,6 +140,11 @@ def _load_context(packed: bytes) -> JobContext:
     return loaded[0]
 
 
+def unload_context() -> None:
+    """Drop this worker's `fn`, which closes the files that it has left open. Python's exit may not."""
+    _load_context.cache_clear()
+
+
 def run_packed(context: bytes, call: bytes, payloads: Iterable[Payload], **changes: Any) -> tuple[Any, Any]:
     """Run a job in a worker, which loads the context once. An error is returned, to keep its type."""
     try:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from streamfmt.processes import lifetime, messages
 from streamfmt.writing.optimize import spool
-from streamfmt.writing.optimize.executors import run_packed
+from streamfmt.writing.optimize.executors import run_packed, unload_context
 from streamfmt.writing.optimize.parts import Payload
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -40,6 +40,7 @@ def serve(number: int, connection: int, lifeline: int, spooled: int) -> None:
         os.set_inheritable(descriptor, False)
     with _exit_on_error():
         _Server(socket.socket(fileno=connection), spooled, number).run()
+    unload_context()
 
 
 @contextlib.contextmanager
