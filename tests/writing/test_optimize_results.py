@@ -64,7 +64,7 @@ def test_no_size_of_task_shows_in_the_result(monkeypatch, seed):
     ]
     layouts = []
     for attempt in range(3):
-        monkeypatch.setattr(schedule, "_MOST_INPUTS", rng.choice([1, 3, 100]))
+        monkeypatch.setattr(schedule, "_MAX_INPUTS", rng.choice([1, 3, 100]))
         monkeypatch.setattr(jobs, "PART_BYTES", rng.choice([1, 2000, 1 << 20]))
         monkeypatch.setattr(jobs, "_RUN_BYTES", rng.choice([1, 300, 1 << 20]))
         url = f"memory://schedules/{seed}/{attempt}"
@@ -107,7 +107,7 @@ def test_chunk_size_holds_and_chunks_are_full_however_many_samples_an_input_has(
 
 
 def test_tiny_samples_fill_a_chunk_by_their_number(tmp_path, monkeypatch):
-    monkeypatch.setattr(bundles, "_MOST_ROWS", 100)
+    monkeypatch.setattr(bundles, "_MAX_ROWS", 100)
     run(lambda n: iter([n] * 3), range(100), tmp_path)
     assert chunk_rows(tmp_path) == [99, 99, 99, 3]
 
@@ -164,8 +164,8 @@ def test_memory_does_not_follow_the_size_of_the_job(tmp_path, fn, inputs):
 
 
 def test_a_slow_input_holds_back_the_reading_of_later_ones(monkeypatch):
-    monkeypatch.setattr(schedule, "_MOST_WAITING", 8)
-    monkeypatch.setattr(schedule, "_MOST_INPUTS", 10)
+    monkeypatch.setattr(schedule, "_MAX_WAITING", 8)
+    monkeypatch.setattr(schedule, "_MAX_INPUTS", 10)
     drawn, seen = [], []
 
     def first_is_slow(n):

@@ -100,7 +100,7 @@ def test_a_killed_run_keeps_its_finished_work(place, tmp_path, chunk_size):
 def test_any_interruptions_and_lost_records_give_the_unbroken_result(monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(bundles, "_LARGE_BYTES", 1000)
-    monkeypatch.setattr(schedule, "_MOST_INPUTS", rng.choice([3, 100]))
+    monkeypatch.setattr(schedule, "_MAX_INPUTS", rng.choice([3, 100]))
     monkeypatch.setattr(journal, "_SAVE_SECONDS", (0, rng.choice([0, 1])))
     counts = [rng.choice([0, 1, 1, 4, 4, 4, 4, 45]) for _ in range(80)]
     options = {"chunk_bytes": 1000, "block_bytes": 400, "chunk_size": rng.choice([None, 30]), "resume": True}
