@@ -37,27 +37,21 @@ class Extract:
         #: The bytes of the values that `samples` has yielded so far.
         self.bytes_read = 0
         #: The codecs that were met, and that this process lacks.
-        self.codecs: list[str] = []
+        self.codecs: dict[str, None] = {}
 
     def samples(
         self, keys: list[Key] | None = None, *, label: str = "", stop: int | None = None
     ) -> Iterator[Any]:
         """Yield the first samples or all, with only `keys` if given. A `label` asks for a progress bar."""
         view = replace(View.of(self.table.with_columns(keys or self._chosen)), open_images=False)
-        chosen, done = range(self.count)[:stop], 0
+        context = codecs.allowing_missing(self.codecs)
         with progress_bar(label, self.count, " samples") as bar:
-            while True:
-                try:
-                    for window in scan_windows(Blend([view.sliced(chosen[done:])])):
-                        for row, size in enumerate(window.sizes().tolist()):
-                            sample = window.sample(row)
-                            done, self.bytes_read = done + 1, self.bytes_read + size
-                            bar.update()
-                            yield sample
-                    return
-                except codecs.UnknownCodecError as error:
-                    # The index does not name a codec inside a list or a dict, so each is found by trying.
-                    self._stand_in_for(error)
+            for window in scan_windows(Blend([view.sliced(range(self.count)[:stop])])):
+                for row, size in enumerate(window.sizes().tolist()):
+                    sample = context.run(window.sample, row)
+                    self.bytes_read += size
+                    bar.update()
+                    yield sample
 
     @contextlib.contextmanager
     def converting(self) -> Iterator[None]:
@@ -69,9 +63,3 @@ class Extract:
                 f"A sample of {self._url} is nested more than {MAX_NESTING} levels deep, which no writer "
                 "allows. Leave its column out with --columns."
             ) from None
-
-    def _stand_in_for(self, error: codecs.UnknownCodecError) -> None:
-        while isinstance(error.__cause__, codecs.UnknownCodecError):
-            error = error.__cause__
-        self.codecs.append(error.codec)
-        codecs.register(codecs.Codec(error.codec, type("StandIn", (), {}), repr, lambda stored: stored))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -22,11 +23,11 @@ class Codec(NamedTuple):
 class UnknownCodecError(OptionError, LookupError):
     """A stored value needs a codec that this process has not registered."""
 
-    codec = ""
-
 
 BY_NAME: dict[str, Codec] = {}
 BY_CLASS: dict[type, Codec] = {}
+
+_MISSING = contextvars.ContextVar[dict[str, None] | None]("missing_codecs", default=None)
 
 
 def register(codec: Codec) -> None:
@@ -45,16 +46,25 @@ def register(codec: Codec) -> None:
     BY_NAME[codec.name] = codec
 
 
-def find(name: str) -> Codec:
-    """Return the codec of this name."""
-    if name not in BY_NAME:
-        error = UnknownCodecError(
+def decode(name: str, stored: Any) -> Any:
+    """Return the value that the codec of this name has stored."""
+    if name in BY_NAME:
+        return BY_NAME[name].decode(stored)
+    missing = _MISSING.get()
+    if missing is None:
+        raise UnknownCodecError(
             f"a value was stored with the codec {name!r}. Call streamfmt.register_codec({name!r}, ...) "
             "before reading, or leave its column out with columns=."
         )
-        error.codec = name
-        raise error
-    return BY_NAME[name]
+    missing[name] = None
+    return stored
+
+
+def allowing_missing(missing: dict[str, None]) -> contextvars.Context:
+    """Return a context in which an unknown codec's values stay as stored, and its name joins `missing`."""
+    context = contextvars.copy_context()
+    context.run(_MISSING.set, missing)
+    return context
 
 
 def registered() -> list[Codec]:

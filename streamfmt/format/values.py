@@ -262,7 +262,7 @@ def _decode_nested(kind: ValueType, data: Data, open_images: bool, plain: bool, 
     except (ValueError, TypeError, ArithmeticError, LookupError) as error:
         raise _malformed(kind, error) from error
     if kind.kind == "codec":
-        return codecs.find(kind.name).decode(value)
+        return codecs.decode(kind.name, value)
     return tuple(value) if kind.kind == "tuple" else value
 
 
