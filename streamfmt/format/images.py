@@ -26,6 +26,19 @@ from streamfmt.options import check_int
 if TYPE_CHECKING:
     import PIL.Image
 
+#: The formats that are looked for among a user's files and bytes, by Pillow's names, with their suffixes.
+COMMON_FORMATS = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png",
+    "GIF": ".gif",
+    "BMP": ".bmp",
+    "WEBP": ".webp",
+    "TIFF": ".tif .tiff",
+    "AVIF": ".avif",
+    "JPEG2000": ".jp2",
+    "PPM": ".ppm .pgm .pbm",
+}
+
 # Pillow hands these to another program, or to whichever decoder they name.
 _UNSAFE_FORMATS = ("EPS", "IPTC", "WMF")
 _LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF")

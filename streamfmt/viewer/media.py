@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError, InputError, MissingExtraError, StorageError, import_extra
+from streamfmt.format.images import COMMON_FORMATS
 from streamfmt.media.audio import DecodeAudio
 from streamfmt.media.containers import import_av
 from streamfmt.media.orientation import frame_orientation, turned
@@ -18,7 +19,6 @@ from streamfmt.media.tracks import open_track
 from streamfmt.options import format_size
 from streamfmt.viewer.markup import Markup, Preview, data_url, joined, note, tag
 
-_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _THUMBNAIL_SIDE = 400
 # A smaller image is enlarged by the browser, so its pixels are kept exact and shown as squares.
 _TINY_SIDE = 128
@@ -82,7 +82,7 @@ def _image(file: BinaryIO, size: int) -> Preview:
     pillow = _pillow()
     pillow.init()
     try:
-        image = pillow.open(file, formats=[name for name in _IMAGE_FORMATS if name in pillow.OPEN])
+        image = pillow.open(file, formats=[name for name in COMMON_FORMATS if name in pillow.OPEN])
         return _picture(
             image, f"{image.format} image", f"{image.format} · {image.mode} · {format_size(size)}"
         )
