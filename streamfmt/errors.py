@@ -9,7 +9,9 @@ import copyreg
 import functools
 import importlib
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+E = TypeVar("E", bound=BaseException)
 
 
 class StreamfmtError(Exception):
@@ -135,6 +137,24 @@ def blame(error: Exception, where: str) -> StreamfmtError:
         vars(blamed).setdefault(name, value)
     blamed.__cause__ = error
     return blamed
+
+
+def naming(error: E, *options: str) -> E:
+    """Return `error`, with a record of the options that its message names, spelt as they are there.
+
+    The command line shows its own flags in their place.
+    """
+    vars(error)["_options"] = options
+    return error
+
+
+def options_named(error: BaseException | None) -> list[str]:
+    """Return what `naming` has recorded on an error, and on its causes, whose messages it may quote."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__
+    return [option for link in chain for option in vars(link).get("_options", ())]
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from streamfmt.errors import OptionError
+from streamfmt.errors import OptionError, naming
 
 T = TypeVar("T")
 
@@ -26,9 +26,10 @@ def parse_size(name: str, value: object, minimum: int = 1) -> int:
     elif _is_int(value) or (isinstance(value, float) and value.is_integer()):
         size = int(value)  # type: ignore[call-overload]
     if size is None or size < minimum:
-        raise OptionError(
+        message = (
             f'{name}={value!r} is not a size. Give {minimum} or more bytes, or a string such as "64MiB".'
         )
+        raise naming(OptionError(message), name)
     return size
 
 
@@ -48,7 +49,7 @@ def check_int(name: str, value: Any, minimum: int | None = 0, maximum: int | Non
     bounds = "" if minimum is None else f" of {minimum} or more"
     if maximum is not None:
         bounds = f" from {minimum} to {maximum}"
-    raise OptionError(f"{name}={value!r} is not allowed. Give a whole number{bounds}.")
+    raise naming(OptionError(f"{name}={value!r} is not allowed. Give a whole number{bounds}."), name)
 
 
 def check_choice(name: str, value: T, choices: Sequence[T]) -> T:

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from streamfmt.errors import WorkerError, blended
+from streamfmt.errors import WorkerError, blended, naming
 
 
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,10 +32,11 @@ def dumps(value: Any, what: str, advice: str) -> bytes:
     try:
         _ValuePickler(file).dump(value)
     except Exception as error:
-        raise WorkerError(
+        message = (
             f"{what} cannot be sent to a worker ({type(error).__name__}: {error}). "
             f"{advice}, or give num_workers=0."
-        ) from error
+        )
+        raise naming(WorkerError(message), "num_workers") from error
     return file.getvalue()
 
 
@@ -52,10 +53,11 @@ def loads(data: bytes, what: str) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
-        raise WorkerError(
+        message = (
             f"A worker cannot load {what} ({type(error).__name__}: {error}). "
             "Install the modules that it needs where the workers run, or give num_workers=0."
-        ) from error
+        )
+        raise naming(WorkerError(message), "num_workers") from error
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ from streamfmt.errors import (
     NotFoundError,
     StorageError,
     StreamfmtWarning,
+    naming,
+    options_named,
 )
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.index import NEWEST_PATH, ForeignIndexError, Root, pack_index, parse_root, version_path
@@ -32,10 +34,11 @@ def check_destination(store: Store, mode: str, metadata: Mapping[str, Any] | Non
             f"{store.show(NEWEST_PATH)} exists and is not a streamfmt index. Write to another folder."
         ) from None
     if root is not None and mode == "create":
-        raise ExistsError(
+        message = (
             f"{store.url} already holds a dataset of {root.samples:,} samples. "
             'Use mode "append" to add to it or mode "overwrite" to replace it, or write elsewhere.'
         )
+        raise naming(ExistsError(message), 'mode "append"', 'mode "overwrite"')
     if root is not None and mode == "append" and root.optional_features:
         raise FormatVersionError(
             f"{store.url} uses the features {list(root.optional_features)}, which an append by this "
@@ -99,8 +102,5 @@ def _announce(store: Store, data: bytes) -> None:
         store.write(NEWEST_PATH, data)
     except StorageError as error:
         # An error would invite the caller to append the same samples again.
-        warnings.warn(
-            f"The new version is committed, but {NEWEST_PATH} lags until the next write: {error}",
-            StreamfmtWarning,
-            stacklevel=2,
-        )
+        message = f"The new version is committed, but {NEWEST_PATH} lags until the next write: {error}"
+        warnings.warn(naming(StreamfmtWarning(message), *options_named(error)), stacklevel=2)

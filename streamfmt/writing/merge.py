@@ -14,6 +14,7 @@ from streamfmt.errors import (
     NotFoundError,
     OptionError,
     StreamfmtWarning,
+    naming,
 )
 from streamfmt.format.columns import join_columns
 from streamfmt.format.contents import Contents, join
@@ -70,7 +71,8 @@ def merge(
     if mode == "append" and any(_is_same(source, store) for source in sources):
         _warn(
             f"{store.url} is both a source and the dataset that is appended to, so its samples will appear "
-            'twice. To keep each once, leave it out of the sources or use mode "overwrite".'
+            'twice. To keep each once, leave it out of the sources or use mode "overwrite".',
+            'mode "overwrite"',
         )
     _warn_of_lost_tensors([part.root for part in everything])
     _copy_files(sources, contents, store)
@@ -138,8 +140,8 @@ def _warn_of_lost_tensors(roots: Sequence[Root]) -> None:
         )
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, StreamfmtWarning, stacklevel=2)
+def _warn(message: str, *options: str) -> None:
+    warnings.warn(naming(StreamfmtWarning(message), *options), stacklevel=2)
 
 
 def _is_same(one: Store, other: Store) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from streamfmt.errors import OptionError
+from streamfmt.errors import OptionError, naming
 from streamfmt.format import limits
 from streamfmt.format.compress import Compressor
 from streamfmt.format.cutter import BlockCutter
@@ -48,7 +48,8 @@ class Settings:
         chunk = parse_size("chunk_bytes", chunk_bytes)
         block = min(parse_size("block_bytes", block_bytes), chunk)
         if block > limits.MAX_BLOCK_BYTES:
-            raise OptionError(f"block_bytes={block_bytes!r} is too large. Give 1GiB or less.")
+            message = f"block_bytes={block_bytes!r} is too large. Give 1GiB or less."
+            raise naming(OptionError(message), "block_bytes")
         return cls(
             check_choice("mode", mode, MODES),
             _parse_level(compression),
@@ -97,8 +98,9 @@ def _parse_level(compression: object) -> int | None:
     match = re.fullmatch(r"zstd(?::(\d{1,2}))?", compression) if isinstance(compression, str) else None
     level = int(match[1] or _DEFAULT_LEVEL) if match else 0
     if not 1 <= level <= _HIGHEST_LEVEL:
-        raise OptionError(
+        message = (
             f'compression={compression!r} is not allowed. Give "zstd", "zstd:LEVEL" with a level '
             f"from 1 to {_HIGHEST_LEVEL}, or None."
         )
+        raise naming(OptionError(message), "compression")
     return level

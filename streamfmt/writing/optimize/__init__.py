@@ -12,7 +12,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from streamfmt.errors import OptionError
+from streamfmt.errors import OptionError, naming
 from streamfmt.options import check_callable, check_choice, check_int, suggest
 from streamfmt.processes.cores import usable_cpus
 from streamfmt.processes.pickling import sending_code_of
@@ -134,7 +134,8 @@ def _make_executor(
         if private and not isinstance(executor, ThreadPoolExecutor):
             raise OptionError(f"Other processes cannot write to {store.url}. Leave out executor.")
         if workers == 0:
-            raise OptionError("num_workers=0 runs in this process. Leave out either it or executor.")
+            message = "num_workers=0 runs in this process. Leave out either it or executor."
+            raise naming(OptionError(message), "num_workers")
         return FuturesExecutor(executor, workers) if isinstance(executor, Executor) else RayExecutor(workers)
     if executor != "process":
         raise OptionError(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamfmt.errors import NotFoundError, OptionError, UnsupportedValueError, WorkerError
+from streamfmt.errors import NotFoundError, OptionError, UnsupportedValueError, WorkerError, naming
 from streamfmt.format.compress import Compressor
 from streamfmt.format.contents import Contents
 from streamfmt.format.images import holds_decoded_file
@@ -180,10 +180,11 @@ def store_bundles(context: JobContext, request: StoreRequest, *payloads: Payload
             for number, rows, start, stop in slices:
                 payload = payloads[number]
                 if count_rows(payload) != rows:
-                    raise WorkerError(
+                    message = (
                         "Inputs ran again after a node was lost, and fn gave another number of samples "
                         "the second time. Run again with resume=True."
                     )
+                    raise naming(WorkerError(message), "with resume=True")
                 for run in unpack_rows(payload, start, stop):
                     pipeline.extend(run)
             pipeline.end_chunk(more=request.more)

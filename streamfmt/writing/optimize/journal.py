@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from streamfmt import catalog
-from streamfmt.errors import StateError, StorageError, StreamfmtWarning
+from streamfmt.errors import StateError, StorageError, StreamfmtWarning, naming, options_named
 from streamfmt.format.index import Root
 from streamfmt.storage import retry
 from streamfmt.storage.store import Store
@@ -34,12 +34,13 @@ _STOP_SECONDS = 5.0
 _REQUESTS = 4
 
 
-def refusal(store: Store, difference: str) -> StateError:
-    """Return the error for a resume that does not fit."""
-    return StateError(
+def refusal(store: Store, difference: str, *options: str) -> StateError:
+    """Return the error for a resume that does not fit. `options` are those that `difference` names."""
+    message = (
         f"Cannot resume the interrupted run at {store.url}: {difference}. "
         "Run it again as it was, or start afresh with resume=False."
     )
+    return naming(StateError(message), "resume=False", *options)
 
 
 class Journal:
@@ -99,10 +100,11 @@ class Journal:
     def check_present(self, files: list[str]) -> None:
         """Refuse to go on if a chunk of an earlier attempt has been deleted since it was recovered."""
         if self._inherited and (lost := self._inherited.intersection(files) - self._present()):
-            raise StateError(
+            message = (
                 f"{self._store.show(min(lost))} was deleted during the run, so nothing was committed. "
                 "Run again with resume=True, which writes it anew."
             )
+            raise naming(StateError(message), "with resume=True")
 
     def add(self, span: StoredSpan | PackedPart) -> None:
         """Record chunks now, and a part at the next `save`, if it holds its rows."""
@@ -150,7 +152,7 @@ class Journal:
         except StorageError as error:
             # An error would invite the caller to append the same samples again.
             message = f'The dataset is committed, but its journal stays until "streamfmt prune": {error}'
-            warnings.warn(message, StreamfmtWarning, stacklevel=3)
+            warnings.warn(naming(StreamfmtWarning(message), *options_named(error)), stacklevel=3)
 
     def stop(self) -> None:
         """Leave the journal for a resume, without waiting long for a store that is down."""
@@ -181,7 +183,9 @@ class Journal:
                 return run if self._store.create(claim, runs.pack_heartbeat()) else None
         for run in others:
             if run.is_dead(wait=True):
-                raise refusal(self._store, "; ".join(self._differences(run)[:5]))
+                identity = self._request["identity"]
+                keys = [f"identity[{key!r}]" for key in identity] if isinstance(identity, dict) else []
+                raise refusal(self._store, "; ".join(self._differences(run)[:5]), *keys)
         return None
 
     def _differences(self, run: Run) -> list[str]:

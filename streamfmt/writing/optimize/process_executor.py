@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from streamfmt.errors import WorkerError
+from streamfmt.errors import WorkerError, naming
 from streamfmt.processes import lifetime, messages
 from streamfmt.processes.cores import usable_cpus
 from streamfmt.writing.optimize.bundles import large_bytes
@@ -69,7 +69,8 @@ class ProcessExecutor(JobExecutor):
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
-                raise WorkerError(f"Cannot start {workers} workers ({error}). Lower num_workers.") from error
+                message = f"Cannot start {workers} workers ({error}). Lower num_workers."
+                raise naming(WorkerError(message), "num_workers") from error
             raise
 
     def start(self, context: JobContext) -> None:

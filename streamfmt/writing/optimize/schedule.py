@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from streamfmt import catalog
-from streamfmt.errors import WorkerError, blame
+from streamfmt.errors import WorkerError, blame, naming
 from streamfmt.format.contents import Contents, join
 from streamfmt.format.rows import Key
 from streamfmt.processes.pickling import Raised
@@ -293,7 +293,8 @@ def _worker_died(work: InputBatch | list[Bundle], lost: WorkerLost) -> WorkerErr
         known = lost.position is not None and work.start <= lost.position < work.stop
         positions: Any = [lost.position] if known else sorted({work.start, work.stop - 1})
         doing = "on " + " to ".join(name_input(at, work.items[at - work.start]) for at in positions)
-    return WorkerError(
+    message = (
         f"A worker died while {doing}: {lost}. Nothing was committed. "
         "Remove the cause, and run again with resume=True to keep the finished work."
     )
+    return naming(WorkerError(message), "with resume=True")
