@@ -19,6 +19,9 @@ from benchmarks.workloads import Sample
 VERSION = datasets.__version__
 FILE_BYTES = 8 << 20
 
+# It sleeps for 5 s before the last batch of a shuffled epoch, which would outweigh a short one.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+
 
 def write(job: Job, samples: Iterable[Sample]) -> None:
     table = pa.Table.from_pylist(list(samples))

@@ -111,8 +111,9 @@ class LitdataShards(ItemShards):
         file, index = self.file_of(number), self._index_of(number)
         _, _, rows, _, size = self.records.item(number)
         (data,) = self.access.download(file, [Span(0, file.size)])
-        with unpacked(io.BufferedReader(io.BytesIO(data))) as stream:
-            data = stream.read(size + 4 * (rows + 2) + 1)
+        with io.BufferedReader(io.BytesIO(data)) as source, unpacked(source) as stream:
+            if stream is not source:
+                data = stream.read(size + 4 * (rows + 2) + 1)
         if not _is_size(len(data), rows, size):
             raise InputError(f"it does not hold the {size:,} bytes that its index lists.")
         with litdata.blaming_the_chunk():
