@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from typing import Any, TextIO, cast
 import click
 
 from streamfmt import __version__
-from streamfmt.errors import StreamfmtError
+from streamfmt.errors import StreamfmtError, options_named
 from streamfmt.options import suggest
 
 from .display import SafeOutput, without_codes
@@ -34,18 +33,20 @@ _COMMANDS = {
     "plan": "Show what a training job would read.",
 }
 
-# The library's messages name its arguments; the command's name its options.
-_IN_OPTIONS = {
-    r"identity\['(.*?)'\]": r"\1",
-    r" with resume=True": "",
-    r"\bresume=False": "--restart",
-    r"(?<![\w/])num_workers\b": "--workers",
-    r'\bmode "(append|overwrite)"': r"--mode \1",
-    r"^(compression|version)=": r"--\1=",
-    r"^(chunk|block)_bytes=": r"--\1-bytes=",
-    r"(?<![\w/])retry_seconds=(?= )": "--retry-seconds",
-    r"^retry_seconds=": "--retry-seconds=",
-    r"(?<= )storage_options\b": "--storage-option",
+# The command's words for each option that an error can name.
+_FLAGS = {
+    "block_bytes": "--block-bytes",
+    "chunk_bytes": "--chunk-bytes",
+    "compression": "--compression",
+    'mode "append"': "--mode append",
+    'mode "overwrite"': "--mode overwrite",
+    "num_workers": "--workers",
+    "resume=False": "--restart",
+    "retry_seconds": "--retry-seconds",
+    "retry_seconds= (now": "--retry-seconds (now",
+    "storage_options": "--storage-option",
+    "version": "--version",
+    "with resume=True": "",  # convert resumes by itself
 }
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -115,13 +116,18 @@ def _showing_codes_as_text() -> Iterator[None]:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and not isinstance(error, StreamfmtError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return _in_options(str(error))
+    return _with_flags(error)
 
 
-def _in_options(message: str) -> str:
-    for argument, option in _IN_OPTIONS.items():
-        message = re.sub(argument, option, message)
-    return message
+def _with_flags(error: Exception) -> str:
+    """Return an error's message, with the command's flags in place of the options that it names."""
+    message = f" {error}"  # an option follows a space, which sets it apart from a folder of that name
+    for option in options_named(error):
+        flag = _FLAGS.get(option, option)
+        if option.startswith("identity['"):  # convert keeps its own options there
+            flag = option.removeprefix("identity['").removesuffix("']")
+        message = message.replace(f" {option}", f" {flag}".rstrip())
+    return message[1:]
 
 
 def _drop_unwritable_output() -> None:
@@ -139,7 +145,8 @@ def _show_warning(
     file: TextIO | None = None,
     line: str | None = None,
 ) -> None:
-    click.echo(without_codes(f"Warning: {_in_options(str(message))}"), err=True)
+    text = message if isinstance(message, str) else _with_flags(message)
+    click.echo(without_codes(f"Warning: {text}"), err=True)
 
 
 @click.group(

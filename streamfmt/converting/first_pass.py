@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from streamfmt.errors import WorkerError
 from streamfmt.processes.cores import usable_cpus
 from streamfmt.processes.pickling import Raised
+from streamfmt.storage.executors import done_in_order
 from streamfmt.storage.store import Store
 from streamfmt.writing.optimize import jobs
 from streamfmt.writing.optimize.executors import WorkerLost
@@ -55,25 +54,17 @@ class ParallelMap:
             if on_ray
             else ProcessExecutor(min(self.workers or usable_cpus(), count))
         )
-        running: deque[Future[Any]] = deque()
-
-        def oldest() -> Any:
-            try:
-                result, _ = executor.collect(running.popleft())
-            except WorkerLost as lost:
-                raise WorkerError(f"A worker died in the first pass over the input: {lost}.") from lost
-            if isinstance(result, Raised):
-                raise result.error
-            return result
-
         with contextlib.closing(executor):
             executor.start(jobs.JobContext(fn, self.store, self.settings, skip=False, marker_file=""))
-            for item in items:
-                running.append(executor.submit(_apply, item))
-                if len(running) > 2 * executor.size:
-                    yield oldest()
-            while running:
-                yield oldest()
+            futures = (executor.submit(_apply, item) for item in items)
+            for future in done_in_order(futures, lambda: 2 * executor.size):
+                try:
+                    result, _ = executor.collect(future)
+                except WorkerLost as lost:
+                    raise WorkerError(f"A worker died in the first pass over the input: {lost}.") from lost
+                if isinstance(result, Raised):
+                    raise result.error
+                yield result
 
 
 def _apply(context: jobs.JobContext, item: Any) -> tuple[Any, bytes]:

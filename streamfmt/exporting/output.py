@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import io
-import os
-import posixpath
-import secrets
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-import fsspec
-
-from streamfmt.errors import AccessError, ExistsError, OptionError, StorageError
-from streamfmt.storage import failures
-from streamfmt.storage.filesystems import open_filesystem
+from streamfmt.errors import AccessError, ExistsError, OptionError
 from streamfmt.storage.location import Location
 from streamfmt.storage.store import Store
+from streamfmt.storage.uploads import Upload
 
 _BUFFER_BYTES = 1 << 20
 
@@ -39,17 +33,14 @@ def open_output(
     store = Store(url, options, retry_seconds)
     _check_vacant(store, overwrite)
     with _exit_on_termination(), contextlib.ExitStack() as stack:
-        draft = _TemporaryFile(location)
-        stack.callback(draft.discard)
-        with draft.failing_clearly():
-            draft.open()
-        file = io.BufferedWriter(draft, _BUFFER_BYTES)
+        upload = store.upload()
+        stack.callback(upload.discard)
+        raw = stack.enter_context(_UploadFile(upload))  # closed first, so that no buffer is flushed later
+        file = io.BufferedWriter(raw, _BUFFER_BYTES)
         yield file
         file.close()
         _check_vacant(store, overwrite)
-        with draft.failing_clearly():
-            draft.finish()
-        draft.publish(store)
+        upload.publish()
 
 
 @contextlib.contextmanager
@@ -76,32 +67,12 @@ def _check_vacant(store: Store, overwrite: bool) -> None:
         raise ExistsError(f"{store.url} already exists. Give --overwrite to replace it, or write elsewhere.")
 
 
-class _TemporaryFile(io.RawIOBase):
-    """The file under a temporary name beside its own."""
+class _UploadFile(io.RawIOBase):
+    """An upload as a file, for the libraries that write to one."""
 
-    def __init__(self, location: Location) -> None:
-        self._location = location
-        self._file: Any = None
+    def __init__(self, upload: Upload) -> None:
+        self._upload = upload
         self._size = 0
-
-    @contextlib.contextmanager
-    def failing_clearly(self) -> Iterator[None]:
-        """Turn whatever a filesystem raises into our error, with no secret."""
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001 - a back end may raise anything
-            cause = failures.describe(error, self._location.scrub)
-            raise StorageError(f"Could not write {self._location.url}: {cause}.") from None
-
-    def open(self) -> None:
-        # Not a store's filesystem: we cannot repeat a part of a stream, so it needs fsspec's own retries.
-        if self._location.local_root:
-            self._filesystem = fsspec.filesystem("file", auto_mkdir=True)
-            self._path = os.path.realpath(self._location.local_root)
-        else:
-            self._filesystem, self._path = open_filesystem(self._location, skip_instance_cache=True)
-        self._temporary = posixpath.join(posixpath.dirname(self._path), f".export.{secrets.token_hex(8)}.tmp")
-        self._file = self._filesystem.open(self._temporary, "wb")
 
     def writable(self) -> bool:
         return True
@@ -110,30 +81,6 @@ class _TemporaryFile(io.RawIOBase):
         return self._size
 
     def write(self, data: Any) -> int:
-        with self.failing_clearly():
-            self._file.write(data)
+        self._upload.add(memoryview(data))
         self._size += len(data)
         return len(data)
-
-    def finish(self) -> None:
-        if self._location.local_root:
-            self._file.flush()
-            os.fsync(self._file.fileno())
-        self._file.close()
-
-    def publish(self, store: Store) -> None:
-        def rename(filesystem: Any) -> None:
-            if self._location.local_root:
-                os.replace(self._temporary, self._path)
-            else:
-                filesystem.cp_file(self._temporary, self._path)  # mv would take the name for a pattern
-
-        store.call(f"write {store.url}", rename)
-
-    def discard(self) -> None:
-        self.close()
-        if self._file is not None:
-            with contextlib.suppress(Exception):
-                self._file.close()
-            with contextlib.suppress(Exception):
-                self._filesystem.rm_file(self._temporary)

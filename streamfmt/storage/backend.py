@@ -10,6 +10,7 @@ from streamfmt.errors import StorageError
 from streamfmt.storage import failures
 from streamfmt.storage.location import Location
 from streamfmt.storage.retry import Attempt, Policy, Transient
+from streamfmt.storage.uploads import FilesystemUpload, Upload
 
 T = TypeVar("T")
 
@@ -60,6 +61,10 @@ class Backend(abc.ABC):
     def draft(self, folder: str) -> Draft:
         """Begin a file that will get its name in this folder."""
         return _MemoryDraft(self)
+
+    def upload(self) -> Upload:
+        """Begin the file that the location itself names."""
+        return FilesystemUpload(self)
 
     @abc.abstractmethod
     def list(self, folder: str) -> list[Entry]:

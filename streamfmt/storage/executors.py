@@ -105,31 +105,51 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], item_bytes: int = 1)
     """
     threads = min(_THREADS, max(1, _BYTES_IN_FLIGHT // max(1, item_bytes)))
     executor, stopped = Executor(threads, "streamfmt-parallel"), threading.Event()
-    queue: deque[Future[R]] = deque()
+    unread: set[Future[R]] = set()
+
+    def submit(item: T) -> Future[R]:
+        with retry.cancel_on(stopped):
+            future = executor.submit(functools.partial(work, item))
+        unread.add(future)
+        return future
+
+    def read(future: Future[R]) -> R:
+        result = future.result()
+        unread.remove(future)
+        return result
+
     try:
-        for item in items:
-            with retry.cancel_on(stopped):
-                queue.append(executor.submit(functools.partial(work, item)))
-            if len(queue) > 2 * threads:
-                yield _first_result(queue)
-        while queue:
-            yield _first_result(queue)
+        yield from map(read, done_in_order(map(submit, items), lambda: 2 * threads))
     finally:
-        if queue:  # after a success, what the work left running on purpose goes on
+        if unread:  # after a success, what the work left running on purpose goes on
             stopped.set()
-        concurrent.futures.wait([future for future in queue if not future.cancel()])
+        concurrent.futures.wait([future for future in unread if not future.cancel()])
 
 
-def _first_result(queue: deque[Future[T]]) -> T:
-    """Take the first future's result, unless another fails before that is there."""
+def done_in_order(futures: Iterable[Future[T]], ahead: Callable[[], int]) -> Iterator[Future[T]]:
+    """Yield each future once it is done, having drawn at most `ahead()` later ones.
+
+    One that fails comes out of turn, so that its error does not wait for the others.
+    """
+    queue: deque[Future[T]] = deque()
+    for future in futures:
+        queue.append(future)
+        while len(queue) > ahead():
+            yield _pop_done(queue)
+    while queue:
+        yield _pop_done(queue)
+
+
+def _pop_done(queue: deque[Future[T]]) -> Future[T]:
+    """Take the first future once it is done, or another that fails before then."""
     running = set(queue)
     while not queue[0].done():
         done, running = concurrent.futures.wait(running, return_when=concurrent.futures.FIRST_COMPLETED)
         for future in done:
-            future.result()
-    result = queue[0].result()
-    queue.popleft()
-    return result
+            if future.exception() is not None:
+                queue.remove(future)
+                return future
+    return queue.popleft()
 
 
 def raise_if_cancelled() -> None:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import io
 import os
 import threading
 import weakref
@@ -17,6 +18,7 @@ from streamfmt.storage.backend import Backend, Draft, Entry
 from streamfmt.storage.files import write_parts
 from streamfmt.storage.maps import map_file
 from streamfmt.storage.retry import Attempt
+from streamfmt.storage.uploads import Upload
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EXDEV)
 _CLOSED = 2**31 - 1  # no descriptor has this number
@@ -58,6 +60,9 @@ class LocalBackend(Backend):
         with contextlib.suppress(OSError, AttributeError):  # macOS and most network mounts have no such files
             return _DiskDraft(self, folder, os.open(self.path(folder), os.O_TMPFILE | os.O_RDWR, 0o666))
         return super().draft(folder)
+
+    def upload(self) -> Upload:
+        return _DiskUpload(self)
 
     def list(self, folder: str) -> list[Entry]:
         def request(_: Attempt) -> list[Entry]:
@@ -103,14 +108,7 @@ class _DiskDraft(Draft):
     def publish(self, name: str) -> None:
         with self._lock, contextlib.ExitStack() as stack:
             stack.callback(self.discard)
-            try:
-                _sync(self._descriptor)
-            except OSError as error:
-                # Never tried again: the kernel reports a lost write once, and would then claim success.
-                raise StorageError(
-                    f"Could not write {self._backend.location.show(name)}: {error.strerror}. "
-                    "Check the disk and its free space, or write elsewhere."
-                ) from None
+            _sync_once(self._descriptor, self._backend.location.show(name))
             if self._size > _CACHED_BYTES:
                 _uncache(self._descriptor, self._size)
             self._backend.run("write", name, lambda _: self._name(self._backend.path(name)))
@@ -130,6 +128,45 @@ class _DiskDraft(Draft):
                 _write(temporary, map_file(self._descriptor, 0, self._size).data)
             os.replace(temporary, path)
         _sync_folder(folder)
+
+
+class _DiskUpload(Upload):
+    """Grows under a temporary name beside its own. A symbolic link stays, and its target is replaced."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._size = backend, 0
+        self._path = os.path.realpath(backend.path(""))
+        self._folder = os.path.dirname(self._path)
+        self._temporary = os.path.join(self._folder, f".{os.urandom(8).hex()}.tmp")
+        backend.run("write", "", lambda _: _make_folder(self._folder))
+        self._file = backend.run("write", "", lambda _: io.FileIO(self._temporary, "x"))
+
+    def add(self, data: memoryview) -> None:
+        self._backend.run("write", "", lambda _: write_parts(self._file.fileno(), [data], self._size))
+        self._size += len(data)
+
+    def publish(self) -> None:
+        _sync_once(self._file.fileno(), self._backend.location.url)
+        self._backend.run("write", "", lambda _: self._file.close())
+        self._backend.run("write", "", lambda _: os.replace(self._temporary, self._path))
+        self._backend.run("write", "", lambda _: _sync_folder(self._folder))
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._temporary)
+
+
+def _sync_once(descriptor: int, shown: str) -> None:
+    """Sync a file with no second try: the kernel reports a lost write once, and would then claim success."""
+    try:
+        _sync(descriptor)
+    except OSError as error:
+        raise StorageError(
+            f"Could not write {shown}: {error.strerror}. "
+            "Check the disk and its free space, or write elsewhere."
+        ) from None
 
 
 def _open_at_once(path: str, flags: int) -> int:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from streamfmt.errors import OptionError, StorageError, StreamfmtError
+from streamfmt.errors import OptionError, StorageError, StreamfmtError, naming
 
 T = TypeVar("T")
 
@@ -54,7 +54,8 @@ def cancel_on(event: threading.Event) -> Iterator[None]:
 def check_retry_seconds(value: object) -> float:
     """Return `value` as a deadline in seconds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise OptionError(f"retry_seconds={value!r} is not allowed. Give a number of seconds, 0 or more.")
+        message = f"retry_seconds={value!r} is not allowed. Give a number of seconds, 0 or more."
+        raise naming(OptionError(message), "retry_seconds")
     return float(value)
 
 
@@ -138,17 +139,18 @@ class Policy:
                 verdict = error if isinstance(error, Transient) else self._judge(error, attempt)
             # Raised outside the handler: the library's error may hold a secret, and must not be chained.
             if not isinstance(verdict, Transient):
-                raise type(verdict)(f"Could not {what}: {verdict}")
+                raise naming(type(verdict)(f"Could not {what}: {verdict}"), "storage_options")
             now = time.monotonic()
             # The deadline counts from the first sign of trouble, so a long transfer does not use it up.
             since = now - verdict.silent_for if since is None else since
             left = since + self.seconds - now
             if left <= 0:
-                raise StorageError(
+                message = (
                     f"Could not {what}: {verdict}. Gave up after try {tries}, {now - since:.0f} s after the "
                     f"first failure. Check that the store is up and its address is right, or wait longer "
                     f"with retry_seconds= (now {self.seconds:g})."
                 )
+                raise naming(StorageError(message), "retry_seconds= (now")
             if now - since > _NOTICE_AFTER and now - Policy._last_notice > _NOTICE_EVERY:
                 Policy._last_notice = now
                 _log.warning("streamfmt cannot %s: %s. Trying for %.0f s more.", what, verdict, left)

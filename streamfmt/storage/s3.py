@@ -12,17 +12,19 @@ import warnings
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from streamfmt.errors import AccessError, StorageError, StreamfmtWarning
+from streamfmt.errors import AccessError, StorageError, StreamfmtWarning, naming
 from streamfmt.storage import connections, ranges, s3_direct, s3_failures
 from streamfmt.storage.backend import Backend, Entry
 from streamfmt.storage.location import Location
 from streamfmt.storage.retry import Attempt, Transient
 from streamfmt.storage.s3_connection import S3Connection
+from streamfmt.storage.uploads import Upload
 
 T = TypeVar("T")
 
 PART_BYTES = 64 << 20  # an object of more than two parts goes up in parts, each tried again by itself
 
+_MARK = "streamfmt-upload"
 _BUCKET = re.compile(r"(arn:.*?accesspoint[/:][^/]+|[^/]+)/?")  # an access point's ARN holds slashes
 
 _OK, _REFUSED, _ABSENT, _EXISTS, _NOT_OFFERED = 200, 400, 404, 412, 501
@@ -89,9 +91,9 @@ class S3Backend(Backend):
         """Call one method of the S3 API on the object `name`."""
 
         async def send(filesystem: Any, attempt: Attempt) -> _Reply:
-            given = {"Bucket": self._bucket, "Key": self._key(name), **arguments}
+            given = {"Bucket": self._bucket, "Key": self._key(name).rstrip("/"), **arguments}
             if body is not None:
-                given["Body"] = _Upload(body, attempt)
+                given["Body"] = _RequestBody(body, attempt)
             try:
                 return _Reply(_OK, await filesystem._call_s3(method, **given))
             except OSError as error:
@@ -139,11 +141,7 @@ class S3Backend(Backend):
         return self.run("read", name, request)
 
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
-        # A try whose answer was lost may be what the next one collides with, and aiohttp may have repeated
-        # it without telling us. So the object carries a mark by which we know our own.
-        mark = secrets.token_hex(16)
-        given = (self.location.options.get("s3_additional_kwargs") or {}).get("Metadata", {})
-        metadata = {**given, "streamfmt-upload": mark}
+        metadata = self._marked_metadata()
         upload = self._put_whole if len(data) <= 2 * PART_BYTES else self._put_in_parts
         status = upload(name, data, metadata, {} if replace else {"IfNoneMatch": "*"})
         if status == _NOT_OFFERED and not replace:
@@ -155,41 +153,47 @@ class S3Backend(Backend):
             )
             absent = self._call("write", name, "head_object").status == _ABSENT
             status = upload(name, data, metadata, {}) if absent else _EXISTS
-        if (
-            status == _OK
-            or mark in self._call("write", name, "head_object").fields.get("Metadata", {}).values()
-        ):
+        if self._has_arrived(name, status, metadata):
             return True
         if status == _EXISTS and not replace:
             return False
-        raise StorageError(
+        raise self._dropped(name, status)
+
+    def upload(self) -> Upload:
+        return _StreamUpload(self)
+
+    def _marked_metadata(self) -> _Fields:
+        # A try whose answer was lost may be what the next one collides with, and aiohttp may have repeated
+        # it without telling us. So the object carries a mark by which we know our own.
+        given = (self.location.options.get("s3_additional_kwargs") or {}).get("Metadata", {})
+        return {**given, _MARK: secrets.token_hex(16)}
+
+    def _has_arrived(self, name: str, status: int, metadata: _Fields) -> bool:
+        if status == _OK:
+            return True
+        return metadata[_MARK] in self._call("write", name, "head_object").fields.get("Metadata", {}).values()
+
+    def _dropped(self, name: str, status: int) -> StorageError:
+        message = (
             f"Could not write {self.location.show(name)}: the store dropped the upload (HTTP {status}). "
             "Check storage_options, and run it again."
         )
+        return naming(StorageError(message), "storage_options")
 
     def _put_whole(self, name: str, data: memoryview, metadata: _Fields, condition: _Fields) -> int:
         return self._call("write", name, "put_object", data, Metadata=metadata, **condition).status
 
     def _put_in_parts(self, name: str, data: memoryview, metadata: _Fields, condition: _Fields) -> int:
-        upload = self._call("write", name, "create_multipart_upload", Metadata=metadata).fields["UploadId"]
-        parts, status = [], 0
-        try:
-            for number, start in enumerate(range(0, len(data), PART_BYTES), 1):
-                part = data[start : start + PART_BYTES]
-                reply = self._call("write", name, "upload_part", part, UploadId=upload, PartNumber=number)
-                parts.append({"PartNumber": number, "ETag": reply.fields["ETag"]})
-            arguments = {"UploadId": upload, "MultipartUpload": {"Parts": parts}, **condition}
-            status = self._call("write", name, "complete_multipart_upload", None, **arguments).status
-            return status
-        finally:
-            if status != _OK:
-                self._abort(name, upload)
+        with contextlib.closing(_Multipart(self, name, metadata)) as multipart:
+            for start in range(0, len(data), PART_BYTES):
+                multipart.send(data[start : start + PART_BYTES])
+            return multipart.complete(condition)
 
     def _abort(self, name: str, upload: str) -> None:
         """Free an upload's parts, with one try only: the store may be the reason that it failed."""
         filesystem = self.filesystem()
         abort = filesystem._call_s3(
-            "abort_multipart_upload", Bucket=self._bucket, Key=self._key(name), UploadId=upload
+            "abort_multipart_upload", Bucket=self._bucket, Key=self._key(name).rstrip("/"), UploadId=upload
         )
         with contextlib.suppress(Exception):
             Attempt(self.policy.stall).wait(asyncio.run_coroutine_threadsafe(abort, filesystem.loop))
@@ -232,7 +236,66 @@ class S3Backend(Backend):
         return verdict
 
 
-class _Upload(io.RawIOBase):
+class _Multipart:
+    """An object that goes up in parts. Closing it frees them, unless it is complete."""
+
+    def __init__(self, backend: S3Backend, name: str, metadata: _Fields) -> None:
+        self._backend, self._name = backend, name
+        self._id = backend._call("write", name, "create_multipart_upload", Metadata=metadata).fields[
+            "UploadId"
+        ]
+        self._parts: list[_Fields] = []
+        self._status = 0
+
+    def send(self, part: memoryview) -> None:
+        number = len(self._parts) + 1
+        reply = self._call("upload_part", part, PartNumber=number)
+        self._parts.append({"PartNumber": number, "ETag": reply.fields["ETag"]})
+
+    def complete(self, condition: _Fields) -> int:
+        arguments = {"MultipartUpload": {"Parts": self._parts}, **condition}
+        self._status = self._call("complete_multipart_upload", None, **arguments).status
+        return self._status
+
+    def close(self) -> None:
+        if self._status != _OK:
+            self._backend._abort(self._name, self._id)
+
+    def _call(self, method: str, body: memoryview | None, **arguments: Any) -> _Reply:
+        return self._backend._call("write", self._name, method, body, UploadId=self._id, **arguments)
+
+
+class _StreamUpload(Upload):
+    """Holds one part in memory. A file that is no larger goes up in one request."""
+
+    def __init__(self, backend: S3Backend) -> None:
+        self._backend = backend
+        self._metadata = backend._marked_metadata()
+        self._unsent = bytearray()
+        self._multipart: _Multipart | None = None
+
+    def add(self, data: memoryview) -> None:
+        self._unsent += data
+        while len(self._unsent) > PART_BYTES:
+            self._multipart = self._multipart or _Multipart(self._backend, "", self._metadata)
+            self._multipart.send(memoryview(self._unsent)[:PART_BYTES])
+            self._unsent = self._unsent[PART_BYTES:]
+
+    def publish(self) -> None:
+        if self._multipart is None:
+            self._backend.put("", memoryview(self._unsent), replace=True)
+            return
+        self._multipart.send(memoryview(self._unsent))
+        status = self._multipart.complete({})
+        if not self._backend._has_arrived("", status, self._metadata):
+            raise self._backend._dropped("", status)
+
+    def discard(self) -> None:
+        if self._multipart is not None:
+            self._multipart.close()
+
+
+class _RequestBody(io.RawIOBase):
     """A request's body, which is not copied whole, and which reports each piece that is taken from it."""
 
     def __init__(self, data: memoryview, attempt: Attempt) -> None:

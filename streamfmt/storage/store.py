@@ -9,13 +9,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from streamfmt.errors import CorruptDataError, NotFoundError, OptionError
+from streamfmt.errors import CorruptDataError, NotFoundError, OptionError, naming
 from streamfmt.options import check_int, format_size
 from streamfmt.storage import retry
 from streamfmt.storage.backend import Backend, Draft, Entry
 from streamfmt.storage.local import LocalBackend
 from streamfmt.storage.location import Location, check_name
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
+from streamfmt.storage.uploads import Upload
 
 __all__ = ["Draft", "Entry", "Store"]
 
@@ -142,6 +143,10 @@ class Store:
         """Begin a file of a folder, whose name is not known yet. One that is dropped leaves nothing."""
         return self._session.backend.draft(check_name(folder))
 
+    def upload(self) -> Upload:
+        """Begin a file of any size at this store's own URL. The caller must `discard` it in the end."""
+        return self._session.backend.upload()
+
     def create(self, name: str, data: bytes | bytearray | memoryview) -> bool:
         """Store a file only if it is absent, and tell whether it was. Of racing callers, one succeeds."""
         return self._session.backend.put(check_name(name), _as_bytes(data), replace=False)
@@ -218,10 +223,11 @@ def _kind_of(location: Location) -> str:
     if location.protocol in ("http", "https"):
         return "web"
     if location.root.rstrip("/") != location.url:
-        raise OptionError(
+        message = (
             f"{location.url} was given with a user, a password or a query, which an S3 URL cannot have. "
             'Give storage_options={"key": ..., "secret": ..., "endpoint_url": ...} instead.'
         )
+        raise naming(OptionError(message), "storage_options")
     return "s3"
 
 
