@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import shutil
 import sys
 from typing import Any
@@ -117,9 +116,9 @@ def _describe(value: Any, room: int) -> str:
 def _describe_file(data: bytes) -> str:
     # Without Pillow, or if it cannot read the file, the size is all there is to say.
     with contextlib.suppress(Exception):
-        import PIL.Image
+        from streamfmt.format.images import identify_image
 
-        image = PIL.Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
+        image = identify_image(data)
         return (
             f"<{image.format} image, {image.mode}, {image.width} x {image.height}, {format_size(len(data))}>"
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
+from streamfmt.format.images import COMMON_FORMATS
 from streamfmt.sources import compressed
 
 _SUFFIXES = {
@@ -14,7 +15,7 @@ _SUFFIXES = {
     "parquet": ".parquet .parq .pq",
     "arrow": ".arrow .arrows .feather .ipc",
     "npy": ".npy",
-    "images": ".jpg .jpeg .jpe .jfif .mpo .png .gif .bmp .webp .tif .tiff .avif .jp2 .ppm .pgm .pbm",
+    "images": " ".join(COMMON_FORMATS.values()),
     "audio": ".wav .flac .mp3 .ogg .oga .opus .m4a .aac .aif .aiff .au",
     "webdataset": ".tar .tgz",
     "mds": ".mds",
