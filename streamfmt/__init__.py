@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from streamfmt.writing.skipped import Skipped
     from streamfmt.writing.writer import Writer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CombinedStreamingDataset",

@@ -149,7 +149,9 @@ def test_a_damaged_file_names_its_sample_and_column(tmp_path, value, options):
             read()
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"collate_fn": sf.collate}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"collate_fn": sf.collate}], ids=["alone", "worker", "collate_fn"]
+)
 def test_damaged_files_are_skipped_and_counted_with_equal_steps(tmp_path, url, options):
     bad = {5: sf.Image(b"no image"), 6: sf.Image(file_of(6)[:-99]), 47: sf.Image(b"")}
     ds = sf.StreamingDataset(write(tmp_path, bad), decode=CENTER)
