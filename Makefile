@@ -13,10 +13,20 @@ INSTALL := $(if $(USE_UV),"$(BIN)/uv" pip install --quiet --python "$(BIN)/pytho
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-lowest lint install
+.PHONY: demo quick test test-lowest lint docs install
 
 demo: $(VENV)/.streamfmt-base
 	"$(BIN)/python" examples/demo.py
+
+# The main path through each layer, with no cluster and no trainer. It is meant to take under two minutes on 2 cores.
+QUICK_TESTS := tests/test_conformance.py tests/promises tests/format/test_round_trip.py tests/writing/test_writer.py \
+	tests/reading/test_gather.py tests/datasets/test_views.py tests/datasets/test_mixtures.py tests/datasets/test_packing.py \
+	tests/loader/test_steps.py tests/loader/test_state.py tests/loader/test_forms.py tests/media/test_decode_image.py \
+	tests/sources/test_json.py tests/cli/test_main.py
+quick: install
+	"$(BIN)/ruff" check
+	"$(BIN)/lint-imports"
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile -q $(QUICK_TESTS) $(ARGS)
 
 test: install
 	"$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
@@ -39,6 +49,12 @@ lint: install
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
+# To read the site: python -m http.server --bind 127.0.0.1 --directory build/site
+docs: $(VENV)/.streamfmt-docs
+	mkdir -p build/pages
+	for name in README.md CONTRIBUTING.md docs spec examples tests; do ln -sfn "../../$$name" "build/pages/$$name"; done
+	"$(BIN)/python" -m mkdocs build
+
 install: $(VENV)/.streamfmt-dev
 
 $(VENV)/.streamfmt-torch:
@@ -49,6 +65,10 @@ $(VENV)/.streamfmt-torch:
 $(VENV)/.streamfmt-base: pyproject.toml $(VENV)/.streamfmt-torch
 	$(if $(USE_UV),$(PIP) uv)
 	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.streamfmt-docs: $(VENV)/.streamfmt-base
+	$(INSTALL) -e ".[docs]"
 	touch $@
 
 # moto needs the boto3 of s3fs's botocore. Left to itself, pip spends minutes on trying every later one.
