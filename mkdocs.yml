@@ -8,6 +8,7 @@ use_directory_urls: false
 
 exclude_docs: |
   __pycache__/
+  /docs/*.py
   /tests/**
   !/tests/**/reference*.py
   !/tests/**/test_hostile_bytes.py
@@ -24,7 +25,6 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
 
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - tables
@@ -39,6 +39,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/fence_examples.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
