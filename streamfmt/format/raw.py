@@ -139,10 +139,13 @@ class RawBlock:
 
     @property
     def forms(self) -> dict[str, int]:
-        """How many rows are a "dict", a "tuple" or another "value"."""
-        tuples, values = self._count_having(0), self._count_having(None)
-        counts = {"dict": self.rows - tuples - values, "tuple": tuples, "value": values}
-        return {form: count for form, count in counts.items() if count}
+        """How many rows are a "dict", a "tuple" or another "value", in the order of their first rows."""
+        if 0 not in self.segments and None not in self.segments:
+            return {"dict": self.rows}
+        tuples, values = self._has(0), self._has(None)
+        rows = {"dict": ~(tuples | values), "tuple": tuples, "value": values}
+        in_order = sorted(rows, key=lambda form: int(rows[form].argmax()))
+        return {form: int(rows[form].sum()) for form in in_order if rows[form].any()}
 
     def part(self, start: int, stop: int) -> RawBlock:
         """Return one or more of the rows."""
@@ -151,10 +154,11 @@ class RawBlock:
         segments = {key: segment.part(start, stop) for key, segment in self.segments.items()}
         return RawBlock(stop - start, segments, self.ends_block and stop == self.rows)
 
-    def _count_having(self, key: Key) -> int:
+    def _has(self, key: Key) -> NDArray[np.bool_]:
+        """Return [rows]: whether each has a value in the column."""
         if (segment := self.segments.get(key)) is None:
-            return 0
-        return sum(count for kind, count in zip(segment.types, segment.counts) if kind != MISSING)
+            return np.zeros(self.rows, bool)
+        return np.array([kind != MISSING for kind in segment.types])[segment.tags]
 
 
 def join_blocks(blocks: Sequence[RawBlock]) -> RawBlock:
