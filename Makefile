@@ -49,11 +49,14 @@ lint: install
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-# To read the site: python -m http.server --bind 127.0.0.1 --directory build/site
+# The pages, and the files that they link to.
+PAGES := README.md CONTRIBUTING.md docs/*.md docs/*.svg examples/*.py spec/*.md spec/reader.py spec/vectors/*.json \
+	tests/*/reference*.py tests/format/test_hostile_bytes.py
 docs: $(VENV)/.streamfmt-docs
-	mkdir -p build/pages
-	for name in README.md CONTRIBUTING.md docs spec examples tests; do ln -sfn "../../$$name" "build/pages/$$name"; done
-	"$(BIN)/python" -m mkdocs build
+	rm -rf build/pages && mkdir -p build/pages
+	tar -cf - $(PAGES) | tar -xf - -C build/pages
+	"$(BIN)/zensical" build --clean --strict
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 install: $(VENV)/.streamfmt-dev
 

@@ -1,26 +1,15 @@
-# `make docs` builds the site. It links the pages into build/pages as they lie in the repository,
-# so that the same relative links work in a clone and on the site.
+# The settings of Zensical, which `make docs` runs. That target first copies the pages into build/pages as they
+# lie in the repository, so that the same relative links work in a clone and on the site.
 site_name: streamfmt
 docs_dir: build/pages
 site_dir: build/site
-strict: true
 use_directory_urls: false
 
-exclude_docs: |
-  __pycache__/
-  /docs/*.py
-  /tests/**
-  !/tests/**/reference*.py
-  !/tests/**/test_hostile_bytes.py
-  /spec/vectors/*/
-
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
 

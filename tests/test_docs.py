@@ -1,7 +1,7 @@
 """The manual stays true: the examples of its pages run, and so do those of the docstrings.
 
 On a page, `python` and `bash` blocks are run in order. `py` and `sh` mark the fragments that cannot run
-alone. `make docs` checks the links.
+alone. `make docs` checks the links to headings.
 """
 
 import multiprocessing
@@ -22,7 +22,7 @@ import streamfmt as sf
 from tests.support import docstring_names
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/*.md"))]
+PAGES = [page for folder in (".", "docs", "spec") for page in sorted((ROOT / folder).glob("*.md"))]
 MODULES = [path for path in sorted(ROOT.glob("streamfmt/**/*.py")) if ">>> " in path.read_text()]
 
 
@@ -88,9 +88,17 @@ def test_a_modules_docstring_examples_run(module, bucket, tmp_path):
     assert passes(run_docstrings, module, tmp_path)
 
 
-def test_the_readme_links_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_that_exist(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("contents", ["README.md", "mkdocs.yml"])
+def test_the_tables_of_contents_list_every_page(contents):
+    listed = (ROOT / contents).read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in listed] == []
 
 
 def test_the_api_reference_lists_every_public_name():
