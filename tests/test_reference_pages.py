@@ -1,8 +1,10 @@
-"""The pages on guarantees and on errors name only what exists, and leave no error class out."""
+"""The reference pages name only tests and source files that exist, and leave no error class out."""
 
 import builtins
 import re
 from pathlib import Path
+
+import pytest
 
 from streamfmt import errors
 
@@ -23,3 +25,12 @@ def test_every_error_class_is_listed_with_its_bases():
         one for name, one in vars(errors).items() if name.endswith("Error") and name != "StreamfmtError"
     ]
     assert listed == {one: set(one.__bases__) - {errors.StreamfmtError} for one in classes}
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_every_source_file_that_is_named_exists(page):
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / page).read_text())
+    assert len(named) > 10
+    assert [
+        path for path in named if not ((ROOT / "streamfmt" / path).exists() or (ROOT / path).exists())
+    ] == []
