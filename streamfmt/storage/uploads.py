@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import posixpath
-import secrets
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +42,7 @@ class FilesystemUpload(Upload):
         with self._explained():
             self._filesystem, self._path = open_filesystem(backend.location, skip_instance_cache=True)
             folder = posixpath.dirname(self._path)
-            self._temporary = posixpath.join(folder, f".{secrets.token_hex(8)}.tmp")
+            self._temporary = posixpath.join(folder, f".{os.urandom(8).hex()}.tmp")
             self._file: Any = self._filesystem.open(self._temporary, "wb")
 
     def add(self, data: memoryview) -> None:
