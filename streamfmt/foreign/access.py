@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 
@@ -56,21 +57,32 @@ class SourceAccess(Files):
         """Return some runs of a file's bytes, given in rising order. Neighbours are read together."""
         apart = starts[1:] - ends[:-1] > (_LOCAL_GAP_BYTES if file.local else 0)
         firsts, lasts = np.append(True, apart), np.append(apart, True)
-        spans = zip(starts[firsts].tolist(), ends[lasts].tolist())
         if file.local:
-            descriptor = os.open(file.path, os.O_RDONLY)
-            try:
-                contents = [os.pread(descriptor, end - start, start) for start, end in spans]
-            finally:
-                os.close(descriptor)
+            contents = self.read_values(file, starts[firsts], ends[lasts])
         else:
-            contents = self.download(file, list(itertools.starmap(Span, spans)))
+            contents = self.download(file, list(map(Span, starts[firsts].tolist(), ends[lasts].tolist())))
         if len(contents) == len(starts):
             return contents
         owners = firsts.cumsum() - 1
         within = starts - starts[firsts][owners]
         runs = zip(owners.tolist(), within.tolist(), (within + ends - starts).tolist())
         return [contents[owner][start:end] for owner, start, end in runs]
+
+    def map(self, file: SourceFile) -> mmap.mmap:
+        """Return a map of a local file, for a short look. Were it cut meanwhile, a read would be fatal."""
+        self.check_unchanged(file)
+        with open(file.path, "rb") as stream:
+            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read_values(self, file: SourceFile, starts: Ints, ends: Ints) -> list[bytes]:
+        """Return some ranges of a local file, in any order, each with a call of its own."""
+        descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            return [
+                os.pread(descriptor, end - start, start) for start, end in zip(starts.tolist(), ends.tolist())
+            ]
+        finally:
+            os.close(descriptor)
 
     def check_unchanged(self, file: SourceFile) -> None:
         """Raise an error if a file is gone, or is not as it was listed. Ask after reading it."""

@@ -16,9 +16,10 @@ import numpy as np
 
 from streamfmt.cache import Cache, Use
 from streamfmt.foreign.decoding import ShardDecoder
-from streamfmt.foreign.pages import Page
+from streamfmt.foreign.pages import IN_FILE, Page, file_ranges
 from streamfmt.foreign.shards import Shards
 from streamfmt.format.rows import Key
+from streamfmt.format.types import ValueType
 from streamfmt.options import format_size
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import MEMORY_BYTES, Allowance, BlockRequest, Column, Forecast
@@ -136,14 +137,27 @@ class Fetcher:
         """Return a request's rows if the pages at hand hold them all, and else nothing."""
         pages = list(shard.pages.values())
         if len(pages) == 1 and pages[0].stop - pages[0].first == self._shards.records["rows"][request.number]:
-            return [Piece(request.items, pages[0].take(request.wanted, self.keys))]
+            return [self._piece(pages[0], request, slice(None))]
         places = [_within(page, request) for page in pages]
         if sum(map(len, places)) < len(request.items):
             return []
         return [self._piece(page, request, own) for page, own in zip(pages, places) if len(own)]
 
-    def _piece(self, page: Page, request: BlockRequest, places: Ints) -> Piece:
-        return Piece(request.items[places], page.take(request.wanted[places], self.keys))
+    def _piece(self, page: Page, request: BlockRequest, places: Ints | slice) -> Piece:
+        columns = page.take(request.wanted[places], self.keys)
+        for key, column in columns.items():
+            if column.types == [IN_FILE]:
+                columns[key] = self._from_file(request.number, column)
+        return Piece(request.items[places], columns)
+
+    def _from_file(self, number: int, ranges: Column) -> Column:
+        """Return the bytes that a page has left in its shard's file."""
+        access, file = self._shards.access, self._shards.file_of(number)
+        starts, ends = file_ranges(b"".join(ranges.data))
+        with access.reading(file):
+            values = access.read_values(file, starts, ends)
+            access.check_unchanged(file)
+        return Column(values, ends - starts, [ValueType("bytes")])
 
     def _goes_by_range(self, request: BlockRequest, shard: OpenShard, forecast: Forecast | None) -> bool:
         """Tell whether rows are read by range. A download is, until that has cost a part of the shard."""

@@ -49,7 +49,9 @@ def find_shards(
     except (NotFoundError, AccessError, OptionError) as error:
         is_pattern = isinstance(error, NotFoundError) and re.search(r"[*{]", name)
         raise error if refusal is None or is_pattern else refusal from None
-    if any(_OURS.search(file.name) for file in found):
+    if ours := [file.name for file in found if _OURS.search(file.name)]:
+        if isinstance(refusal, NotFoundError):
+            raise _uncommitted(name, ours) or refusal
         raise refusal or OptionError(
             f"{name} holds a dataset of streamfmt's. Give its URL alone, and no other format. To join "
             "several, use CombinedStreamingDataset or merge."
@@ -67,6 +69,22 @@ def find_shards(
     shards = _open(layout, [file for file in found if file.basename == _INDEX], access, cache)
     access.remembered = None
     return _name(places), shards, list(map(_for_a_dataset, dict.fromkeys(notes)))
+
+
+def _uncommitted(name: str, ours: list[str]) -> NotFoundError | None:
+    """Return the error for a folder with files of our format, if those show why it is no dataset."""
+    if root := next((own for own in ours if "/versions/" in own), None):
+        inner = f"{name.rstrip('/')}/{root.rpartition('/versions/')[0]}"
+        return NotFoundError(f"There is no dataset at {name}, but there is one at {inner}. Give that.")
+    if not all(map(_OURS.fullmatch, ours)) or any(own.startswith("versions/") for own in ours):
+        return None
+    way_out = "write the dataset again"
+    if any(own.startswith("runs/") for own in ours):
+        way_out = "repeat the same call with resume=True, or the same command with --resume"
+    return NotFoundError(
+        f"There is no dataset at {name} yet: its writer has not finished. Wait for it, or if it was "
+        f"interrupted, {way_out}."
+    )
 
 
 def _name(places: list[str]) -> str:

@@ -110,18 +110,23 @@ class LitdataShards(ItemShards):
     def decode_whole(self, number: int, keys: Sequence[Key]) -> Iterator[RawBlock]:
         file, index = self.file_of(number), self._index_of(number)
         _, _, rows, _, size = self.records.item(number)
-        (data,) = self.access.download(file, [Span(0, file.size)])
-        with io.BufferedReader(io.BytesIO(data)) as source, unpacked(source) as stream:
-            if stream is not source:
-                data = stream.read(size + 4 * (rows + 2) + 1)
+        data: Any
+        is_mapped = file.local and "bytes" in index.encodings and not index.config.get("compression")
+        if is_mapped:
+            data = self.access.map(file)
+        else:
+            (data,) = self.access.download(file, [Span(0, file.size)])
+            with io.BufferedReader(io.BytesIO(data)) as source, unpacked(source) as stream:
+                if stream is not source:
+                    data = stream.read(size + 4 * (rows + 2) + 1)
         if not _is_size(len(data), rows, size):
             raise InputError(f"it does not hold the {size:,} bytes that its index lists.")
         with litdata.blaming_the_chunk():
             if litdata.has_arrow(data):
-                from streamfmt.foreign.arrow import encode_columns  # which needs pyarrow
+                from streamfmt.foreign.arrow import encode_chunk  # which needs pyarrow
 
-                return (encode_columns(batch, {}, keys) for batch in litdata.arrow_batches(data, rows))
-            items = list(map(index.unpack, litdata.items(data, rows)))
+                return encode_chunk(litdata.arrow_batches(data, rows), keys, data if is_mapped else None)
+            items = list(map(index.unpack, litdata.items(data[:], rows)))
         return self.decode_items(number, items, keys)
 
     def _index_of(self, number: int) -> litdata.Index:

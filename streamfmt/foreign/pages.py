@@ -25,6 +25,10 @@ LAYOUT_VERSION = 1
 #: Stands for a value that cannot be decoded, so that only a read of its row fails. Its bytes say why.
 UNREADABLE = ValueType("unreadable")
 
+#: Stands for bytes that stay in the shard's own file: it holds where they start and end, in 8 bytes each.
+#: Either all of a shard's values in a column have this type, or none.
+IN_FILE = ValueType("in file")
+
 
 class _Segment(NamedTuple):
     types: list[ValueType]
@@ -85,8 +89,11 @@ class Page:
 
     def describe(self, key: Key) -> RawSegment:
         """Return the types and the lengths of all of a column's values, without their bytes."""
-        types, tags, _, edges, width = self._segments.get(key, _MISSING)
+        types, tags, start, edges, width = self._segments.get(key, _MISSING)
         lengths = np.full(self.stop - self.first, width) if edges is None else np.diff(edges)
+        if types == [IN_FILE]:
+            starts, ends = file_ranges(self._content[start : start + width * len(lengths)])
+            types, lengths = [ValueType("bytes")], ends - starts
         return RawSegment(
             types, np.zeros_like(lengths) if tags is None else tags.astype(np.int64), lengths, ()
         )
@@ -109,6 +116,11 @@ class Page:
             lengths = edges[rows + 1] - starts
         data = frames.slices(itertools.repeat(self._content), starts + start, lengths)
         return Column(data, lengths, types, None if tags is None else tags[rows])
+
+
+def file_ranges(data: bytes) -> Ints:
+    """Return [2, values]: the starts and the ends that some joined values of the type IN_FILE hold."""
+    return np.frombuffer(data, "<i8").reshape(-1, 2).T
 
 
 def unreadable(reason: object) -> tuple[ValueType, bytes]:

@@ -186,3 +186,59 @@ def test_a_seeded_fuzz_run_finds_nothing(name, tmp_path):
     assert target(target.seeds[0])
     accepted = sum(target(target.mutate(rng.choice(target.seeds), rng)) for _ in range(60))
     assert 0 < accepted < 60
+
+
+def test_an_unfinished_dataset_is_not_taken_for_raw_files():
+    put(Path("ours/chunks") / ("a" * 32), b"rows")
+    with pytest.raises(NotFoundError, match=r"writer has not finished.*write the dataset again\.$"):
+        sf.StreamingDataset("ours")
+    put(Path("ours/runs") / f"{'b' * 32}.json", "{}")
+    with pytest.raises(NotFoundError, match=r"writer has not finished.*resume=True"):
+        sf.StreamingDataset("ours")
+
+
+def test_the_folder_above_a_dataset_points_to_it():
+    with sf.Writer("data/train") as writer:
+        writer.write({"id": 1})
+    with pytest.raises(NotFoundError, match=r"there is one at \S*data/train\. Give that"):
+        sf.StreamingDataset("data")
+
+
+def write_arrow_chunk(rows, compression=None):
+    """Write plain dicts as litdata does: offsets that are all alike, and then an Arrow file."""
+    table, sink = pa.Table.from_pylist(rows), pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as out:
+        out.write_table(table, 7)
+    arrow, head = sink.getvalue().to_pybytes(), [len(rows), *[4 * (len(rows) + 2)] * (len(rows) + 1)]
+    data = np.array(head, "<u4").tobytes() + arrow + len(arrow).to_bytes(4, "little") + b"LDARW01\0"
+    leaf = {"type": None, "context": None, "children_spec": []}
+    tree = {"type": "builtins.dict", "context": '["file", "id"]', "children_spec": [leaf] * 2}
+    config = {"data_format": ["bytes", "int"], "data_spec": json.dumps([1, tree])}
+    config["types"] = {"file": "bytes", "id": "int"}
+    chunks = [{"chunk_bytes": len(data), "chunk_size": len(rows), "filename": "chunk-0-0.bin"}]
+    put(Path("lit/index.json"), json.dumps({"chunks": chunks, "config": config}))
+    return put(Path("lit/chunk-0-0.bin"), data)
+
+
+@pytest.mark.parametrize(("compression", "last"), [(None, b""), (None, None), ("zstd", b"")])
+def test_large_bytes_in_a_local_arrow_chunk_stay_there_if_they_can(compression, last):
+    files = [*(random.Random(n).randbytes(9000 + n) for n in range(19)), last]
+    rows = [{"file": file, "id": n} for n, file in enumerate(files)]
+    write_arrow_chunk(rows, compression)
+    dataset = sf.StreamingDataset("lit", cache_dir="cache")
+    assert list(dataset) == rows
+    assert [list(dataset[n].items()) for n in (8, 3)] == [list(rows[n].items()) for n in (8, 3)]
+    cached = sum(path.stat().st_size for path in Path("cache").rglob("*") if path.is_file())
+    assert (cached < 100_000) == (compression is None and last is not None)
+    convert("lit", "ours", "--arrays")
+    assert dataset.lengths("file").tolist() == sf.StreamingDataset("ours").lengths("file").tolist()
+
+
+def test_an_arrow_chunk_that_is_cut_under_a_reader_is_named():
+    file = write_arrow_chunk([{"file": bytes(9000), "id": n} for n in range(20)])
+    read, unread = (sf.StreamingDataset("lit", cache_dir=name) for name in ("one", "other"))
+    assert read[0]["id"] == 0
+    os.truncate(file, 5000)
+    for dataset in (read, unread):
+        with pytest.raises(CorruptDataError, match=r"chunk-0-0\.bin has gone from"):
+            dataset[19]

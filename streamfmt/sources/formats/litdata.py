@@ -110,7 +110,7 @@ def blaming_the_chunk() -> Iterator[None]:
 
 def has_arrow(data: bytes) -> bool:
     """Tell whether a chunk holds its rows as an Arrow file."""
-    return data.endswith(_ARROW_END)
+    return data[-len(_ARROW_END) :] == _ARROW_END
 
 
 def items(data: bytes, count: int) -> Iterator[bytes]:
