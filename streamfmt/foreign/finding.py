@@ -8,7 +8,15 @@ import shlex
 from collections.abc import Sequence
 
 from streamfmt.cache import Cache
-from streamfmt.errors import AccessError, InputError, NotFoundError, OptionError, StreamfmtError, import_extra
+from streamfmt.errors import (
+    AccessError,
+    CorruptDataError,
+    InputError,
+    NotFoundError,
+    OptionError,
+    StreamfmtError,
+    import_extra,
+)
 from streamfmt.foreign.access import SourceAccess
 from streamfmt.foreign.litdata import LitdataShards
 from streamfmt.foreign.mds import MdsShards
@@ -29,6 +37,7 @@ from streamfmt.storage.store import Store
 _INDEX = "index.json"
 _INDEXED = ("parquet", "mds", "litdata", "megatron")
 _OURS = re.compile(r"(^|/)(versions/\d{8,18}\.json|(chunks|dictionaries|runs|tables)/[0-9a-f]{32}[\w.]*)$")
+_LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
 _SENTENCE_WITH_A_FLAG = re.compile(r"(?<=\. )(To|For|If|Give) (?:(?!\. ).)*? --\w.*", re.DOTALL)
 
 
@@ -50,7 +59,8 @@ def find_shards(
         is_pattern = isinstance(error, NotFoundError) and re.search(r"[*{]", name)
         raise error if refusal is None or is_pattern else refusal from None
     if ours := [file.name for file in found if _OURS.search(file.name)]:
-        if isinstance(refusal, NotFoundError):
+        is_dataset = any(file.name == _INDEX or file.name.startswith("versions/") for file in found)
+        if isinstance(refusal, NotFoundError) and not is_dataset:
             raise _uncommitted(name, ours) or refusal
         raise refusal or OptionError(
             f"{name} holds a dataset of streamfmt's. Give its URL alone, and no other format. To join "
@@ -66,7 +76,12 @@ def find_shards(
     for reason, files in layout.left_out.items():
         if others := [file for file in files if not leftovers.is_companion(file)]:
             notes.append(f"{reason} are left out: {len(others):,}, such as {others[0]}.")
-    shards = _open(layout, [file for file in found if file.basename == _INDEX], access, cache)
+    try:
+        shards = _open(layout, [file for file in found if file.basename == _INDEX], access, cache)
+    except CorruptDataError as error:
+        if format is None or any(names.kind(file.name) == format for file in layout.files):
+            raise
+        raise CorruptDataError(f"{error} Or, if it is not {format}, leave out format=.") from error
     access.remembered = None
     return _name(places), shards, list(map(_for_a_dataset, dict.fromkeys(notes)))
 
@@ -76,11 +91,11 @@ def _uncommitted(name: str, ours: list[str]) -> NotFoundError | None:
     if root := next((own for own in ours if "/versions/" in own), None):
         inner = f"{name.rstrip('/')}/{root.rpartition('/versions/')[0]}"
         return NotFoundError(f"There is no dataset at {name}, but there is one at {inner}. Give that.")
-    if not all(map(_OURS.fullmatch, ours)) or any(own.startswith("versions/") for own in ours):
+    if not all(map(_OURS.fullmatch, ours)):
         return None
     way_out = "write the dataset again"
     if any(own.startswith("runs/") for own in ours):
-        way_out = "repeat the same call with resume=True, or the same command with --resume"
+        way_out = "run the same command again, or the same call with resume=True"
     return NotFoundError(
         f"There is no dataset at {name} yet: its writer has not finished. Wait for it, or if it was "
         f"interrupted, {way_out}."
@@ -134,7 +149,8 @@ def _layout(found: list[SourceFile], name: str, context: Context, refusal: Strea
         if known := next((file for file in found if names.kind(file.name) in _INDEXED), None):
             raise InputError(
                 f"{name} has {known} among other kinds of file. To read only that kind, give "
-                f"format={names.kind(known.name)!r}, or a glob."
+                f"format={names.kind(known.name)!r}, or a glob. To read several kinds, open each alone and "
+                "join them with CombinedStreamingDataset."
             ) from None
         layout = Layout(found)
     if layout.format in _INDEXED and not layout.file_columns:
@@ -142,6 +158,11 @@ def _layout(found: list[SourceFile], name: str, context: Context, refusal: Strea
     if refusal is not None and not isinstance(refusal, NotFoundError | OptionError):
         raise refusal
     file = next((file for file in layout.files if not leftovers.is_companion(file)), found[0])
+    if _LITDATA_CHUNK.fullmatch(file.basename):
+        raise (type(refusal) if refusal else OptionError)(
+            f"There is no dataset at {name}: {file} is named as a chunk of litdata's, which cannot be read "
+            f"without its {_INDEX}. Give the folder that holds both. litdata writes that file last."
+        )
     sources = shlex.quote(name) if refusal else f"{shlex.quote(file.path)} ..."
     doubt = "" if names.kind(file.name) else f" If it is one of {', '.join(_INDEXED)}, give format=."
     raise (type(refusal) if refusal else OptionError)(

@@ -170,7 +170,7 @@ def test_what_is_no_data_of_another_format_keeps_its_own_error(documents, tmp_pa
     with pytest.raises(NotFoundError, match="no version 2"):
         sf.StreamingDataset("own", version=2)
     put(Path(f"unfinished/runs/{'0' * 32}.json"), "{}")
-    with pytest.raises(NotFoundError, match="appears when its writer has closed"):
+    with pytest.raises(NotFoundError, match="its writer has not finished"):
         sf.StreamingDataset("unfinished")
     with pytest.raises(OptionError, match="CombinedStreamingDataset"):
         sf.StreamingDataset(["own", "own"])
@@ -242,3 +242,12 @@ def test_an_arrow_chunk_that_is_cut_under_a_reader_is_named():
     for dataset in (read, unread):
         with pytest.raises(CorruptDataError, match=r"chunk-0-0\.bin has gone from"):
             dataset[19]
+
+
+def test_litdata_without_its_index_or_under_another_format_is_told_so():
+    write_arrow_chunk([{"file": b"", "id": 0}])
+    with pytest.raises(CorruptDataError, match="if it is not parquet, leave out format="):
+        sf.StreamingDataset("lit", format="parquet")
+    os.remove("lit/index.json")
+    with pytest.raises(NotFoundError, match=r"chunk-0-0\.bin is named as a chunk of litdata's.*index\.json"):
+        sf.StreamingDataset("lit")

@@ -1,9 +1,12 @@
 """What a saved state depends on never changes: fingerprints, blocks and lanes."""
 
+import json
+
 import numpy as np
 import pytest
 
 import streamfmt as sf
+from spec.vectors.tools.generate import VECTORS
 from streamfmt.foreign.table import lane_cost
 from streamfmt.order.lanes import Layout
 from streamfmt.order.order import Order
@@ -11,7 +14,7 @@ from streamfmt.order.recipe import Recipe
 from tests.converting.made import make
 from tests.sources.mds import make_shards
 
-MIB = 1 << 20
+LANES = json.loads((VECTORS / "lanes.json").read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -27,24 +30,15 @@ def test_a_fingerprint_stays_as_it_is(folder, fingerprint):
     assert sf.StreamingDataset(folder).fingerprint == fingerprint
 
 
-@pytest.mark.parametrize(
-    ("sizes", "cost"),
-    [([], 1), ([22], 1), ([23], 2), ([64, 64, 1], 4), ([500, *[1] * 100], 32), ([4096], 256)],
-)
-def test_a_large_block_counts_as_several(sizes, cost):
-    assert lane_cost(np.array(sizes, np.int64) * MIB) == cost
+@pytest.mark.parametrize("case", LANES["costs"])
+def test_a_large_block_counts_as_several(case):
+    assert lane_cost(np.array(case["decoded_bytes"], np.int64)) == case["cost"]
 
 
-@pytest.mark.parametrize(
-    ("costs", "shuffle_blocks", "lanes"),
-    [([4], 256, [64]), ([4], 16, [16]), ([32], 2048, [64]), ([512], 256, [1]), ([1, 32], 256, [128, 4])],
-)
-def test_large_blocks_get_fewer_lanes(costs, shuffle_blocks, lanes):
-    layouts, recipe = (
-        [Layout(np.full(100, 100))] * len(costs),
-        Recipe([10_000] * 2) if len(costs) > 1 else None,
-    )
-    assert (
-        Order(layouts, recipe, shuffle=True, seed=0, shuffle_blocks=shuffle_blocks, costs=costs).lanes
-        == lanes
-    )
+@pytest.mark.parametrize("case", LANES["lanes"])
+def test_large_blocks_get_fewer_lanes(case):
+    costs, weights = case["costs"], case["weights"]
+    layouts = [Layout(np.full(100, 100))] * len(costs)
+    recipe = weights and Recipe([10_000] * len(costs), weights)
+    order = Order(layouts, recipe, shuffle=True, seed=0, shuffle_blocks=case["shuffle_blocks"], costs=costs)
+    assert order.lanes == case["lanes"]
