@@ -20,7 +20,7 @@ BATCH_SIZE = 64
 
 def write_index(url: str, blocks: int) -> None:
     """Commit an index of uneven blocks of token documents. No chunk exists: planning must need none."""
-    from streamfmt.format.columns import Column
+    from streamfmt.format.columns import ColumnStats
     from streamfmt.format.contents import BLOCK, CHUNK, Contents
     from streamfmt.format.types import ValueType
     from streamfmt.storage.store import Store
@@ -34,7 +34,7 @@ def write_index(url: str, blocks: int) -> None:
     chunks = np.zeros(blocks // BLOCKS_A_CHUNK, CHUNK)
     chunks["name"], chunks["blocks"] = np.frombuffer(random.bytes(16 * len(chunks)), "V16"), BLOCKS_A_CHUNK
     samples = blocks * SAMPLES_A_BLOCK
-    column = Column({ValueType("array", "<u2", (None,)): samples}, None, 2000 * samples, blocks << 20)
+    column = ColumnStats({ValueType("array", "<u2", (None,)): samples}, None, 2000 * samples, blocks << 20)
     contents = Contents(
         chunks, table, {"tokens": column}, {"tokens": table["rows"] * 1000}, {"dict": samples}
     )

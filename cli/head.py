@@ -84,7 +84,7 @@ def _preview(value: Any, room: int) -> str:
 
 def _describe(value: Any, room: int) -> str:
     """Return a value as text that is whole, or longer than `room`."""
-    from streamfmt.datasets.json_text import as_array
+    from streamfmt.datasets.arrow.json_text import as_array
     from streamfmt.format.images import Image
 
     cls = type(value)

@@ -12,10 +12,10 @@ from click.core import ParameterSource
 from streamfmt.errors import StreamfmtWarning
 
 if TYPE_CHECKING:
-    from streamfmt.datasets.blend import Blend
-    from streamfmt.datasets.grouping import Grouping
+    from streamfmt.datasets.columnar.grouping import Grouping
+    from streamfmt.datasets.mixture import Mixture
     from streamfmt.datasets.planning import PlannedEpoch
-    from streamfmt.datasets.saved import SavedState
+    from streamfmt.datasets.states.saved import SavedState
     from streamfmt.order.order import Order
     from streamfmt.order.steps import Place
 
@@ -25,33 +25,33 @@ _LARGEST_STATE = 64 << 20
 
 def planned_job(given: dict[str, Any]) -> PlannedEpoch:
     """Return the job, and warn as the mixture and the loader would."""
-    from streamfmt.datasets.grouping import find_groups
-    from streamfmt.datasets.job import Shuffling
+    from streamfmt.datasets.columnar.grouping import find_groups
     from streamfmt.datasets.large_shards import large_shards
+    from streamfmt.datasets.pipeline.job import ShuffleOptions
     from streamfmt.datasets.planning import PlannedEpoch
     from streamfmt.datasets.tokenizers import mixed_tokenizers
     from streamfmt.order.steps import Place
 
     saved = None if given["state"] is None else _read_state(given["state"])
-    blend = _blend(given, saved)
-    _warn(*mixed_tokenizers(blend))
+    mixture = _mixture(given, saved)
+    _warn(*mixed_tokenizers(mixture))
     options = [given[name] for name in ("group_by", "length", "batch_size", "max_batch_length")]
-    grouping = None if options[:2] == [None, None] else find_groups(blend, *options)
+    grouping = None if options[:2] == [None, None] else find_groups(mixture, *options)
     if saved is None:
-        order = Shuffling(given["shuffle"], given["seed"], given["shuffle_blocks"]).order(blend)
+        order = ShuffleOptions(given["shuffle"], given["seed"], given["shuffle_blocks"]).order(mixture)
         place = Place(given["epoch"], 0)
     else:
-        order, place = _resumed(given, blend, grouping, saved)
+        order, place = _resumed(given, mixture, grouping, saved)
     _warn(*filter(None, [large_shards(order, given["nodes"])]))
     remainder: Any = "drop" if given["drop_last"] else "pad" if given["pad_last"] else "short"
     cluster = given["nodes"], given["ranks_per_node"], given["batch_size"]
     return PlannedEpoch(
-        blend, order, *cluster, remainder, *place, groups=grouping.groups if grouping else None
+        mixture, order, *cluster, remainder, *place, groups=grouping.groups if grouping else None
     )
 
 
 def _read_state(file: BinaryIO) -> SavedState:
-    from streamfmt.datasets.saved import SavedState
+    from streamfmt.datasets.states.saved import SavedState
 
     try:
         state = json.loads(file.read(_LARGEST_STATE))
@@ -63,9 +63,9 @@ def _read_state(file: BinaryIO) -> SavedState:
     return SavedState(state)
 
 
-def _blend(given: dict[str, Any], saved: SavedState | None) -> Blend:
-    from streamfmt.datasets.blend import Blend
-    from streamfmt.datasets.packing import pack
+def _mixture(given: dict[str, Any], saved: SavedState | None) -> Mixture:
+    from streamfmt.datasets.mixture import Mixture
+    from streamfmt.datasets.packing.views import pack
     from streamfmt.datasets.view import View
     from streamfmt.foreign import open_table
     from streamfmt.order.recipe import Recipe
@@ -85,18 +85,18 @@ def _blend(given: dict[str, Any], saved: SavedState | None) -> Blend:
     plain = mixing == [None, None, 1]
     if saved is not None and saved.mixture is not None:
         if plain and [view.fingerprint for view in views] == [own.fingerprint for own in saved.sources]:
-            return Blend(views, saved.recipe)
+            return Mixture(views, saved.recipe)
     elif plain and len(views) == 1:
-        return Blend(views)
+        return Mixture(views)
     names = [store.url for store in stores]
-    return Blend(views, Recipe(list(map(len, views)), weights, epoch_size, run_length, names))
+    return Mixture(views, Recipe(list(map(len, views)), weights, epoch_size, run_length, names))
 
 
 def _resumed(
-    given: dict[str, Any], blend: Blend, grouping: Grouping | None, saved: SavedState
+    given: dict[str, Any], mixture: Mixture, grouping: Grouping | None, saved: SavedState
 ) -> tuple[Order, Place]:
     """Return the order that a loader has after the state with strict=False, and the place to show."""
-    from streamfmt.datasets.resuming import check_groups, narrow_sources, resume
+    from streamfmt.datasets.states.resuming import check_groups, narrow_sources, resume
     from streamfmt.order.steps import Place
 
     if saved.queues and grouping is None:
@@ -108,8 +108,8 @@ def _resumed(
             raise click.UsageError(
                 f"The state was saved with {name}={value}, which cannot change. Leave that option out."
             )
-    order, position, notes = resume(blend, saved, strict=False)
-    _warn(*notes, *narrow_sources(blend, order, given["nodes"]))
+    order, position, notes = resume(mixture, saved, strict=False)
+    _warn(*notes, *narrow_sources(mixture, order, given["nodes"]))
     ended = 0 < position == order.length and not saved.queues
     epoch = given["epoch"] if is_given("epoch") else saved.epoch + ended
     if saved.queues and epoch == saved.epoch:

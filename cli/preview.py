@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from streamfmt.converting.convert import Preview
+from streamfmt.converting.convert import DryRun
 from streamfmt.options import format_size
 from streamfmt.sources.files import SourceFile
 
@@ -16,7 +16,7 @@ _FILES_SHOWN = 5
 _SAMPLES_SHOWN = 3
 
 
-def describe(preview: Preview) -> str:
+def describe(preview: DryRun) -> str:
     """Return the layout, the files that are taken and left out, the columns and the first samples."""
     layout = preview.layout
     joined = [*(other for file in layout.files for _, other in file.attached), *layout.media]

@@ -76,14 +76,14 @@ def command(output: str | None, overwrite: bool, **given: Any) -> None:
     sections = _by_index(job, given) if given["step"] is None else _of_step(job, given)
     shown = sum(len(section.indices) for section in sections)
     if output in STDOUT:
-        sys.stdout.buffer.write(page(job.blend, sections).encode())
+        sys.stdout.buffer.write(page(job.mixture, sections).encode())
         return
     output = output or _name_for(job)
     *_, target = open_stores([*given["sources"], output], given["storage_options"], given["retry_seconds"])
     with open_output(
         output, target.storage_options, given["retry_seconds"], overwrite or _is_a_page(output)
     ) as file:
-        file.write(page(job.blend, sections).encode())
+        file.write(page(job.mixture, sections).encode())
     click.echo(f"Wrote {count(shown, 'sample')} to {redact(output)}. Open it in a browser.")
 
 
@@ -120,7 +120,7 @@ def _by_index(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
 
     from streamfmt.viewer.page import Section
 
-    length = len(job.blend)
+    length = len(job.mixture)
     chosen = range(length)[given["chosen"] or slice(None)]
     if given["chosen"] and not chosen:
         raise click.UsageError(f"--range holds none of the {count(length, 'sample')}.")
@@ -132,7 +132,7 @@ def _by_index(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
     else:
         indices = list(chosen[:wanted])
         heading = f"Indices {indices[0]:,} to {indices[-1]:,}" if bounded else f"The first {wanted:,}"
-    return [Section.at(heading, job.blend, np.array(indices, np.int64))]
+    return [Section.at(heading, job.mixture, np.array(indices, np.int64))]
 
 
 def _of_step(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
@@ -166,7 +166,7 @@ def _checked(samples: int) -> int:
 
 
 def _name_for(job: PlannedEpoch) -> str:
-    name = PurePosixPath(job.blend.views[0].table.url).name if job.blend.recipe is None else "mixture"
+    name = PurePosixPath(job.mixture.views[0].table.url).name if job.mixture.recipe is None else "mixture"
     return (re.sub(r"[^\w.-]+", "_", name).strip("._-")[:100] or "samples") + ".html"
 
 

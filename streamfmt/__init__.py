@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from streamfmt.errors import StreamfmtError, StreamfmtWarning
 
 if TYPE_CHECKING:
-    from streamfmt.datasets.collation import collate
     from streamfmt.datasets.combined import CombinedStreamingDataset
+    from streamfmt.datasets.pipeline.collation import collate
     from streamfmt.datasets.streaming import StreamingDataset
     from streamfmt.format.images import Image
     from streamfmt.format.values import register_codec
@@ -56,7 +56,7 @@ _HOMES = {
     "StreamingDataLoader": "loader.loader",
     "StreamingDataset": "datasets.streaming",
     "Writer": "writing.writer",
-    "collate": "datasets.collation",
+    "collate": "datasets.pipeline.collation",
     "merge": "writing.merge",
     "optimize": "writing.optimize",
     "register_codec": "format.values",

@@ -93,14 +93,14 @@ class StreamfmtWarning(UserWarning):
     """Something works, but probably not as well as intended."""
 
 
-class _Blend(type):
+class _SampleErrorType(type):
     """The type of the classes that join `SampleError` with a user's error class."""
 
     original: type[BaseException]
 
 
 @functools.cache
-def blended(original: type[BaseException]) -> type[SampleError]:
+def sample_error_of(original: type[BaseException]) -> type[SampleError]:
     """Return the class that is both a `SampleError` and an `original`."""
 
     def initialise(self: BaseException, message: str) -> None:
@@ -112,12 +112,12 @@ def blended(original: type[BaseException]) -> type[SampleError]:
         "__init__": initialise,
         "__reduce__": lambda self: (type(self), self.args),
     }
-    both: Any = _Blend(original.__name__, (SampleError, original), members)
+    both: Any = _SampleErrorType(original.__name__, (SampleError, original), members)
     return both  # type: ignore[no-any-return]
 
 
 # torch's own workers pickle an error's class, which a class made at run time must spell out.
-copyreg.pickle(_Blend, lambda cls: (blended, (cls.original,)))  # type: ignore[arg-type,return-value]
+copyreg.pickle(_SampleErrorType, lambda cls: (sample_error_of, (cls.original,)))  # type: ignore[arg-type,return-value]
 
 
 def blame(error: Exception, where: str) -> StreamfmtError:
@@ -130,7 +130,7 @@ def blame(error: Exception, where: str) -> StreamfmtError:
         stops = isinstance(error, StopIteration | StopAsyncIteration)
         kind: Any = type(error)
         try:
-            blamed = SampleError(message) if stops else blended(kind)(message)
+            blamed = SampleError(message) if stops else sample_error_of(kind)(message)
         except TypeError:  # the class cannot be subclassed, or not built from one message
             blamed = SampleError(message)
     for name, value in vars(error).items():

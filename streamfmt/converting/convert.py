@@ -22,7 +22,7 @@ from streamfmt.errors import InputError
 from streamfmt.format.index import Root
 from streamfmt.sources.files import Files
 from streamfmt.sources.layouts.find import open_source
-from streamfmt.sources.layouts.layout import Layout
+from streamfmt.sources.layouts.layout import SourceLayout
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.parts import Parts, records
 from streamfmt.sources.reader import PREVIEW_FILES, Context, Reader
@@ -99,10 +99,10 @@ def convert(
 
 
 @dataclass(frozen=True)
-class Preview:
+class DryRun:
     """What a conversion would read, and how it would start."""
 
-    layout: Layout
+    layout: SourceLayout
     metadata: dict[str, Any]
     samples: list[Any]
 
@@ -117,7 +117,7 @@ def preview(
     on_error: str = "raise",
     storage_options: dict[str, Any] | None = None,
     retry_seconds: float = DEFAULT_RETRY_SECONDS,
-) -> Preview:
+) -> DryRun:
     """Look at `sources` as `convert` would, but read little of them, and write nothing."""
     store = Store(url, storage_options, retry_seconds) if url else None
     if store:
@@ -126,12 +126,12 @@ def preview(
     files = Files(storage_options, [*sources, url or ""], retry_seconds)
     context = Context(options, files, _Once(note), skips=on_error == "skip", preview=True)
     layout, make, parts, metadata = _open(sources, store, base, context)
-    return Preview(layout, metadata, make.first(parts, _PREVIEW_RECORDS))
+    return DryRun(layout, metadata, make.first(parts, _PREVIEW_RECORDS))
 
 
 def _open(
     sources: Sequence[str], store: Store | None, base: Root | None, context: Context
-) -> tuple[Layout, SampleMaker, Parts, dict[str, Any]]:
+) -> tuple[SourceLayout, SampleMaker, Parts, dict[str, Any]]:
     """Return the input's layout, what makes samples of its parts, the parts, and the dataset's metadata."""
     options, tokenizer = _prepare(context.options, context.note)
     known, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
@@ -203,7 +203,7 @@ def _metadata(reader: Reader[Any], tokenizer: tokens.Tokenizer | None) -> dict[s
     return metadata
 
 
-def _identity(layout: Layout, options: ReadOptions) -> dict[str, Any]:
+def _identity(layout: SourceLayout, options: ReadOptions) -> dict[str, Any]:
     """Return what an interrupted run must share with the run that continues it."""
     attached = (other for file in layout.files for _, other in file.attached)
     read = itertools.chain(layout.files, attached, layout.media)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from streamfmt.errors import ExistsError, InputError, OptionError
-from streamfmt.format.columns import Column
+from streamfmt.format.columns import ColumnStats
 from streamfmt.format.index import Root
 from streamfmt.sources.files import SourceFile
 from streamfmt.storage.store import Store
@@ -78,5 +78,5 @@ def remove_if_empty(store: Store) -> None:
                 folder.rmdir()
 
 
-def _labels(column: Column) -> list[str]:
+def _labels(column: ColumnStats) -> list[str]:
     return sorted({kind.label for kind in column.types} - {"none"})

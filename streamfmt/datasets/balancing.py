@@ -6,7 +6,7 @@ import numbers
 
 import numpy as np
 
-from streamfmt.datasets.column_groups import groups
+from streamfmt.datasets.columnar.categories import groups
 from streamfmt.datasets.view import View
 from streamfmt.errors import OptionError
 from streamfmt.format.rows import Key

@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.base import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.column_map import check_transform
+from streamfmt.datasets.mixture import Mixture
 from streamfmt.datasets.nesting import flatten
-from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
+from streamfmt.datasets.states.unseen import unseen
 from streamfmt.datasets.streaming import StreamingDataset, _dataset
 from streamfmt.datasets.tokenizers import mixed_tokenizers
-from streamfmt.datasets.unseen import unseen
 from streamfmt.datasets.view import Transform
 from streamfmt.errors import ColumnError, OptionError, StreamfmtWarning
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
@@ -69,39 +69,41 @@ class CombinedStreamingDataset(SampleSequence):
         names, sources = _check_sources(datasets)
         views, names, weights = flatten(sources, names, _in_order(weights, names), run_length, source_key)
         recipe = Recipe(list(map(len, views)), weights, epoch_size, run_length, names)
-        self._blend = Blend(views, recipe, names, source_key)
+        self._mixture = Mixture(views, recipe, names, source_key)
         self._warned = False
         if source_key is not None:
-            _check_source_key(self._blend, source_key)
-        for note in mixed_tokenizers(self._blend):
+            _check_source_key(self._mixture, source_key)
+        for note in mixed_tokenizers(self._mixture):
             warnings.warn(note, StreamfmtWarning, stacklevel=3)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self._blend.views)} sources, {len(self):,} samples an epoch>"
+        return (
+            f"<{type(self).__name__} of {len(self._mixture.views)} sources, {len(self):,} samples an epoch>"
+        )
 
     def __getitem__(self, index: int | Pair) -> Any:
         """Return a sample of the unshuffled epoch, or that of a (source, index) pair from `indices_at`."""
         if isinstance(index, slice):
             _refuse("a slice")
         if _is_pair(index):
-            return _fetch_pairs(self._blend, [index])[0]
+            return _fetch_pairs(self._mixture, [index])[0]
         position = check_index(index, len(self))
         self._warn()
-        return fetch(self._blend, *address(self._blend, position))[0]
+        return fetch(self._mixture, *address(self._mixture, position))[0]
 
     def __getitems__(self, indices: Iterable[int] | Sequence[Pair]) -> list[Any]:
         """Return many samples at once: of the unshuffled epoch, or those of a list of pairs."""
         if isinstance(indices, list | tuple) and all(map(_is_pair, indices)):
-            return _fetch_pairs(self._blend, indices)
+            return _fetch_pairs(self._mixture, indices)
         self._warn()
-        return fetch(self._blend, *address(self._blend, check_indices(indices, len(self))))
+        return fetch(self._mixture, *address(self._mixture, check_indices(indices, len(self))))
 
     def map(self, fn: Transform | Mapping[Any, Transform]) -> CombinedStreamingDataset:
         """Return the same mixture, whose samples go through `fn`, or some columns through a dict's."""
-        schema = None if self._blend.transformed else self._blend.schema
+        schema = None if self._mixture.transformed else self._mixture.schema
         function = check_transform("fn", fn, schema, optional=False)
         mapped = object.__new__(type(self))
-        vars(mapped).update(vars(self), _blend=replace(self._blend, maps=(*self._blend.maps, function)))
+        vars(mapped).update(vars(self), _mixture=replace(self._mixture, maps=(*self._mixture.maps, function)))
         return mapped
 
     def unseen(self, state: Mapping[str, Any]) -> dict[str, StreamingDataset] | list[StreamingDataset]:
@@ -109,7 +111,7 @@ class CombinedStreamingDataset(SampleSequence):
 
         The views come by name if the sources have names, and else in a list. See `StreamingDataset.unseen`.
         """
-        names, sources = self._blend.names, list(map(_dataset, unseen(self._blend, state)))
+        names, sources = self._mixture.names, list(map(_dataset, unseen(self._mixture, state)))
         return dict(zip(names, sources)) if names else sources
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -128,7 +130,7 @@ class CombinedStreamingDataset(SampleSequence):
         super().__setattr__(name, value)
 
     def _warn(self) -> None:
-        recipe = self._blend.recipe
+        recipe = self._mixture.recipe
         if not self._warned and recipe is not None and not recipe.covers_all:
             self._warned = True
             warnings.warn(
@@ -155,20 +157,20 @@ def _is_pair(index: object) -> bool:
     return isinstance(index, tuple) and len(index) == 2
 
 
-def _fetch_pairs(blend: Blend, pairs: Sequence[Any]) -> list[Any]:
-    sources = [_source_number(blend, label) for label, _ in pairs]
-    indices = [check_index(own, len(blend.views[source]))[0] for source, (_, own) in zip(sources, pairs)]
-    return fetch(blend, np.array(sources), np.array(indices))
+def _fetch_pairs(mixture: Mixture, pairs: Sequence[Any]) -> list[Any]:
+    sources = [_source_number(mixture, label) for label, _ in pairs]
+    indices = [check_index(own, len(mixture.views[source]))[0] for source, (_, own) in zip(sources, pairs)]
+    return fetch(mixture, np.array(sources), np.array(indices))
 
 
-def _source_number(blend: Blend, label: Any) -> int:
-    names = list(blend.names or ())
+def _source_number(mixture: Mixture, label: Any) -> int:
+    names = list(mixture.names or ())
     if not names or not isinstance(label, str):
-        return check_int("source", label, 0, len(blend.views) - 1)
+        return check_int("source", label, 0, len(mixture.views) - 1)
     return names.index(check_choice("source", label, names))
 
 
-def _check_sources(datasets: Any) -> tuple[list[str] | None, list[Blend]]:
+def _check_sources(datasets: Any) -> tuple[list[str] | None, list[Mixture]]:
     if isinstance(datasets, SampleSequence | str | Set) or not isinstance(datasets, Iterable):
         raise OptionError(
             f"datasets={datasets!r} is not allowed. Give a list or a dict of StreamingDatasets."
@@ -184,12 +186,12 @@ def _check_sources(datasets: Any) -> tuple[list[str] | None, list[Blend]]:
                 f"Source {label!r} is a {type(source).__name__}. Give a StreamingDataset, a view of one, "
                 "or a mixture."
             )
-        if len(source) != len(source._blend):
+        if len(source) != len(source._mixture):
             raise OptionError(
-                f"Source {label!r} has its own __len__ ({len(source)}, not {len(source._blend)}). "
+                f"Source {label!r} has its own __len__ ({len(source)}, not {len(source._mixture)}). "
                 "Take a view of it, or give weights."
             )
-    return names, [source._blend for source in sources]
+    return names, [source._mixture for source in sources]
 
 
 def _in_order(weights: Any, names: list[str] | None) -> Any:
@@ -210,11 +212,11 @@ def _in_order(weights: Any, names: list[str] | None) -> Any:
     return [weights[name] for name in names or ()]
 
 
-def _check_source_key(blend: Blend, key: object) -> None:
+def _check_source_key(mixture: Mixture, key: object) -> None:
     if not isinstance(key, str):
         raise OptionError(f'source_key={key!r} is not allowed. Give a new column\'s name, such as "source".')
-    for source, view in enumerate(blend.views):
-        schema, label = view.schema, blend.label(source)
+    for source, view in enumerate(mixture.views):
+        schema, label = view.schema, mixture.label(source)
         if not view.functions and schema.form not in ("dict", "any"):
             raise ColumnError(
                 f"source_key needs samples that are dicts. Make them so with map on source {label!r}."

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamfmt.datasets.batching import batch_of
-from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.choosing import only_columns
-from streamfmt.datasets.scanning import scan, scan_windows
+from streamfmt.datasets.mixture import Mixture
+from streamfmt.datasets.pipeline.batching import batch_of
+from streamfmt.datasets.pipeline.scanning import scan, scan_windows
+from streamfmt.datasets.projection import only_columns
 from streamfmt.datasets.view import View
 from streamfmt.errors import OptionError, blame
 from streamfmt.order.permutation import Ints
@@ -26,13 +26,13 @@ def matching(view: View, predicate: Callable[[Any], object], columns: Iterable[s
         view = replace(view, transform=None, decoders={})
     view = only_columns(view, columns)
     verdicts = replace(view, maps=(*view.maps, predicate, bool))
-    return np.flatnonzero(np.fromiter(scan(Blend([verdicts])), bool, len(view)))
+    return np.flatnonzero(np.fromiter(scan(Mixture([verdicts])), bool, len(view)))
 
 
 def matching_batches(view: View, predicate: Callable[[Any], object], columns: Iterable[str] | None) -> Ints:
     """Return the indices of the accepted samples, for a predicate that judges a batch at a time."""
     accepted = np.empty(len(view), bool)
-    with contextlib.closing(scan_windows(Blend([only_columns(view, columns)]))) as windows:
+    with contextlib.closing(scan_windows(Mixture([only_columns(view, columns)]))) as windows:
         for rows in windows:
             batch = batch_of(rows)
             try:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from streamfmt.datasets.blend import Blend, _labelled
+from streamfmt.datasets.mixture import Mixture, _labelled
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError, OptionError
 from streamfmt.order.recipe import Recipe
@@ -25,7 +25,7 @@ class Flattened(NamedTuple):
 
 
 def flatten(
-    sources: Sequence[Blend], names: list[str] | None, weights: Any, run_length: Any, source_key: str | None
+    sources: Sequence[Mixture], names: list[str] | None, weights: Any, run_length: Any, source_key: str | None
 ) -> Flattened:
     """Return a mixture's sources with each inner mixture replaced by its own. `weights` are in order."""
     if all(source.recipe is None for source in sources):
@@ -73,7 +73,7 @@ def _check_inner(label: str | int, recipe: Recipe, run_length: int) -> None:
         )
 
 
-def _inner_view(inner: Blend, number: int, label: str | int, outer_key: str | None) -> View:
+def _inner_view(inner: Mixture, number: int, label: str | int, outer_key: str | None) -> View:
     """Return a source of an inner mixture, which also does to its samples what that mixture would."""
     view, maps = inner.views[number], inner.maps
     if inner.source_key is not None and inner.source_key != outer_key:

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.packed import PackedTable
+from streamfmt.datasets.mixture import Mixture
+from streamfmt.datasets.packing.table import PackedTable
 from streamfmt.datasets.view import View
 from streamfmt.errors import OutOfRangeError
 from streamfmt.order.groups import GroupedSteps, Groups
@@ -32,7 +32,7 @@ _MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
 class PlannedEpoch(NamedTuple):
     """An epoch of some sources on a cluster, from `position` on. With `groups`, they size the batches."""
 
-    blend: Blend
+    mixture: Mixture
     order: Order
     nodes: int
     ranks_per_node: int
@@ -110,7 +110,7 @@ def summarise(job: PlannedEpoch) -> dict[str, Any]:
         "repeated": repeated,
         "dropped": dropped,
         "lanes_per_node": steps.lanes_per_node if job.order.shuffle else None,
-        "sources": [_describe(*source) for source in zip(job.blend.views, draws, totals)],
+        "sources": [_describe(*source) for source in zip(job.mixture.views, draws, totals)],
         "download_bytes_per_node": round(needs[:, 0].max()),
         "download_bytes": round(needs[:, 0].mean() * job.nodes),
         "cache_bytes_per_node": round(needs[:, 1].max()),
@@ -137,7 +137,7 @@ def samples_of_step(job: PlannedEpoch, step: int, ranks: Sequence[int]) -> list[
     count, whole = job.step_count(), job.steps().left(Place(job.epoch + 1, 0))
     if not -count <= step < count:
         epochs, own = divmod(step - count, whole) if whole and step > 0 else (-1, 0)
-        if job.groups and job.blend.recipe and epochs > 0:  # its epochs differ in their numbers of steps
+        if job.groups and job.mixture.recipe and epochs > 0:  # its epochs differ in their numbers of steps
             epochs = -1
         later = f" Counted on through the epochs, it is step {own} of epoch {job.epoch + 1 + epochs}."
         where = (
@@ -187,7 +187,7 @@ def _needs(job: PlannedEpoch, draws: list[int]) -> NDArray[np.float64]:
     """Return [nodes played, 2]: what each downloads into an empty cache, and what it must hold at a time."""
     nodes = np.linspace(0, job.nodes - 1, min(job.nodes, _MOST_NODES)).round().astype(int).tolist()
     needs = np.zeros((len(nodes), 2))
-    costs = [_Costs(view) for view in job.blend.views]
+    costs = [_Costs(view) for view in job.mixture.views]
     # What a node reads depends on the sum of its ranks' batches alone, so one rank stands for them.
     size, count = job.batch_size * job.ranks_per_node, job.step_count()
     stretches = _stretches(count, size * len(nodes), job.nodes, len(costs) * len(nodes))

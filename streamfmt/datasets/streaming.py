@@ -13,18 +13,23 @@ from numpy.typing import NDArray
 
 from streamfmt.cache import Cache
 from streamfmt.datasets.balancing import weighted_classes
-from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.base import SampleSequence, address, check_index, check_indices, fetch
 from streamfmt.datasets.column_map import check_transform
-from streamfmt.datasets.decoding import check_decoders
+from streamfmt.datasets.columnar.inspecting import (
+    assignable_property,
+    sample_column,
+    sample_lengths,
+    stored_indices,
+)
+from streamfmt.datasets.columnar.zipping import rename, zip_views
 from streamfmt.datasets.filtering import matching, matching_batches
-from streamfmt.datasets.inspecting import assignable_property, sample_column, sample_lengths, stored_indices
-from streamfmt.datasets.overriding import row_at_hand
-from streamfmt.datasets.packing import documents_in, pack
-from streamfmt.datasets.sequence import SampleSequence, address, check_index, check_indices, fetch
+from streamfmt.datasets.mixture import Mixture
+from streamfmt.datasets.packing.views import documents_in, pack
+from streamfmt.datasets.pipeline.decoding import check_decoders
 from streamfmt.datasets.splitting import split
-from streamfmt.datasets.unseen import unseen
+from streamfmt.datasets.states.unseen import unseen
+from streamfmt.datasets.subclasses import row_at_hand
 from streamfmt.datasets.view import Transform, View
-from streamfmt.datasets.zipping import rename, zip_views
 from streamfmt.errors import OptionError, import_extra
 from streamfmt.foreign import open_table
 from streamfmt.keywords import LOADER_KEYWORDS, explain_keywords
@@ -100,7 +105,7 @@ class StreamingDataset(SampleSequence):
 
     def __repr__(self) -> str:
         url = self._view.table.url
-        return f"<{type(self).__name__} of {len(self._blend):,} samples from {url}, version {self.version}>"
+        return f"<{type(self).__name__} of {len(self._mixture):,} samples from {url}, version {self.version}>"
 
     @overload
     def __getitem__(self, index: slice) -> StreamingDataset: ...
@@ -275,7 +280,7 @@ class StreamingDataset(SampleSequence):
             options: Those of `Writer`, and `num_workers`, `executor`, `resume` and `progress` as in
                 `optimize`. By default `fn` runs in this process, so it can use a GPU.
         """
-        from streamfmt.datasets.computing import compute
+        from streamfmt.datasets.derived.computing import compute
 
         return _dataset(compute(self._view, fn, url, columns, batch_size, options))
 
@@ -286,7 +291,7 @@ class StreamingDataset(SampleSequence):
 
         >>> cats = ds.filter(lambda sample: sample["label"] == 3, columns=["label"]).save("data/cats")
         """
-        from streamfmt.datasets.saving import save
+        from streamfmt.datasets.derived.saving import save
 
         return _dataset(save(self._view, url, options))
 
@@ -325,7 +330,7 @@ class StreamingDataset(SampleSequence):
         >>> frame = ds.to_arrow().read_pandas()
         """
         import_extra("pyarrow", "arrow", "Reading a dataset as Arrow")
-        from streamfmt.datasets.arrow import to_arrow
+        from streamfmt.datasets.arrow.stream import to_arrow
 
         return to_arrow(self._view)
 
@@ -341,18 +346,18 @@ class StreamingDataset(SampleSequence):
 
         >>> longer = ds.pack(2048).unseen(loader.state_dict()).pack(4096)
         """
-        return _dataset(unseen(self._blend, state)[0])
+        return _dataset(unseen(self._mixture, state)[0])
 
     @property
     def _is_overridden(self) -> bool:
         return type(self).__getitem__ is not StreamingDataset.__getitem__
 
     def _adopt(self, view: View) -> None:
-        self._direct = Blend([view])
+        self._direct = Mixture([view])
         if self._is_overridden:
             # Every way of reading must then go through the subclass.
             view = replace(view, transform=None, maps=(), getitem=self.__getitem__)
-        self._view, self._blend = view, Blend([view])
+        self._view, self._mixture = view, Mixture([view])
 
 
 def _dataset(view: View) -> StreamingDataset:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.scanning import scan_windows
+from streamfmt.datasets.mixture import Mixture
+from streamfmt.datasets.pipeline.scanning import scan_windows
 from streamfmt.datasets.view import View
 from streamfmt.errors import CorruptDataError
 from streamfmt.foreign import open_table
@@ -46,7 +46,7 @@ class Extract:
         view = replace(View.of(self.table.with_columns(keys or self._chosen)), open_images=False)
         context = codecs.allowing_missing(self.codecs)
         with progress_bar(label, self.count, " samples") as bar:
-            for window in scan_windows(Blend([view.sliced(range(self.count)[:stop])])):
+            for window in scan_windows(Mixture([view.sliced(range(self.count)[:stop])])):
                 for row, size in enumerate(window.sizes().tolist()):
                     sample = context.run(window.sample, row)
                     self.bytes_read += size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from streamfmt.datasets.json_text import SAME, dump, to_plain
+from streamfmt.datasets.arrow.json_text import SAME, dump, to_plain
 
 
 def to_line(sample: Any, note: Callable[[str | None, str], object]) -> bytes:

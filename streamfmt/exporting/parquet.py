@@ -9,8 +9,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamfmt.datasets.arrow import STAND_INS, WHOLE, described_schema
-from streamfmt.datasets.arrow_types import Plan, Survey, is_unicode
+from streamfmt.datasets.arrow.stream import STAND_INS, WHOLE, described_schema
+from streamfmt.datasets.arrow.types import Conversion, Survey, is_unicode
 from streamfmt.errors import UnsupportedValueError
 from streamfmt.exporting.extract import Extract
 from streamfmt.format.rows import Key
@@ -81,7 +81,7 @@ def _survey(extract: Extract, note: Callable[[str | None, str], object]) -> dict
     return surveys
 
 
-def _column(name: str, plan: Plan, rows: list[dict[str, Any]]) -> pa.Array:
+def _column(name: str, plan: Conversion, rows: list[dict[str, Any]]) -> pa.Array:
     try:
         return pa.array([plan.fit(row.get(name)) for row in rows], plan.type)
     except (pa.ArrowException, OverflowError) as error:

@@ -19,7 +19,7 @@ from streamfmt.errors import (
     StorageError,
 )
 from streamfmt.order.permutation import Ints
-from streamfmt.sources.files import Files, SourceFile, Span
+from streamfmt.sources.files import FileRange, Files, SourceFile
 from streamfmt.storage.executors import in_parallel
 
 # A longer range is downloaded in parts, side by side.
@@ -35,19 +35,19 @@ class SourceAccess(Files):
     #: While a dataset is opened, the whole files that were read: several steps look at one index.
     remembered: dict[str, bytes] | None = None
 
-    def read(self, file: SourceFile, span: Span | None = None) -> bytes:
+    def read(self, file: SourceFile, span: FileRange | None = None) -> bytes:
         if span is not None or self.remembered is None:
             return super().read(file, span)
         if file.path not in self.remembered:
             self.remembered[file.path] = super().read(file)
         return self.remembered[file.path]
 
-    def download(self, file: SourceFile, spans: Sequence[Span]) -> list[bytes]:
+    def download(self, file: SourceFile, spans: Sequence[FileRange]) -> list[bytes]:
         """Return some ranges of a file, which are requested side by side."""
         if file.local:
             return [self.read(file, span) for span in spans]
         cuts = [[*range(span.start, span.end, _REQUEST_BYTES), span.end] for span in spans]
-        parts = [Span(*pair) for own in cuts for pair in itertools.pairwise(own)]
+        parts = [FileRange(*pair) for own in cuts for pair in itertools.pairwise(own)]
         received = iter(
             list((in_parallel if len(parts) > 1 else map)(lambda part: self.read(file, part), parts))
         )
@@ -60,7 +60,9 @@ class SourceAccess(Files):
         if file.local:
             contents = self.read_values(file, starts[firsts], ends[lasts])
         else:
-            contents = self.download(file, list(map(Span, starts[firsts].tolist(), ends[lasts].tolist())))
+            contents = self.download(
+                file, list(map(FileRange, starts[firsts].tolist(), ends[lasts].tolist()))
+            )
         if len(contents) == len(starts):
             return contents
         owners = firsts.cumsum() - 1

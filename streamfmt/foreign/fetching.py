@@ -22,7 +22,7 @@ from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.options import format_size
 from streamfmt.order.permutation import Ints
-from streamfmt.reading import MEMORY_BYTES, Allowance, BlockRequest, Column, Forecast
+from streamfmt.reading import MEMORY_BYTES, BlockRequest, Column, Forecast, MemoryBudget
 from streamfmt.storage import retry
 from streamfmt.storage.executors import Executor, in_parallel, wait_for_any
 
@@ -40,7 +40,7 @@ _LARGE_SHARD_BYTES, _EARLY_SHARE = 8 << 20, 1 / 16
 _SPARE = 1 / 8
 _RECENT_SHARDS = 1024
 
-_in_memory, _resident = Allowance(), Allowance()
+_in_memory, _resident = MemoryBudget(), MemoryBudget()
 _executors: dict[object, Executor] = {}
 # The shards that random access opened last, for each fetcher. A forked child drops its parent's pins.
 _recent: weakref.WeakKeyDictionary[Fetcher, dict[int, OpenShard]] = weakref.WeakKeyDictionary()

@@ -26,7 +26,7 @@ from streamfmt.sources import names
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.layouts import leftovers, splits
 from streamfmt.sources.layouts.find import find_layout
-from streamfmt.sources.layouts.layout import Layout, read_json
+from streamfmt.sources.layouts.layout import SourceLayout, read_json
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.reader import AmbiguousInputError, Context
 from streamfmt.storage.executors import in_parallel
@@ -141,7 +141,9 @@ def _listed_names(access: SourceAccess, index: SourceFile) -> list[str]:
     return []
 
 
-def _layout(found: list[SourceFile], name: str, context: Context, refusal: StreamfmtError | None) -> Layout:
+def _layout(
+    found: list[SourceFile], name: str, context: Context, refusal: StreamfmtError | None
+) -> SourceLayout:
     """Return the layout of some files, if they have an index."""
     try:
         layout = find_layout(found, context)
@@ -152,7 +154,7 @@ def _layout(found: list[SourceFile], name: str, context: Context, refusal: Strea
                 f"format={names.kind(known.name)!r}, or a glob. To read several kinds, open each alone and "
                 "join them with CombinedStreamingDataset."
             ) from None
-        layout = Layout(found)
+        layout = SourceLayout(found)
     if layout.format in _INDEXED and not layout.file_columns:
         return layout
     if refusal is not None and not isinstance(refusal, NotFoundError | OptionError):
@@ -171,7 +173,7 @@ def _layout(found: list[SourceFile], name: str, context: Context, refusal: Strea
     )
 
 
-def _open(layout: Layout, indexes: list[SourceFile], access: SourceAccess, cache: Cache) -> Shards:
+def _open(layout: SourceLayout, indexes: list[SourceFile], access: SourceAccess, cache: Cache) -> Shards:
     if layout.format == "mds":
         return MdsShards(access, layout.files, indexes, cache)
     if layout.format == "litdata":

@@ -13,7 +13,7 @@ import xxhash
 from streamfmt.errors import InputError, StreamfmtError
 from streamfmt.foreign.access import SourceAccess
 from streamfmt.format.types import ValueType
-from streamfmt.sources.files import SourceFile, Span
+from streamfmt.sources.files import FileRange, SourceFile
 from streamfmt.sources.formats import arrow_values, hub_features
 from streamfmt.sources.formats.parquet_chunks import EncryptedError, check_chunks
 
@@ -24,14 +24,14 @@ _MOST_ROWS = _MOST_BYTES = 1 << 40
 
 def read_footer(access: SourceAccess, file: SourceFile, guess: int) -> bytes:
     """Return a file's last bytes, from its footer on. A good `guess` of their number saves a request."""
-    tail = access.read(file, Span(max(0, file.size - max(guess, _TAIL_BYTES)), file.size))
+    tail = access.read(file, FileRange(max(0, file.size - max(guess, _TAIL_BYTES)), file.size))
     if tail.endswith(b"PARE"):
         raise EncryptedError("it is encrypted")
     size = int.from_bytes(tail[-_TAIL_BYTES:-4], "little") + _TAIL_BYTES
     if not tail.endswith(b"PAR1") or size + 4 > file.size:
         raise InputError("it is cut short, or is not Parquet: it does not end with a footer.")
     if size > len(tail):
-        tail = access.read(file, Span(file.size - size, file.size - len(tail))) + tail
+        tail = access.read(file, FileRange(file.size - size, file.size - len(tail))) + tail
     return tail[-size:]
 
 
@@ -61,12 +61,12 @@ def leaves_by_column(parquet: pq.ParquetFile) -> dict[str, list[int]]:
     return leaves
 
 
-def span_of(chunk: pq.ColumnChunkMetaData) -> Span:
+def span_of(chunk: pq.ColumnChunkMetaData) -> FileRange:
     """Return where a leaf's pages of one row group lie."""
     start = chunk.data_page_offset
     if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
         start = chunk.dictionary_page_offset
-    return Span(start, start + chunk.total_compressed_size)
+    return FileRange(start, start + chunk.total_compressed_size)
 
 
 def describe_footer(footer: bytes, file_size: int) -> dict[str, Any]:

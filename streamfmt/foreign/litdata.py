@@ -20,7 +20,7 @@ from streamfmt.format.rows import Key, form_of
 from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints
 from streamfmt.sources.compressed import unpacked
-from streamfmt.sources.files import SourceFile, Span
+from streamfmt.sources.files import FileRange, SourceFile
 from streamfmt.sources.formats import litdata, litdata_values
 from streamfmt.sources.formats.serialized import MALFORMED
 from streamfmt.sources.number_lists import with_arrays
@@ -95,7 +95,9 @@ class LitdataShards(ItemShards):
         if not self.has_offsets:
             return None
         file, rows = self.file_of(number), int(self.records["rows"][number])
-        table = np.frombuffer(self.access.read(file, Span(0, 4 * (rows + 2))).ljust(4 * (rows + 2)), "<u4")
+        table = np.frombuffer(
+            self.access.read(file, FileRange(0, 4 * (rows + 2))).ljust(4 * (rows + 2)), "<u4"
+        )
         if table[0] != rows or table[-1] != file.size:  # it may end with Arrow; `decode_whole` will tell
             return None
         return checked_offsets(table[1:].astype(np.int64), table.nbytes, file.size)
@@ -115,7 +117,7 @@ class LitdataShards(ItemShards):
         if is_mapped:
             data = self.access.map(file)
         else:
-            (data,) = self.access.download(file, [Span(0, file.size)])
+            (data,) = self.access.download(file, [FileRange(0, file.size)])
             with io.BufferedReader(io.BytesIO(data)) as source, unpacked(source) as stream:
                 if stream is not source:
                     data = stream.read(size + 4 * (rows + 2) + 1)

@@ -25,7 +25,7 @@ from streamfmt.format.raw import RawBlock
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType, parse_type
 from streamfmt.order.permutation import Ints
-from streamfmt.sources.files import SourceFile, Span
+from streamfmt.sources.files import FileRange, SourceFile
 from streamfmt.sources.formats import mds
 from streamfmt.sources.formats.serialized import MALFORMED
 from streamfmt.sources.layouts.layout import folder_of, read_json
@@ -100,12 +100,12 @@ class MdsShards(ItemShards):
         if not self.has_offsets:
             return None
         file, rows = self.file_of(number), int(self.records["rows"][number])
-        return _offsets(self.access.read(file, Span(0, 4 * (rows + 2))), rows, file.size)
+        return _offsets(self.access.read(file, FileRange(0, 4 * (rows + 2))), rows, file.size)
 
     def decode_whole(self, number: int, keys: Sequence[Key]) -> Iterator[RawBlock]:
         own, _, rows, _, raw = self.records.item(number)
         file = self.files[own]
-        (data,) = self.access.download(file, [Span(0, file.size)])
+        (data,) = self.access.download(file, [FileRange(0, file.size)])
         if (listed := self._hashes[own]) and _hasher(listed[0])(data).hexdigest() != listed[1]:
             raise InputError(f"its {listed[0]} hash is not the one that its index lists.")
         if not _is_plain(file):

@@ -15,7 +15,7 @@ from streamfmt.foreign.arrow import encode_columns
 from streamfmt.foreign.shards import BATCH_BYTES, BATCH_ROWS
 from streamfmt.format.batches import encode_column
 from streamfmt.format.raw import RawBlock, RawSegment
-from streamfmt.sources.files import RangeStream, SourceFile, Span
+from streamfmt.sources.files import FileRange, RangeStream, SourceFile
 from streamfmt.sources.formats import arrow, arrow_values, hub_features
 from streamfmt.sources.number_lists import with_arrays
 
@@ -72,12 +72,12 @@ def _times(nanoseconds: pa.Array, microseconds: pa.ChunkedArray) -> RawSegment:
 class _Download(RangeStream):
     """A remote file, of which some ranges are downloaded together, if they are not too large for that."""
 
-    def __init__(self, access: SourceAccess, file: SourceFile, spans: list[Span]) -> None:
+    def __init__(self, access: SourceAccess, file: SourceFile, spans: list[FileRange]) -> None:
         super().__init__(access, file)
-        joined: list[Span] = []
+        joined: list[FileRange] = []
         for span in sorted(spans, key=lambda span: span.start):
             touches = joined and span.start <= joined[-1].end
-            joined.append(Span(joined.pop().start, span.end) if touches else span)
+            joined.append(FileRange(joined.pop().start, span.end) if touches else span)
         if sum(span.end - span.start for span in joined) > _DOWNLOAD_BYTES:
             joined = []
         self._access, self._parts = access, list(zip(joined, access.download(file, joined)))
@@ -88,4 +88,4 @@ class _Download(RangeStream):
         for span, data in self._parts:
             if span.start <= start and end <= span.end:
                 return data[start - span.start : end - span.start]
-        return self._access.download(self.file, [Span(start, max(start, end))])[0]
+        return self._access.download(self.file, [FileRange(start, max(start, end))])[0]

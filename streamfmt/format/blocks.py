@@ -97,7 +97,7 @@ def pack_segment(
     ]
 
 
-def pack_header(entries: list[list[Any]], encoder: frames.Encoder | None) -> bytes:
+def pack_header(entries: list[list[Any]], encoder: frames.Compressor | None) -> bytes:
     """Return a block's header: its uncompressed size, or 0 if it is not compressed, and the entries."""
     raw: bytes = msgpack.packb(entries, unicode_errors="surrogatepass")
     if len(raw) > limits.MAX_HEADER_BYTES:

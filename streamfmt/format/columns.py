@@ -15,7 +15,7 @@ from streamfmt.lazy import cached_property
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnStats:
     """A summary of one column's values."""
 
     #: How many values have each type. Here a shape keeps only its rank: (None,) or (None, 0, ...).
@@ -47,8 +47,8 @@ class Column:
         (kind,) = self.types
         return kind._replace(shape=self.shape) if kind.is_numeric and kind.kind != "ints" else None
 
-    def __add__(self, other: Column) -> Column:
-        return Column(
+    def __add__(self, other: ColumnStats) -> ColumnStats:
+        return ColumnStats(
             dict(Counter(self.types) + Counter(other.types)),
             self.shape if self.shape == other.shape else None,
             self.raw_bytes + other.raw_bytes,
@@ -56,7 +56,7 @@ class Column:
         )
 
 
-def summarise(segment: RawSegment, stored_bytes: int) -> Column:
+def summarise(segment: RawSegment, stored_bytes: int) -> ColumnStats:
     """Return the summary of one block's segment."""
     types: Counter[ValueType] = Counter()
     for kind, count in zip(segment.types, segment.counts):
@@ -67,12 +67,12 @@ def summarise(segment: RawSegment, stored_bytes: int) -> Column:
     if len(present) == 1 and (kind := segment.types[present[0]]).dtype is not None:
         longest = segment.length_range[1]  # a missing value has no bytes
         shape = kind.shape_for(longest) if longest * segment.counts[present[0]] == segment.size else None
-    return Column(dict(types), shape, segment.size, stored_bytes)
+    return ColumnStats(dict(types), shape, segment.size, stored_bytes)
 
 
-def join_columns(parts: Iterable[Mapping[Key, Column]]) -> dict[Key, Column]:
+def join_columns(parts: Iterable[Mapping[Key, ColumnStats]]) -> dict[Key, ColumnStats]:
     """Return the summaries of several runs of samples taken together."""
-    joined: dict[Key, Column] = {}
+    joined: dict[Key, ColumnStats] = {}
     for part in parts:
         for key, column in part.items():
             joined[key] = joined[key] + column if key in joined else column

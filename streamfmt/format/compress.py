@@ -62,7 +62,7 @@ class Compressor:
         self._run_bytes = min(_RUN_BYTES, max(_SMALLEST_RUN_BYTES, block_bytes // _RUNS_PER_BLOCK))
         #: For each column that was tried, its dictionary's name, or "".
         self.codings: dict[Key, str] = {}
-        self._encoders: dict[str, frames.Encoder] = {}
+        self._encoders: dict[str, frames.Compressor] = {}
         #: The trained dictionaries, by name. Each is stored before the commit.
         self.dictionaries: dict[str, bytes] = {}
 
@@ -149,9 +149,9 @@ class Compressor:
                     return name, stored
         return None, list(raw)
 
-    def _encoder(self, name: str) -> frames.Encoder:
+    def _encoder(self, name: str) -> frames.Compressor:
         if name not in self._encoders:
-            self._encoders[name] = frames.Encoder(self._level or 0, self.dictionaries.get(name))
+            self._encoders[name] = frames.Compressor(self._level or 0, self.dictionaries.get(name))
         return self._encoders[name]
 
     def _train(self, samples: list[Data], more: bool) -> bytes | None:
@@ -168,7 +168,7 @@ class Compressor:
         except zstandard.ZstdError:  # too little, or too uniform, to train on
             return None
         alone = min(_size(self._encoder("").compress(held_out)), _size(held_out))
-        helped = _size(frames.Encoder(self._level or 0, dictionary).compress(held_out))
+        helped = _size(frames.Compressor(self._level or 0, dictionary).compress(held_out))
         saved = (alone - helped) * _PROBE_STRIDE
         return dictionary if helped < 0.99 * alone and (more or saved > len(dictionary)) else None
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamfmt.errors import UnsupportedValueError
-from streamfmt.format.columns import Column, join_columns
+from streamfmt.format.columns import ColumnStats, join_columns
 from streamfmt.format.limits import MAX_COLUMNS
 from streamfmt.format.rows import Key
 from streamfmt.lazy import cached_property
@@ -43,7 +43,7 @@ class Contents:
 
     chunks: NDArray[Any] = field(default_factory=lambda: np.zeros(0, CHUNK))
     blocks: NDArray[Any] = field(default_factory=lambda: np.zeros(0, BLOCK))
-    columns: Mapping[Key, Column] = field(default_factory=dict)
+    columns: Mapping[Key, ColumnStats] = field(default_factory=dict)
     #: For each column that has runs of numbers: [blocks], the elements of those runs.
     elements: Mapping[Key, NDArray[np.uint32]] = field(default_factory=dict)
     #: How many samples are a "dict", a "tuple" or another "value".

@@ -75,7 +75,7 @@ def checked(parts: Iterable[Any]) -> tuple[list[Data], NDArray[np.uint32]]:
     return list(kept), sums.astype(np.uint32)
 
 
-class Encoder:
+class Compressor:
     """Compresses frames at one level, with one dictionary or none. Any thread may use it."""
 
     def __init__(self, level: int, dictionary: bytes | None = None) -> None:
@@ -98,7 +98,7 @@ class Encoder:
         return list(bare) if len(filled) == len(frames) else [next(bare) if f else b"" for f in frames]
 
 
-class Decoder:
+class Decompressor:
     """Decompresses frames that share one dictionary, or none. Any thread may use it."""
 
     def __init__(self, dictionary: bytes | None = None) -> None:
@@ -171,7 +171,7 @@ class Decoder:
 
 
 #: Decodes the frames that use no dictionary.
-PLAIN = Decoder()
+PLAIN = Decompressor()
 
 
 def join(parts: Iterable[Buffer]) -> NDArray[np.uint8]:

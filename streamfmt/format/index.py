@@ -13,7 +13,7 @@ import numpy as np
 
 from streamfmt.errors import CorruptDataError, FormatVersionError
 from streamfmt.format import limits
-from streamfmt.format.columns import Column, width_of
+from streamfmt.format.columns import ColumnStats, width_of
 from streamfmt.format.contents import BLOCK, CHUNK, MODULUS, Contents
 from streamfmt.format.frames import content_name
 from streamfmt.format.rows import Key, form_of
@@ -48,7 +48,7 @@ class Root:
     metadata: Mapping[str, Any]
     fingerprint: int
     forms: Mapping[str, int]
-    columns: Mapping[Key, Column]
+    columns: Mapping[Key, ColumnStats]
     dictionaries: Mapping[str, int]
     table: str
     chunks: int
@@ -214,13 +214,13 @@ def _build_root(fields: dict[str, Any]) -> Root:
     return root
 
 
-def _build_column(fields: dict[str, Any]) -> Column:
+def _build_column(fields: dict[str, Any]) -> ColumnStats:
     types = {parse_type(_typed(entry, list)[:3]): _count(entry[3]) for entry in fields["types"]}
     _require(len(types) == len(fields["types"]) and all(types.values()), "a column's types are malformed")
     _require(MISSING not in types, "a column counts the samples that lack it")
     shape = None if fields["shape"] is None else tuple(map(_count, _typed(fields["shape"], list)))
     _require(len(shape or ()) <= limits.MAX_DIMENSIONS, "a column has too many dimensions")
-    return Column(types, shape, _count(fields["raw_bytes"]), _count(fields["stored_bytes"]))
+    return ColumnStats(types, shape, _count(fields["raw_bytes"]), _count(fields["stored_bytes"]))
 
 
 def _key(value: Any) -> Key:

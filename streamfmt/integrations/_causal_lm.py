@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamfmt.datasets.packed import MASK, POSITIONS, SEGMENTS
+from streamfmt.datasets.packing.table import MASK, POSITIONS, SEGMENTS
 from streamfmt.errors import ColumnError, OptionError
 from streamfmt.options import check_flag
 

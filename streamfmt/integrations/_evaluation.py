@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 
-from streamfmt.datasets.grouping import Grouping
+from streamfmt.datasets.columnar.grouping import Grouping
 from streamfmt.integrations._tracking import TrackedStep, tracked
 from streamfmt.loader.loader import StreamingDataLoader
 from streamfmt.order.groups import GroupedSteps, Groups

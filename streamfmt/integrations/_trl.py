@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from streamfmt.datasets.sequence import SampleSequence
+from streamfmt.datasets.base import SampleSequence
 
 if TYPE_CHECKING:
     _Host = Any

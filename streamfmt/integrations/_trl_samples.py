@@ -11,8 +11,8 @@ import datasets  # type: ignore[import-untyped]
 import numpy as np
 import torch
 
-from streamfmt.datasets.packed import MASK, POSITIONS
-from streamfmt.datasets.sequence import SampleSequence, address, fetch
+from streamfmt.datasets.base import SampleSequence, address, fetch
+from streamfmt.datasets.packing.table import MASK, POSITIONS
 from streamfmt.errors import ColumnError, OptionError
 from streamfmt.integrations._causal_lm import LOSS_MASKS, TOKEN_COLUMNS, read_tokens
 
@@ -129,7 +129,7 @@ def _first_sample(dataset: Any) -> dict[str, Any]:
     if not len(dataset):
         raise OptionError("The dataset has no samples. Give the trainer one that has some.")
     # Not by indexing, which on a mixture warns that a stock sampler would misread it.
-    (sample,) = fetch(dataset._blend, *address(dataset._blend, np.zeros(1, np.int64)))
+    (sample,) = fetch(dataset._mixture, *address(dataset._mixture, np.zeros(1, np.int64)))
     if not isinstance(sample, Mapping):
         raise ColumnError(
             f"TRL needs samples with named columns, and the first is a {type(sample).__name__}. "

@@ -14,8 +14,8 @@ import torch.distributed
 from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from streamfmt.datasets.packed import MASK, POSITIONS
-from streamfmt.datasets.sequence import SampleSequence
+from streamfmt.datasets.base import SampleSequence
+from streamfmt.datasets.packing.table import MASK, POSITIONS
 from streamfmt.errors import ColumnError, OptionError, StateError, StreamfmtWarning
 from streamfmt.integrations._causal_lm import causal_lm_collate
 from streamfmt.integrations._evaluation import EvaluationLoader
@@ -98,7 +98,7 @@ class StreamingTrainerMixin(_Host):
         )
         prepared = prepare_loader(self.accelerator, loader, checkpoint=False)
         if starting:
-            if loader._grouping is not None and dataset._blend.recipe is not None:
+            if loader._grouping is not None and dataset._mixture.recipe is not None:
                 prepared = EvenEpochs(self.accelerator, loader)
             self.__training = prepared
         return prepared
@@ -264,13 +264,13 @@ class StreamingTrainerMixin(_Host):
 
     def __check_columns(self, dataset: SampleSequence) -> None:
         """Refuse a dataset of which the model would see nothing, such as a packed view as it comes."""
-        blend = dataset._blend
-        if not self.args.remove_unused_columns or blend.transformed or blend.schema.form != "dict":
+        mixture = dataset._mixture
+        if not self.args.remove_unused_columns or mixture.transformed or mixture.schema.form != "dict":
             return
         if _reads_our_tokens(self.data_collator):
             return
         self._set_signature_columns_if_needed()
-        columns = list(blend.schema.columns)
+        columns = list(mixture.schema.columns)
         if len(dataset) and not set(columns) & set(self._signature_columns or ()) - {POSITIONS, MASK}:
             raise ColumnError(
                 f"{type(self.model).__name__}.forward takes no input among the columns {columns}, so "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from streamfmt.datasets.grouping import Grouping
+from streamfmt.datasets.columnar.grouping import Grouping
 from streamfmt.datasets.large_shards import large_shards
 from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.steps import FEWEST_LANES_A_NODE, Steps

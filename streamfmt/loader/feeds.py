@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from streamfmt.datasets.blend import warn_of
-from streamfmt.datasets.job import Span
-from streamfmt.datasets.prefetch import NotReadyError
-from streamfmt.loader.batches import Builder
-from streamfmt.loader.parcels import Parcel
-from streamfmt.loader.plan import Plan, Step
+from streamfmt.datasets.mixture import warn_of
+from streamfmt.datasets.pipeline.job import Span
+from streamfmt.datasets.pipeline.prefetch import NotReadyError
+from streamfmt.loader.batches import BatchBuilder
+from streamfmt.loader.messages import BatchMessage
+from streamfmt.loader.planner import Step, StepPlanner
 from streamfmt.loader.pool import Pool, stall
 from streamfmt.loader.stats import Stats
 from streamfmt.order.groups import GroupedSteps
@@ -23,7 +23,7 @@ from streamfmt.order.steps import Place, Steps
 class Feed(ABC):
     """Keeps its readers supplied with spans, which they take step by step in turn."""
 
-    def __init__(self, plan: Plan, readers: int, stats: Stats, timeout: float | None) -> None:
+    def __init__(self, plan: StepPlanner, readers: int, stats: Stats, timeout: float | None) -> None:
         self._plan, self._halted = plan, False
         self._stats, self._timeout = stats, timeout
         self._ready: list[deque[Any]] = [deque() for _ in range(readers)]
@@ -49,10 +49,10 @@ class Feed(ABC):
         reader = self._delivered % readers
         ready = self._ready[reader]
         if not ready:
-            parcel = self._receive(reader)
-            ready.extend(parcel.batches)
-            self._stats.count_parcel(parcel)
-            warn_of(parcel.troubles)
+            message = self._receive(reader)
+            ready.extend(message.batches)
+            self._stats.count_message(message)
+            warn_of(message.troubles)
         self._delivered, self._returned = self._delivered + 1, time.perf_counter()
         return ready.popleft(), self._plan.deliver()
 
@@ -64,8 +64,8 @@ class Feed(ABC):
     def _send(self, reader: int, span: Span) -> None: ...
 
     @abstractmethod
-    def _receive(self, reader: int) -> Parcel:
-        """Return a reader's next parcel, unpacked."""
+    def _receive(self, reader: int) -> BatchMessage:
+        """Return a reader's next message, unpacked."""
 
 
 class LocalFeed(Feed):
@@ -73,9 +73,9 @@ class LocalFeed(Feed):
 
     def __init__(
         self,
-        plan: Plan,
-        builder: Builder,
-        unpack: Callable[[Parcel], object],
+        plan: StepPlanner,
+        builder: BatchBuilder,
+        unpack: Callable[[BatchMessage], object],
         stats: Stats,
         timeout: float | None,
     ) -> None:
@@ -88,19 +88,21 @@ class LocalFeed(Feed):
     def _send(self, reader: int, span: Span) -> None:
         self._builder.add(span)
 
-    def _receive(self, reader: int) -> Parcel:
+    def _receive(self, reader: int) -> BatchMessage:
         try:
-            parcel = self._builder.next_parcel(self._timeout)
+            message = self._builder.next_message(self._timeout)
         except NotReadyError:
             raise stall(self._timeout or 0, "the store") from None
-        self._unpack(parcel)
-        return parcel
+        self._unpack(message)
+        return message
 
 
 class WorkerFeed(Feed):
     """Has workers build the batches."""
 
-    def __init__(self, plan: Plan, pool: Pool, workers: int, stats: Stats, timeout: float | None) -> None:
+    def __init__(
+        self, plan: StepPlanner, pool: Pool, workers: int, stats: Stats, timeout: float | None
+    ) -> None:
         super().__init__(plan, workers, stats, timeout)
         self.pool = pool
 
@@ -117,5 +119,5 @@ class WorkerFeed(Feed):
     def _send(self, reader: int, span: Span) -> None:
         self.pool.send(reader, span)
 
-    def _receive(self, reader: int) -> Parcel:
+    def _receive(self, reader: int) -> BatchMessage:
         return self.pool.receive(reader, self._timeout)

@@ -10,21 +10,21 @@ from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from streamfmt.datasets.grouped_job import job_for
-from streamfmt.datasets.grouping import Grouping, check_grouping, find_groups
-from streamfmt.datasets.job import Shuffling, Span
-from streamfmt.datasets.resuming import narrow_sources
-from streamfmt.datasets.sequence import SampleSequence
+from streamfmt.datasets.base import SampleSequence
+from streamfmt.datasets.columnar.grouping import Grouping, check_grouping, find_groups
+from streamfmt.datasets.pipeline.grouped_job import job_for
+from streamfmt.datasets.pipeline.job import ShuffleOptions, Span
+from streamfmt.datasets.states.resuming import narrow_sources
 from streamfmt.errors import OptionError, OutOfRangeError, StreamfmtWarning
 from streamfmt.keywords import explain_keywords
 from streamfmt.lazy import cached_property
 from streamfmt.loader import state
 from streamfmt.loader.advice import dropped_groups, order_advice
-from streamfmt.loader.batches import Batching, Builder
+from streamfmt.loader.batches import BatchBuilder, BatchOptions
 from streamfmt.loader.cluster import check_place, find_cluster, launcher_advice
+from streamfmt.loader.feed_manager import FeedManager, WorkerOptions, check_start_method, check_timeout
 from streamfmt.loader.passes import Pass, Progress
 from streamfmt.loader.stats import Stats
-from streamfmt.loader.supply import Supply, Workers, check_start_method, check_timeout
 from streamfmt.options import check_callable, check_choice, check_flag, check_int
 from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.order import Order
@@ -112,10 +112,11 @@ class StreamingDataLoader:
                 f"The dataset is a {type(dataset).__name__}. Give a StreamingDataset or a mixture; "
                 "their select, split and map replace torch's Subset and other wrappers."
             )
-        if len(dataset) != len(dataset._blend):
+        if len(dataset) != len(dataset._mixture):
             raise OptionError(
-                f"{type(dataset).__name__} has its own __len__ ({len(dataset):,}, not {len(dataset._blend):,}"
-                "), which the loader cannot follow. Use ds[:n], select or a mixture's epoch_size instead."
+                f"{type(dataset).__name__} has its own __len__ ({len(dataset):,}, not "
+                f"{len(dataset._mixture):,}), which the loader cannot follow. Use ds[:n], select or a "
+                "mixture's epoch_size instead."
             )
         if check_flag("drop_last", drop_last) & check_flag("pad_last", pad_last):
             raise OptionError("drop_last=True and pad_last=True exclude each other. Give one of them.")
@@ -125,7 +126,7 @@ class StreamingDataLoader:
         self._dataset = dataset
         self._batch_size = check_int("batch_size", batch_size, 1)
         self._remainder: Remainder = "drop" if drop_last else "pad" if pad_last else "short"
-        self._shuffling = Shuffling(
+        self._shuffling = ShuffleOptions(
             check_flag("shuffle", shuffle),
             check_int("seed", seed, None),
             check_int("shuffle_blocks", shuffle_blocks, 1),
@@ -135,8 +136,8 @@ class StreamingDataLoader:
             None if ranks_per_node is None else check_int("ranks_per_node", ranks_per_node, 1)
         )
         skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
-        self._batching = Batching(check_callable("collate_fn", collate_fn), skip, self._shuffling.seed)
-        self._workers = Workers(
+        self._batching = BatchOptions(check_callable("collate_fn", collate_fn), skip, self._shuffling.seed)
+        self._workers = WorkerOptions(
             count=check_int("num_workers", num_workers),
             prefetch=2 if prefetch_factor is None else check_int("prefetch_factor", prefetch_factor, 1),
             persistent=check_flag("persistent_workers", persistent_workers) and num_workers > 0,
@@ -148,13 +149,15 @@ class StreamingDataLoader:
         )
         self._grouping: Grouping | None = None
         if group_by is not None or length is not None:
-            self._grouping = find_groups(dataset._blend, group_by, length, self._batch_size, max_batch_length)
+            self._grouping = find_groups(
+                dataset._mixture, group_by, length, self._batch_size, max_batch_length
+            )
             if skip:
                 self._batching = replace(self._batching, groups=self._grouping.groups)
         self._max_batch_length = max_batch_length
         self._progress = Progress()
-        self._stats = Stats(dataset._blend)
-        self._supply = Supply(dataset, self._batching, self._workers, self._stats)
+        self._stats = Stats(dataset._mixture)
+        self._feed_manager = FeedManager(dataset, self._batching, self._workers, self._stats)
         self._advised = False
 
     def __len__(self) -> int:
@@ -164,7 +167,7 @@ class StreamingDataLoader:
         return self._steps().left(Place(epoch + (self._order.timeline.start(epoch) > 0), 0))
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._progress, self._supply, self._stats, self._begin)
+        return Pass(self._progress, self._feed_manager, self._stats, self._begin)
 
     def __repr__(self) -> str:
         size = f"batch_size={self._batch_size}"
@@ -215,7 +218,7 @@ class StreamingDataLoader:
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON-safe dict, the same on every rank, that counts the batches delivered so far."""
         return state.save(
-            self._dataset._blend, self._shuffling, self._grouping, self._order, self._progress.shown
+            self._dataset._mixture, self._shuffling, self._grouping, self._order, self._progress.shown
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -224,13 +227,16 @@ class StreamingDataLoader:
         With `strict=False`, a mixture's sources may have been added, dropped, reordered or reweighted. Each
         kept one goes on where it stood, and a warning says which were kept, added and dropped.
         """
-        blend = self._dataset._blend
+        mixture = self._dataset._mixture
         order, place, notes = state.restore(
-            blend, self._shuffling, self._grouping, state_dict, strict=check_flag("strict", strict)
+            mixture, self._shuffling, self._grouping, state_dict, strict=check_flag("strict", strict)
         )
         if order.timeline.change is not None:
             cluster = find_cluster(self._given_place, self._ranks_per_node)
-            notes = [*notes, *narrow_sources(blend, order, -(-cluster.world_size // cluster.ranks_per_node))]
+            notes = [
+                *notes,
+                *narrow_sources(mixture, order, -(-cluster.world_size // cluster.ranks_per_node)),
+            ]
         for note in notes:
             warnings.warn(note, StreamfmtWarning, stacklevel=2)
         self._order, self._progress.timeline = order, order.timeline
@@ -251,18 +257,20 @@ class StreamingDataLoader:
 
         In place of the step, give the `position` at which it starts, as a state saved before it shows.
         """
-        with contextlib.closing(Builder(self._dataset._blend, self._batching, threads=0)) as builder:
+        with contextlib.closing(BatchBuilder(self._dataset._mixture, self._batching, threads=0)) as builder:
             builder.add(self._span_at(step, epoch, position))
-            return builder.next_parcel().unpack(pin=False)[0]
+            return builder.next_message().unpack(pin=False)[0]
 
     def indices_at(
         self, step: int | None = None, *, epoch: int | None = None, position: int | None = None
     ) -> list[Any]:
         """Return that batch's indices, or for a mixture (source, index) pairs. It reads no sample."""
-        span, blend = self._span_at(step, epoch, position), self._dataset._blend
+        span, mixture = self._span_at(step, epoch, position), self._dataset._mixture
         indices: list[int] = span.indices.tolist()
         return (
-            indices if blend.recipe is None else list(zip(map(blend.label, span.sources.tolist()), indices))
+            indices
+            if mixture.recipe is None
+            else list(zip(map(mixture.label, span.sources.tolist()), indices))
         )
 
     def stats(self) -> dict[str, Any]:
@@ -271,11 +279,11 @@ class StreamingDataLoader:
 
     def close(self) -> None:
         """End the workers now, persistent ones too. A later pass starts new ones."""
-        self._supply.close()
+        self._feed_manager.close()
 
     @cached_property
     def _order(self) -> Order:
-        return self._shuffling.order(self._dataset._blend)
+        return self._shuffling.order(self._dataset._mixture)
 
     def _steps(self) -> Steps | GroupedSteps:
         cluster = find_cluster(self._given_place, self._ranks_per_node)
@@ -305,7 +313,7 @@ class StreamingDataLoader:
                 f"No step starts at position {position} of an epoch of {steps.order.length:,} samples."
             )
         steps.order.timeline.check(epoch, place.position)
-        span, _ = job_for(self._dataset._blend, steps, self._shuffling.seed).next_steps(place, 0)
+        span, _ = job_for(self._dataset._mixture, steps, self._shuffling.seed).next_steps(place, 0)
         return replace(span, upcoming=[], early=None)
 
     def _begin(self) -> Steps | GroupedSteps:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from streamfmt.errors import OutOfRangeError
+from streamfmt.loader.feed_manager import FeedManager
 from streamfmt.loader.stats import Stats
-from streamfmt.loader.supply import Supply
 from streamfmt.options import check_int
 from streamfmt.order.groups import GroupedSteps
 from streamfmt.order.steps import Place, Steps
@@ -82,9 +82,13 @@ class Pass:
     """
 
     def __init__(
-        self, progress: Progress, supply: Supply, stats: Stats, begin: Callable[[], Steps | GroupedSteps]
+        self,
+        progress: Progress,
+        feed_manager: FeedManager,
+        stats: Stats,
+        begin: Callable[[], Steps | GroupedSteps],
     ) -> None:
-        self._progress, self._supply, self._stats, self._begin = progress, supply, stats, begin
+        self._progress, self._feed_manager, self._stats, self._begin = progress, feed_manager, stats, begin
         self._steps: Steps | GroupedSteps | None = None
         self._place = progress.next
         self._start: Place | None = None
@@ -92,7 +96,7 @@ class Pass:
         self._delivered = self._left = 0
         self._owner = object()
         # Unlike __del__, this also runs at exit, while the threads that it stops still can.
-        weakref.finalize(self, supply.release, self._owner)
+        weakref.finalize(self, feed_manager.release, self._owner)
 
     def __iter__(self) -> Self:
         return self
@@ -104,19 +108,19 @@ class Pass:
             self._start = self._place = progress.shown = progress.next
             self._left, progress.padding = self._steps.left(self._place), 0
             progress.jump = None
-            self._supply.release_all()
+            self._feed_manager.release_all()
         elif progress.jump is not None and not self._ended:
             self._steps = self._begin()
             (self._place, self._start), progress.jump = progress.jump, None
             self._left = self._steps.left(self._place)
         if not self._left:
             self._ended = True
-            self._supply.release(self._owner)
+            self._feed_manager.release(self._owner)
             self._use_up_epoch()
             if progress.shown is self._place:
                 progress.shown = progress.next
             raise StopIteration
-        batch, step = self._supply.next(self._owner, self._steps, self._place)
+        batch, step = self._feed_manager.next(self._owner, self._steps, self._place)
         self._place = progress.shown = step.after
         progress.padding = step.padding
         self._delivered, self._left = self._delivered + 1, self._left - 1
@@ -124,13 +128,13 @@ class Pass:
             self._use_up_epoch()
         # Trainers that know the length never ask for the batch after the last.
         if not self._left:
-            self._supply.release(self._owner, finished=True)
+            self._feed_manager.release(self._owner, finished=True)
         self._stats.count_step(step, time.perf_counter() - began)
         return batch
 
     def close(self) -> None:
         """Stop reading ahead for this pass."""
-        self._supply.release(self._owner)
+        self._feed_manager.release(self._owner)
 
     def _use_up_epoch(self) -> None:
         # By identity: whatever the user or another pass has chosen since stands, even if it is equal.

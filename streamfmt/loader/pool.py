@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from streamfmt.datasets.job import Span
+from streamfmt.datasets.pipeline.job import Span
 from streamfmt.errors import StallError, WorkerError
-from streamfmt.loader.parcels import Parcel
+from streamfmt.loader.messages import BatchMessage
 from streamfmt.loader.worker import GRACE_SECONDS, Setup, Shipped, serve
 from streamfmt.processes import lifetime, messages
 from streamfmt.processes.pickling import Raised
@@ -25,7 +25,7 @@ _TICK_SECONDS = 0.1
 # What multiprocessing reports of every child of a fork server that has died, as it does of SIGTERM.
 _FORKSERVER_GONE = 255
 
-_Result = tuple[int | None, Parcel | Raised | None]
+_Result = tuple[int | None, BatchMessage | Raised | None]
 
 
 class _Link:
@@ -58,7 +58,7 @@ class _Link:
             self._lifeline.close()
             raise
 
-    def start(self, unpack: Callable[[Parcel], object]) -> None:
+    def start(self, unpack: Callable[[BatchMessage], object]) -> None:
         for work in (self._send, lambda: self._receive(unpack)):
             thread = threading.Thread(target=work, name="streamfmt-link", daemon=True)
             thread.start()
@@ -98,7 +98,7 @@ class _Link:
             while message := self.outbox.get():
                 messages.send(self._connection, messages.pack(message))
 
-    def _receive(self, unpack: Callable[[Parcel], object]) -> None:
+    def _receive(self, unpack: Callable[[BatchMessage], object]) -> None:
         failure = None
         try:
             while not self._closed:
@@ -108,7 +108,7 @@ class _Link:
                     break
                 generation, result = messages.unpack(buffers)
                 if generation in (None, self.generation):
-                    if isinstance(result, Parcel):
+                    if isinstance(result, BatchMessage):
                         unpack(result)
                     self._room.get()
                     self._inbox.put((generation, result))
@@ -126,7 +126,9 @@ class _Link:
 class Pool:
     """Worker processes. They end on `close`, when the pool is collected, and with this process."""
 
-    def __init__(self, context: Any, setup: Setup, prefetch: int, unpack: Callable[[Parcel], object]) -> None:
+    def __init__(
+        self, context: Any, setup: Setup, prefetch: int, unpack: Callable[[BatchMessage], object]
+    ) -> None:
         self._links: list[_Link] = []
         # At exit this runs before multiprocessing sends its children SIGTERM and waits for them, for ever.
         self.close = multiprocessing.util.Finalize(self, _end, [self._links], exitpriority=0)
@@ -158,7 +160,7 @@ class Pool:
         link = self._links[worker]
         link.outbox.put((link.generation, span))
 
-    def receive(self, worker: int, timeout: float | None) -> Parcel:
+    def receive(self, worker: int, timeout: float | None) -> BatchMessage:
         """Return a worker's next batches, or raise its error."""
         link, began, dead = self._links[worker], time.monotonic(), False
         while True:

@@ -6,18 +6,18 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.grouping import Grouping
-from streamfmt.datasets.job import Shuffling
-from streamfmt.datasets.resuming import check_groups, resume
-from streamfmt.datasets.saved import GROUPED_ORDER_VERSION, SavedState, describe_mixture
+from streamfmt.datasets.columnar.grouping import Grouping
+from streamfmt.datasets.mixture import Mixture
+from streamfmt.datasets.pipeline.job import ShuffleOptions
+from streamfmt.datasets.states.resuming import check_groups, resume
+from streamfmt.datasets.states.saved import GROUPED_ORDER_VERSION, SavedState, describe_mixture
 from streamfmt.errors import StateError
 from streamfmt.order.order import ORDER_VERSION, Order
 from streamfmt.order.steps import Place
 
 
 def save(
-    blend: Blend, shuffling: Shuffling, grouping: Grouping | None, order: Order, place: Place
+    mixture: Mixture, shuffling: ShuffleOptions, grouping: Grouping | None, order: Order, place: Place
 ) -> dict[str, Any]:
     """Return the state. It names no URL, so that it is the same on every rank and holds no secret."""
     state = {
@@ -32,9 +32,9 @@ def save(
                 "samples": len(view),
                 "lanes": lanes,
             }
-            for view, lanes in zip(blend.views, order.lanes)
+            for view, lanes in zip(mixture.views, order.lanes)
         ],
-        "mixture": describe_mixture(blend, order),
+        "mixture": describe_mixture(mixture, order),
     }
     if grouping is not None:
         # One flat list, which torch.distributed.checkpoint stores whole, whatever its length.
@@ -44,20 +44,20 @@ def save(
 
 
 def restore(
-    blend: Blend, shuffling: Shuffling, grouping: Grouping | None, state: Any, *, strict: bool
+    mixture: Mixture, shuffling: ShuffleOptions, grouping: Grouping | None, state: Any, *, strict: bool
 ) -> tuple[Order, Place, Sequence[str]]:
     """Return the order and the place at which this loader goes on from a state, and what to warn of.
 
     Between epochs, and from a loader without groups, a state suits any groups.
     """
     saved = SavedState(state)
-    for name, before, own in zip(Shuffling._fields, saved.shuffling, shuffling):
+    for name, before, own in zip(ShuffleOptions._fields, saved.shuffling, shuffling):
         if before != own:
             raise StateError(
                 f"The state was saved with {name}={before!r}, but this loader has {name}={own!r}. "
                 f"Give it {name}={before!r}, or start anew without the state."
             )
-    order, position, notes = resume(blend, saved, strict=strict)
+    order, position, notes = resume(mixture, saved, strict=strict)
     if not saved.queues:
         return order, Place(saved.epoch, position), notes
     check_groups(grouping, saved, order)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from streamfmt.datasets.blend import Blend
-from streamfmt.loader.parcels import Parcel
-from streamfmt.loader.plan import Step
+from streamfmt.datasets.mixture import Mixture
+from streamfmt.loader.messages import BatchMessage
+from streamfmt.loader.planner import Step
 
 _SECONDS = ("wait_seconds", "download_seconds", "decode_seconds", "transform_seconds")
 _COUNTS = ("batches", "samples", "skipped", "bytes_downloaded", "cache_hits", "cache_misses", "retries")
@@ -20,18 +20,18 @@ _log = logging.getLogger("streamfmt")
 class Stats:
     """Running totals."""
 
-    def __init__(self, blend: Blend) -> None:
+    def __init__(self, mixture: Mixture) -> None:
         self._totals: dict[str, float] = {**dict.fromkeys(_SECONDS, 0.0), **dict.fromkeys(_COUNTS, 0)}
-        self._labels = list(map(blend.label, range(len(blend.views))))
-        self._by_source = np.zeros(len(blend.views), np.int64)
+        self._labels = list(map(mixture.label, range(len(mixture.views))))
+        self._by_source = np.zeros(len(mixture.views), np.int64)
 
-    def count_parcel(self, parcel: Parcel) -> None:
+    def count_message(self, message: BatchMessage) -> None:
         """Add what a reader counted, and log what it skipped."""
-        for name, count in parcel.counts.items():
+        for name, count in message.counts.items():
             self._totals[name] += count
-        self._totals["skipped"] += len(parcel.skipped)
-        for message in parcel.skipped:
-            _log.warning("Skipped: %s", message)
+        self._totals["skipped"] += len(message.skipped)
+        for reason in message.skipped:
+            _log.warning("Skipped: %s", reason)
 
     def count_step(self, step: Step, waited: float) -> None:
         """Add a batch that is being delivered."""

@@ -20,13 +20,13 @@ import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from streamfmt.datasets.job import Span
-from streamfmt.datasets.prefetch import threads_for
-from streamfmt.datasets.sequence import SampleSequence
+from streamfmt.datasets.base import SampleSequence
+from streamfmt.datasets.pipeline.job import Span
+from streamfmt.datasets.pipeline.prefetch import threads_for
 from streamfmt.errors import WorkerError, blame
 from streamfmt.loader import wire
-from streamfmt.loader.batches import Batching, Builder
-from streamfmt.loader.parcels import Parcel
+from streamfmt.loader.batches import BatchBuilder, BatchOptions
+from streamfmt.loader.messages import BatchMessage
 from streamfmt.loader.seeding import seed_all
 from streamfmt.order.permutation import derive
 from streamfmt.processes import lifetime, messages, pickling
@@ -43,7 +43,7 @@ class Setup:
     """What every worker of a loader is started with."""
 
     dataset: SampleSequence
-    batching: Batching
+    batching: BatchOptions
     workers: int
     worker_init_fn: Callable[[int], object] | None
     seed: int
@@ -74,7 +74,7 @@ class Shipped:
 
 
 def serve(connection: socket.socket, lifeline: socket.socket, shipped: Shipped, number: int) -> None:
-    """Answer (generation, span) messages with (generation, parcel or error), until the connection closes.
+    """Answer (generation, span) messages with (generation, message or error), until the connection closes.
 
     A new generation means that the spans before it are no longer wanted.
     """
@@ -109,7 +109,7 @@ class _Worker:
         self._connection = connection
         self._messages: queue.SimpleQueue[tuple[int, Span | None] | None] = queue.SimpleQueue()
         self._newest = -1
-        self._builder: Builder | None = None
+        self._builder: BatchBuilder | None = None
         self._trimmed = time.monotonic()
 
     def listen(self) -> None:
@@ -144,15 +144,15 @@ class _Worker:
             if message[0] != generation:
                 if builder is not None:
                     builder.close()
-                generation, blend = message[0], setup.dataset._blend
-                self._builder = Builder(
-                    blend, setup.batching, threads_for(blend, worker=True), setup.decode_threads
+                generation, mixture = message[0], setup.dataset._mixture
+                self._builder = BatchBuilder(
+                    mixture, setup.batching, threads_for(mixture, worker=True), setup.decode_threads
                 )
             if self._builder is not None and message[1] is not None:
                 self._trim()
                 self._builder.add(message[1])
 
-    def report(self, generation: int | None, result: Parcel | pickling.Raised) -> None:
+    def report(self, generation: int | None, result: BatchMessage | pickling.Raised) -> None:
         try:
             message = wire.pack((generation, result))
         except Exception as error:  # noqa: BLE001 - pickling runs the user's code
@@ -164,10 +164,10 @@ class _Worker:
         with contextlib.suppress(OSError):  # the training process has left, as `listen` finds too
             messages.send(self._connection, message)
 
-    def _build(self, builder: Builder, generation: int) -> None:
-        result: Parcel | pickling.Raised
+    def _build(self, builder: BatchBuilder, generation: int) -> None:
+        result: BatchMessage | pickling.Raised
         try:
-            result = builder.next_parcel()
+            result = builder.next_message()
         except Exception as error:  # noqa: BLE001 - the training process raises it
             builder.close()
             self._builder, result = None, pickling.Raised(error)

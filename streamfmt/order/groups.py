@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from streamfmt.errors import StateError
 from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints, ranges
-from streamfmt.order.steps import Cluster, Dealt, Place, Remainder, Steps
+from streamfmt.order.steps import Cluster, Place, RankBatches, Remainder, Steps
 
 # The order is gone through in parts that grow between these sizes, so that the first step waits for little.
 _FEWEST_POSITIONS, _MOST_POSITIONS = 1 << 12, 1 << 17
@@ -122,7 +122,7 @@ class Groups:
         return counts
 
 
-class GroupSteps(NamedTuple):
+class GlobalSteps(NamedTuple):
     """Some consecutive steps, before they are dealt to the ranks."""
 
     # One entry a step:
@@ -206,7 +206,7 @@ class GroupedSteps:
         unfilled = np.flatnonzero((totals > 0) & (totals < self._widths))
         return dict(zip(unfilled.tolist(), totals[unfilled].tolist()))
 
-    def walk(self, place: Place) -> Iterator[GroupSteps]:
+    def walk(self, place: Place) -> Iterator[GlobalSteps]:
         """Yield the steps from a place to the end of its epoch, one or more at a time."""
         left, widths = self.undelivered(place), self._widths
         nexts = np.array([position for _, position in self.queues(place)], np.int64)
@@ -232,7 +232,7 @@ class GroupedSteps:
             rest = ranges(firsts + taken, np.minimum(waiting - taken, left))
             positions, groups = positions[rest], groups[rest]
 
-    def deal(self, epoch: int, steps: GroupSteps) -> Dealt:
+    def deal(self, epoch: int, steps: GlobalSteps) -> RankBatches:
         """Return this rank's batches of some steps."""
         rank, node = self.cluster.rank, self.cluster.node_ranks
         if self.remainder == "pad":
@@ -254,7 +254,7 @@ class GroupedSteps:
         found = self.order.locate(epoch, positions)
         padding = np.clip((rank + 1) * sizes - steps.sizes, 0, sizes)
         home = self.ungrouped.at_home(found)
-        return Dealt(found.source, found.index, positions, found.block, home, sizes, padding)
+        return RankBatches(found.source, found.index, positions, found.block, home, sizes, padding)
 
     def undelivered(self, place: Place) -> Ints:
         """Return the samples that each group has yet to deliver in the epoch."""
@@ -270,11 +270,13 @@ class GroupedSteps:
         return Place(place.epoch, place.position + int(sizes.sum()), queues)
 
 
-def _cut(positions: Ints, firsts: Ints, taken: Ints, widths: Ints) -> GroupSteps:
+def _cut(positions: Ints, firsts: Ints, taken: Ints, widths: Ints) -> GlobalSteps:
     """Return the steps of `taken` positions from `firsts` of each group, in the order of their last ones."""
     counts = -(-taken // widths)
     groups = np.repeat(np.arange(len(counts)), counts)
     offsets = ranges(np.zeros_like(counts), counts) * widths[groups]
     starts, sizes = firsts[groups] + offsets, np.minimum(widths[groups], taken[groups] - offsets)
     in_order = np.argsort(positions[starts + sizes - 1])
-    return GroupSteps(groups[in_order], sizes[in_order], positions[ranges(starts[in_order], sizes[in_order])])
+    return GlobalSteps(
+        groups[in_order], sizes[in_order], positions[ranges(starts[in_order], sizes[in_order])]
+    )

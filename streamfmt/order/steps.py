@@ -49,7 +49,7 @@ class Cluster:
 
 
 @dataclasses.dataclass(frozen=True)
-class Dealt:
+class RankBatches:
     """One rank's batches of some steps, joined."""
 
     # One entry a row:
@@ -62,13 +62,13 @@ class Dealt:
     sizes: Ints
     padding: Ints  # how many of its last rows are repeats
 
-    def rows(self, rows: Ints | slice) -> Dealt:
+    def rows(self, rows: Ints | slice) -> RankBatches:
         """Return some of the rows, beside the same entries for steps."""
         by_row = (self.source, self.index, self.position, self.block)
         source, index, position, block = (own[rows] for own in by_row)
-        return Dealt(source, index, position, block, self.home[rows], self.sizes, self.padding)
+        return RankBatches(source, index, position, block, self.home[rows], self.sizes, self.padding)
 
-    def split(self, steps: int) -> tuple[Dealt, Dealt]:
+    def split(self, steps: int) -> tuple[RankBatches, RankBatches]:
         """Return the first steps, and the others."""
         cut = int(self.sizes[:steps].sum())
         first, rest = self.rows(slice(cut)), self.rows(slice(cut, None))
@@ -77,9 +77,9 @@ class Dealt:
             dataclasses.replace(rest, sizes=self.sizes[steps:], padding=self.padding[steps:]),
         )
 
-    def join(self, later: Dealt) -> Dealt:
+    def join(self, later: RankBatches) -> RankBatches:
         """Return these steps, and then the later ones."""
-        return Dealt(*map(np.concatenate, zip(vars(self).values(), vars(later).values())))
+        return RankBatches(*map(np.concatenate, zip(vars(self).values(), vars(later).values())))
 
 
 class Steps:
@@ -119,7 +119,7 @@ class Steps:
         """Return the place at a position of the same epoch, if a step can start there."""
         return Place(place.epoch, position) if position >= 0 and self.count(position) else None
 
-    def take(self, epoch: int, start: int, first: int, count: int) -> Dealt:
+    def take(self, epoch: int, start: int, first: int, count: int) -> RankBatches:
         """Return this rank's batches of `count` steps from step `first` of a pass."""
         if first < 0 or count < 0 or first + count > self.count(start):
             raise OutOfRangeError(
@@ -143,7 +143,9 @@ class Steps:
             sizes[-1], padding[-1] = size, len(seats)
         positions = np.concatenate(parts) if parts else np.empty(0, np.int64)
         found = self.order.locate(epoch, positions)
-        return Dealt(found.source, found.index, positions, found.block, self.at_home(found), sizes, padding)
+        return RankBatches(
+            found.source, found.index, positions, found.block, self.at_home(found), sizes, padding
+        )
 
     def _deal(self, epoch: int, begin: int, steps: int, width: int, size: int) -> Ints:
         """Return this rank's positions, up to `size` from each of some steps of `width` positions."""

@@ -14,7 +14,7 @@ from streamfmt.order.permutation import Ints
 from streamfmt.order.recipe import Recipe
 
 
-class Standing(NamedTuple):
+class SourceProgress(NamedTuple):
     """How far one source has been read."""
 
     #: With the seed and the lanes, it fixes the source's shuffle.
@@ -37,7 +37,7 @@ class Change(NamedTuple):
     trained: int
     #: Whether the rest of the epoch is what is left of each source's pass, and does not follow weights.
     by_passes: bool
-    sources: Sequence[Standing]
+    sources: Sequence[SourceProgress]
     #: What a state keeps of sources that may return. It has no effect on this order.
     dropped: Sequence[Any] = ()
     #: The same sources' order before the change, if some samples of it still wait for their group's step.
@@ -45,11 +45,11 @@ class Change(NamedTuple):
 
     @classmethod
     def to(
-        cls, recipe: Recipe, epoch: int, position: int, trained: int, sources: Sequence[Standing]
+        cls, recipe: Recipe, epoch: int, position: int, trained: int, sources: Sequence[SourceProgress]
     ) -> Change:
         """Return the change to a recipe. Its position is the given one, unless that cannot end the epoch."""
         if recipe.each_once:
-            position = recipe.length - sum(map(Standing.left, sources, recipe.lengths))
+            position = recipe.length - sum(map(SourceProgress.left, sources, recipe.lengths))
         return cls(epoch, min(position, recipe.length), trained, recipe.each_once, sources)
 
 
@@ -77,7 +77,7 @@ class Timeline:
             return
         size = recipe.length - change.position
         if change.by_passes:
-            left = list(map(Standing.left, change.sources, recipe.lengths))
+            left = list(map(SourceProgress.left, change.sources, recipe.lengths))
             rest = Recipe(left, run_length=recipe.run_length)
         else:
             rest = recipe.starting_at(change.trained if shuffle else change.position, size)
@@ -125,14 +125,14 @@ class Timeline:
         stage, own_epoch = self._stage(epoch, position)
         return stage.recipe.shares(own_epoch * stage.recipe.length + position - stage.position)
 
-    def standings(self, epoch: int, position: int) -> list[Standing]:
+    def standings(self, epoch: int, position: int) -> list[SourceProgress]:
         """Return how far each source has been read before a position."""
         if self.change and epoch == self.change.epoch:
             earlier = [own.draws - own.in_epoch for own in self.change.sources]
         else:
             earlier = self.counts(epoch, 0)
         counts = zip(self.numbers, self.counts(epoch, position), earlier)
-        return [Standing(number, draws, draws - before) for number, draws, before in counts]
+        return [SourceProgress(number, draws, draws - before) for number, draws, before in counts]
 
     def _stage(self, epoch: int, position: int) -> tuple[_Stage, int]:
         """Return the stage of a place, and which of its own epochs that lies in."""

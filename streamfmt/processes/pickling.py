@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from streamfmt.errors import WorkerError, blended, naming
+from streamfmt.errors import WorkerError, naming, sample_error_of
 
 
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -86,7 +86,7 @@ class Raised:
 
     def __getstate__(self) -> dict[str, Any]:
         error = self.error
-        # The class that `blame` blends in is made anew on the other side.
+        # The class that `blame` mixtures in is made anew on the other side.
         classes = [cls for cls in type(error).__mro__ if issubclass(cls, BaseException)]
         return {
             "whole": _try_dumps(error),
@@ -123,7 +123,7 @@ class _ErrorPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, type) or not issubclass(value, BaseException):
             return super().reducer_override(value)
         if "original" in vars(value):
-            return blended, (vars(value)["original"],)
+            return sample_error_of, (vars(value)["original"],)
         return _find_class, (id(value), value.__qualname__, cloudpickle.dumps(value))
 
 

@@ -1,7 +1,7 @@
 """Reads stored rows in three steps: plan, fetch and gather. Other packages import only these names."""
 
 from streamfmt.order.permutation import ranges
-from streamfmt.reading.blocks import Allowance
+from streamfmt.reading.blocks import MemoryBudget
 from streamfmt.reading.column import Column
 from streamfmt.reading.forecast import Forecast, OpenBlocks
 from streamfmt.reading.plan import MANY_RANGES, BlockRequest, DownloadBytes, by_block
@@ -16,12 +16,12 @@ from streamfmt.reading.verification import verify
 __all__ = [
     "MANY_RANGES",
     "MEMORY_BYTES",
-    "Allowance",
     "BlockRequest",
     "Column",
     "DownloadBytes",
     "Fetched",
     "Forecast",
+    "MemoryBudget",
     "OpenBlocks",
     "Samples",
     "Schema",

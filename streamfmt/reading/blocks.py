@@ -177,7 +177,7 @@ def unlike_the_index(key: Key) -> CorruptDataError:
     return CorruptDataError(f"the column {key!r} is not what the index says")
 
 
-class Allowance:
+class MemoryBudget:
     """Memory that the open blocks of a process may keep between them."""
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ _executors: dict[object, Executor] = {}
 os.register_at_fork(after_in_child=_executors.clear)
 
 
-class Part(NamedTuple):
+class BlockRange(NamedTuple):
     """Bytes of a block: all of it, its header, or a range that holds some frames."""
 
     number: int
@@ -43,40 +43,40 @@ class Downloader:
         self.store, self.contents, self.cache = store, contents, cache
         self._hits = self._misses = 0
 
-    def block(self, number: int) -> Part:
+    def block(self, number: int) -> BlockRange:
         """Return the part that is a whole block."""
-        return Part(number, 0, int(self.contents.blocks["size"][number]))
+        return BlockRange(number, 0, int(self.contents.blocks["size"][number]))
 
-    def header(self, number: int) -> Part:
+    def header(self, number: int) -> BlockRange:
         """Return the part that is a block's header."""
-        return Part(number, 0, int(self.contents.blocks["header_size"][number]))
+        return BlockRange(number, 0, int(self.contents.blocks["header_size"][number]))
 
-    def cached(self, part: Part, use: Use | None) -> Any:
+    def cached(self, part: BlockRange, use: Use | None) -> Any:
         """Return a part if the cache has it, and else None. It has yet to be checked."""
         content = self.cache.get(self._entry(part), use)
         self._hits += content is not None
         return content
 
-    def into_cache(self, part: Part, use: Use | None, readers: int) -> Future[Any]:
+    def into_cache(self, part: BlockRange, use: Use | None, readers: int) -> Future[Any]:
         """Begin to get a part that is to stay open. The result is None if the cache has no room for it."""
         return self._submit(functools.partial(self._through_cache, part, use, False), part, readers)
 
-    def into_memory(self, part: Part, readers: int) -> Future[Any]:
+    def into_memory(self, part: BlockRange, readers: int) -> Future[Any]:
         """Begin to download a part, and leave the cache out of it."""
         return self._submit(functools.partial(self._download, part), part, readers)
 
-    def anyhow(self, part: Part, use: Use | None, readers: int) -> Future[Any]:
+    def anyhow(self, part: BlockRange, use: Use | None, readers: int) -> Future[Any]:
         """Begin to get a part, which the cache keeps if it has room to spare."""
         return self._submit(
             lambda: self._through_cache(part, use, True) or self._download(part), part, readers
         )
 
-    def preload(self, part: Part, use: Use, readers: int) -> Future[None]:
+    def preload(self, part: BlockRange, use: Use, readers: int) -> Future[None]:
         """Have a part downloaded into the cache when nothing more urgent waits."""
         task = functools.partial(self.cache.preload, self._entry(part), lambda: self._download(part), use)
         return self._submit(task, part, readers, background=True)
 
-    def discard(self, part: Part) -> None:
+    def discard(self, part: BlockRange) -> None:
         """Drop a damaged part from the cache."""
         self.cache.discard(self._entry(part).key)
 
@@ -90,7 +90,9 @@ class Downloader:
             "cache_misses": self._misses,
         }
 
-    def _submit(self, task: Callable[[], T], part: Part, readers: int, background: bool = False) -> Future[T]:
+    def _submit(
+        self, task: Callable[[], T], part: BlockRange, readers: int, background: bool = False
+    ) -> Future[T]:
         # Ranges have threads of their own, so that they never queue behind blocks.
         identity = (self.store.service, part.size == self.block(part.number).size)
         executor = _executors.get(identity) or _executors.setdefault(
@@ -100,7 +102,7 @@ class Downloader:
         weight = max(part.size, IN_FLIGHT_BYTES / _MOST_REQUESTS) * math.sqrt(readers)
         return executor.submit(task, weight, background=background)
 
-    def _through_cache(self, part: Part, use: Use | None, optional: bool) -> Any:
+    def _through_cache(self, part: BlockRange, use: Use | None, optional: bool) -> Any:
         downloaded = False
 
         def download() -> bytes:
@@ -112,12 +114,12 @@ class Downloader:
         self._hits += content is not None and not downloaded
         return content
 
-    def _entry(self, part: Part) -> Entry:
+    def _entry(self, part: BlockRange) -> Entry:
         chunk, start = self.contents.place_of(part.number)
         # A chunk's name is its content's hash, so an overwritten dataset cannot meet stale entries.
         return Entry(f"{self.contents.chunk_name(chunk)}-{start + part.start:x}-{part.size:x}", part.size)
 
-    def _download(self, part: Part) -> bytes:
+    def _download(self, part: BlockRange) -> bytes:
         chunk, start = self.contents.place_of(part.number)
         name, start = chunk_path(self.contents.chunk_name(chunk)), start + part.start
         try:
@@ -127,7 +129,7 @@ class Downloader:
         self._misses += 1
         return data
 
-    def _check(self, part: Part, data: bytes) -> None:
+    def _check(self, part: BlockRange, data: bytes) -> None:
         try:
             if part.frames is not None:
                 BlockBytes([memoryview(data)], [part.start]).checked_frames(part.frames)

@@ -16,12 +16,12 @@ from streamfmt.format.frames import RAW, START, STORED
 from streamfmt.format.types import MISSING
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import plan
-from streamfmt.reading.blocks import Allowance, FixedColumns, FrameRun, FrameTable, is_sound, run_of
+from streamfmt.reading.blocks import FixedColumns, FrameRun, FrameTable, MemoryBudget, is_sound, run_of
 from streamfmt.reading.buffers import Buffer, Bytes
 from streamfmt.reading.forecast import Forecast
-from streamfmt.reading.gather import FetchedRows, Piece
+from streamfmt.reading.gather import ColumnPiece, FetchedRows
 from streamfmt.reading.plan import BlockRequest, Values
-from streamfmt.reading.source import BlockSource, Opened
+from streamfmt.reading.source import BlockSource, OpenedBlock
 from streamfmt.storage.executors import raise_if_cancelled
 
 #: One reader keeps this many bytes of narrow columns decoded, and several on a machine keep fewer between
@@ -36,7 +36,7 @@ _FRAME_COST_BYTES = 2048
 
 _NO_BYTES = Buffer.of(b"")
 
-_decoded = Allowance()
+_decoded = MemoryBudget()
 
 
 def fetch(
@@ -64,11 +64,11 @@ def fetch(
 class _BlockFetch:
     """Takes what one request wants of its block. Damage raises a CorruptDataError that does not name it."""
 
-    def __init__(self, source: BlockSource, opened: Opened, forecast: Forecast | None) -> None:
+    def __init__(self, source: BlockSource, opened: OpenedBlock, forecast: Forecast | None) -> None:
         self._source, self._forecast = source, forecast
         self._request, self._block, self._data = opened
 
-    def run(self) -> tuple[int, Values, list[Bytes], list[Piece]]:
+    def run(self) -> tuple[int, Values, list[Bytes], list[ColumnPiece]]:
         projection, block = self._source.projection, self._block
         values = plan.values_of(self._source.contents, block, self._request, projection.keys)
         fixed = [self._fixed(group, values.rows) for group in projection.fixed]
@@ -84,34 +84,36 @@ class _BlockFetch:
         content = self._content(group.width, self._block.narrow[group.width])
         return np.ndarray((len(group.types), self._block.rows, group.width), np.uint8, content).take(rows, 1)
 
-    def _piece(self, segment: Segment | None, values: Values) -> Piece:
+    def _piece(self, segment: Segment | None, values: Values) -> ColumnPiece:
         if segment is None:
-            return Piece([MISSING], None, _NO_BYTES, 0, np.zeros((len(values.rows), 4), np.uint32))
+            return ColumnPiece([MISSING], None, _NO_BYTES, 0, np.zeros((len(values.rows), 4), np.uint32))
         types, decoder = segment.types, self._source.decoder(segment.coding)
         tags = segment.tags[values.rows] if len(types) > 1 else None
         if segment.frame_per_value and values.first is None:
             table = segment.frames.take(values.rows, 0)
             if self._is_checked_later(segment, table):
-                return Piece(types, tags, *self._data.first, table, decoder, unchecked=True)
-            return Piece(types, tags, *self._checked(table), decoder)
+                return ColumnPiece(types, tags, *self._data.first, table, decoder, unchecked=True)
+            return ColumnPiece(types, tags, *self._checked(table), decoder)
         starts, lengths = plan.value_bytes(segment, values)
         if plan.is_narrow(segment, values):
             content = self._block.decoded.get(segment) or self._content(segment, run_of([segment]))
             if segment not in self._block.decoded:
                 content = b"".join(frames.slices(itertools.repeat(content), starts, lengths))
                 starts = lengths.cumsum() - lengths
-            return Piece(types, tags, Buffer.of(content), 0, _as_frames(starts, lengths))
+            return ColumnPiece(types, tags, Buffer.of(content), 0, _as_frames(starts, lengths))
         if decoder is None and self._data.verified and self._may_stay(lengths):
-            return Piece(types, tags, *self._data.first, _as_frames(starts + segment.start, lengths))
+            return ColumnPiece(types, tags, *self._data.first, _as_frames(starts + segment.start, lengths))
         numbers, within = plan.covering_frames(segment, starts, lengths)
         table = segment.frames.take(numbers, 0)
         if self._data.in_file:
-            return Piece(types, tags, *self._data.first, table, decoder, (within, lengths), unchecked=True)
+            return ColumnPiece(
+                types, tags, *self._data.first, table, decoder, (within, lengths), unchecked=True
+            )
         buffer, origin, table = self._checked(table)
         if decoder is not None:
-            return Piece(types, tags, buffer, origin, table, decoder, spread=(within, lengths))
+            return ColumnPiece(types, tags, buffer, origin, table, decoder, spread=(within, lengths))
         starts = starts + segment.start if buffer is self._data.first[0] else within
-        return Piece(types, tags, buffer, origin, _as_frames(starts, lengths))
+        return ColumnPiece(types, tags, buffer, origin, _as_frames(starts, lengths))
 
     def _is_checked_later(self, segment: Segment, table: FrameTable) -> bool:
         """Tell whether frames are checked as they are gathered, which spares large ones a second read.

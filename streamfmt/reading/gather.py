@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
-from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Decoder
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Decompressor
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints, ranges
@@ -22,7 +22,7 @@ from streamfmt.reading.plan import Values, documents_of
 from streamfmt.reading.source import BlockSource
 
 
-class Piece(NamedTuple):
+class ColumnPiece(NamedTuple):
     """The wanted values of one column of one block."""
 
     types: list[ValueType]
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     origin: int
     #: One frame for each value, unless they are `spread`.
     table: FrameTable
-    decoder: Decoder | None = None
+    decoder: Decompressor | None = None
     #: For values that share frames or span several: their starts in the frames' content, and their lengths.
     spread: tuple[Ints, Ints] | None = None
     #: Whether the frames have yet to be checked, which is then done as they are gathered.
@@ -49,7 +49,7 @@ class FetchedRows:
         blocks: Sequence[int],
         values: Sequence[Values],
         fixed: Sequence[list[Bytes]],
-        pieces: Sequence[list[Piece]],
+        pieces: Sequence[list[ColumnPiece]],
     ) -> None:
         """The last four have an entry for each block."""
         self._source, self._blocks, self._values = source, blocks, values
@@ -107,7 +107,7 @@ class FetchedRows:
 class _Frames:
     """One column's pieces, joined: a table of all their frames, and which of those hold each value."""
 
-    def __init__(self, pieces: Sequence[Piece], order: Ints) -> None:
+    def __init__(self, pieces: Sequence[ColumnPiece], order: Ints) -> None:
         self._buffers = Buffers([piece.buffer for piece in pieces])
         self._origins = np.array([piece.origin for piece in pieces])
         self._unchecked = np.array([piece.unchecked for piece in pieces])
@@ -138,7 +138,7 @@ class _Frames:
         starts = edges[numbers.searchsorted(first)] + self._starts[rows]
         return Column(_values_in(contents, edges, starts, lengths), lengths, self._types, tags)
 
-    def _spread(self, pieces: Sequence[Piece], order: Ints) -> None:
+    def _spread(self, pieces: Sequence[ColumnPiece], order: Ints) -> None:
         """Note each value's length, its first frame and the end of its frames, and its start in the first."""
         edges = np.concatenate([[0], self._table[:, RAW].cumsum(dtype=np.int64)])
         firsts = np.cumsum([0, *(len(piece.table) for piece in pieces)]).tolist()
@@ -166,7 +166,7 @@ class _Frames:
                 contents[own] = np.fromiter(self._decode(decoder, table[own], pieces[own]), object, len(own))
         return list(contents)
 
-    def _decode(self, decoder: Decoder | None, table: FrameTable, pieces: Ints) -> Sequence[Any] | Bytes:
+    def _decode(self, decoder: Decompressor | None, table: FrameTable, pieces: Ints) -> Sequence[Any] | Bytes:
         starts, sizes = table[:, START] - self._origins[pieces], table[:, STORED].astype(np.int64)
         unchecked = self._unchecked[pieces]
         # A few frames are not worth the arrays below, and a large one is best copied straight into its bytes.
@@ -208,7 +208,7 @@ def _compare(checksums: NDArray[np.uint32], table: FrameTable, unchecked: NDArra
         raise CorruptDataError("checksum mismatch")
 
 
-def _join_types(pieces: Sequence[Piece], order: Ints) -> tuple[list[ValueType], Ints | None]:
+def _join_types(pieces: Sequence[ColumnPiece], order: Ints) -> tuple[list[ValueType], Ints | None]:
     tag_of = {kind: tag for tag, kind in enumerate(dict.fromkeys(kind for p in pieces for kind in p.types))}
     if len(tag_of) == 1:
         return list(tag_of), None

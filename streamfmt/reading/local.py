@@ -20,7 +20,7 @@ from streamfmt.format.frames import Data
 from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, BlockBytes, FrameTable, has_sound_header
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.plan import BlockRequest
-from streamfmt.reading.source import BlockSource, Opened
+from streamfmt.reading.source import BlockSource, OpenedBlock
 from streamfmt.storage.files import OpenFile
 from streamfmt.storage.maps import map_pages
 
@@ -33,7 +33,9 @@ class LocalSource(BlockSource):
 
     is_local = True
 
-    def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
+    def open(
+        self, requests: list[BlockRequest], forecast: Forecast | None
+    ) -> Generator[OpenedBlock, None, None]:
         blocks = self._state(forecast).blocks
         chunk = size = -1
         for request in requests:
@@ -44,7 +46,7 @@ class LocalSource(BlockSource):
             if size < block.start + block.size:
                 raise self.damaged(block.number, "the file is cut short")
             self._keep(block, request, forecast, math.inf)
-            yield Opened(request, block, cast(BlockBytes, block.data))
+            yield OpenedBlock(request, block, cast(BlockBytes, block.data))
 
     def headers(self, numbers: list[int]) -> list[Block]:
         nothing = np.zeros(0, np.int64)

@@ -15,12 +15,12 @@ from streamfmt.errors import CorruptDataError
 from streamfmt.format.frames import Data
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import downloads, plan
-from streamfmt.reading.blocks import Allowance, Block, BlockBytes, FrameTable, Projection, has_sound_header
-from streamfmt.reading.downloads import Downloader, Part
+from streamfmt.reading.blocks import Block, BlockBytes, FrameTable, MemoryBudget, Projection, has_sound_header
+from streamfmt.reading.downloads import BlockRange, Downloader
 from streamfmt.reading.fetch_modes import RandomAccess, is_behind, is_few
 from streamfmt.reading.forecast import Forecast, TableState
 from streamfmt.reading.plan import BlockRequest
-from streamfmt.reading.source import BlockSource, Opened
+from streamfmt.reading.source import BlockSource, OpenedBlock
 from streamfmt.storage.executors import wait_for_any
 
 #: The most bytes of blocks that a process keeps in memory when the cache has no room for them.
@@ -32,7 +32,7 @@ _SPARE = 1 / 8
 # A block that fits nowhere is read again and again, so there requests matter more than bytes.
 _UNCACHED_GAP_BYTES = 128 << 10
 
-_memory = Allowance()
+_memory = MemoryBudget()
 
 
 class RemoteSource(BlockSource):
@@ -47,7 +47,9 @@ class RemoteSource(BlockSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteSource, (self._downloader, self.projection)
 
-    def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
+    def open(
+        self, requests: list[BlockRequest], forecast: Forecast | None
+    ) -> Generator[OpenedBlock, None, None]:
         room = 0.0
         if forecast is None:
             fits = self._random_access.fits(MEMORY_BYTES)
@@ -70,7 +72,7 @@ class RemoteSource(BlockSource):
                 return BlockBytes([content], [0]).checked_frames(table)
             except CorruptDataError:
                 downloader.discard(whole)
-        parts = [Part(block.number, *own) for own in plan.frame_ranges(table)]
+        parts = [BlockRange(block.number, *own) for own in plan.frame_ranges(table)]
         begun = [downloader.anyhow(part, None, 1) for part in parts]
         return [frame for part, future in zip(parts, begun) for frame in self._frames_in(part, future)]
 
@@ -89,10 +91,10 @@ class RemoteSource(BlockSource):
                 state.preloads[number] = begun or self._downloader.preload(part, use, forecast.readers)
         state.preloads.update({number: future for number, future in earlier.items() if not future.done()})
 
-    def discard(self, opened: Opened, forecast: Forecast | None) -> bool:
+    def discard(self, opened: OpenedBlock, forecast: Forecast | None) -> bool:
         super().discard(opened, forecast)
         for buffer, origin in zip(opened.data.buffers, opened.data.origins):
-            self._downloader.discard(Part(opened.block.number, origin, len(buffer)))
+            self._downloader.discard(BlockRange(opened.block.number, origin, len(buffer)))
         return True
 
     def read_dictionary(self, name: str) -> bytes:
@@ -109,7 +111,7 @@ class RemoteSource(BlockSource):
     def _with_projection(self, projection: Projection) -> RemoteSource:
         return RemoteSource(self._downloader, projection)
 
-    def _frames_in(self, part: Part, future: Future[Any]) -> list[Data]:
+    def _frames_in(self, part: BlockRange, future: Future[Any]) -> list[Data]:
         """Return the frames of a range. If the cache's copy of it is damaged, it is downloaded again."""
         content, table = _result(future), cast(FrameTable, part.frames)
         try:
@@ -119,7 +121,7 @@ class RemoteSource(BlockSource):
         content = _result(self._downloader.into_memory(part, 1))
         return BlockBytes([content], [part.start]).checked_frames(table)
 
-    def _open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Iterator[Opened]:
+    def _open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Iterator[OpenedBlock]:
         # Threads that read by index share the open blocks, but each cancels its own downloads.
         state = TableState(self._recent.blocks) if forecast is None else self._state(forecast)
         for number in [number for number, future in state.downloads.items() if future.done()]:
@@ -144,10 +146,12 @@ class RemoteSource(BlockSource):
         yield from self._by_range([request._replace(whole=False) for request in late], state, forecast)
         yield from self._by_range(uncached, state, forecast, _UNCACHED_GAP_BYTES)
 
-    def _at_hand(self, request: BlockRequest, state: TableState, forecast: Forecast | None) -> Opened | None:
+    def _at_hand(
+        self, request: BlockRequest, state: TableState, forecast: Forecast | None
+    ) -> OpenedBlock | None:
         block = state.blocks.get(request.number)
         if block is not None and block.data is not None:
-            return Opened(request, block, block.data)
+            return OpenedBlock(request, block, block.data)
         if request.number in state.downloads:
             return None
         use = _use(request, forecast) if request.whole else None
@@ -155,7 +159,7 @@ class RemoteSource(BlockSource):
             request, state, self._downloader.cached(self._downloader.block(request.number), use)
         )
 
-    def _with_all(self, request: BlockRequest, state: TableState, content: Any) -> Opened | None:
+    def _with_all(self, request: BlockRequest, state: TableState, content: Any) -> OpenedBlock | None:
         """Return a request with all of its block's bytes, unless the cache gave none, or damaged ones."""
         if content is None:
             return None
@@ -168,7 +172,7 @@ class RemoteSource(BlockSource):
         # A block that only lends a few rows is not worth its room.
         if request.whole and self._may_keep(data):
             block.data = data
-        return Opened(request, block, data)
+        return OpenedBlock(request, block, data)
 
     def _begin_whole(
         self, requests: list[BlockRequest], state: TableState, forecast: Forecast | None
@@ -184,7 +188,7 @@ class RemoteSource(BlockSource):
 
     def _collect_whole(
         self, requests: list[BlockRequest], state: TableState, forecast: Forecast | None
-    ) -> Generator[Opened, None, tuple[list[BlockRequest], list[BlockRequest]]]:
+    ) -> Generator[OpenedBlock, None, tuple[list[BlockRequest], list[BlockRequest]]]:
         """Yield blocks as they arrive. Return the requests for those that are late, and that fit nowhere."""
         waiting = {state.downloads[request.number]: request for request in requests}
         late, uncached, in_memory = [], [], 0
@@ -212,7 +216,7 @@ class RemoteSource(BlockSource):
 
     def _by_range(
         self, requests: list[BlockRequest], state: TableState, forecast: Forecast | None, gap: int = 0
-    ) -> Iterator[Opened]:
+    ) -> Iterator[OpenedBlock]:
         """Yield requests with just the frames that they need. All headers are asked for, then all ranges.
 
         A request for a whole block gets all the frames of its columns.
@@ -223,7 +227,7 @@ class RemoteSource(BlockSource):
             for request in requests
             if known[request.number] is None
         }
-        begun: deque[tuple[BlockRequest, Block, list[Part], list[Future[Any]]]] = deque()
+        begun: deque[tuple[BlockRequest, Block, list[BlockRange], list[Future[Any]]]] = deque()
         ahead = 0
         for request in requests:
             block = known[request.number] or self._with_header(
@@ -234,14 +238,14 @@ class RemoteSource(BlockSource):
             else:
                 values = plan.values_of(self.contents, block, request, self.projection.keys)
                 ranges = plan.byte_ranges(plan.wanted_frames(block, values), gap, awaited=forecast is None)
-            parts = [Part(block.number, *own) for own in ranges]
+            parts = [BlockRange(block.number, *own) for own in ranges]
             begun.append((request, block, parts, [self._get(part, request, forecast) for part in parts]))
             ahead += sum(part.size for part in parts)
             while begun and (ahead > downloads.IN_FLIGHT_BYTES or request is requests[-1]):
                 ahead -= sum(part.size for part in begun[0][2])
                 yield self._with_ranges(*begun.popleft())
 
-    def _get(self, part: Part, request: BlockRequest, forecast: Forecast | None) -> Future[Any]:
+    def _get(self, part: BlockRange, request: BlockRequest, forecast: Forecast | None) -> Future[Any]:
         return self._downloader.anyhow(part, _use(request, forecast), _readers(forecast))
 
     def _with_header(self, number: int, content: Any) -> Block:
@@ -252,12 +256,12 @@ class RemoteSource(BlockSource):
         return self._parse(number, content[:])
 
     def _with_ranges(
-        self, request: BlockRequest, block: Block, parts: list[Part], futures: list[Future[Any]]
-    ) -> Opened:
+        self, request: BlockRequest, block: Block, parts: list[BlockRange], futures: list[Future[Any]]
+    ) -> OpenedBlock:
         data = BlockBytes(list(map(_result, futures)), [part.start for part in parts])
         if request.whole and self._may_keep(data):
             block.data = data
-        return Opened(request, block, data)
+        return OpenedBlock(request, block, data)
 
     def _may_keep(self, data: BlockBytes) -> bool:
         """Tell whether bytes may stay open: what is not in the cache counts against the memory."""

@@ -26,7 +26,7 @@ _RECENT_BYTES = 256 << 20
 _RECENT_BLOCKS = 1024
 
 
-class Opened(NamedTuple):
+class OpenedBlock(NamedTuple):
     """A request, its block, and the bytes that it needs. They are valid until the next one is asked for."""
 
     request: BlockRequest
@@ -41,7 +41,7 @@ class BlockSource(ABC):
 
     def __init__(self, store: Store, contents: Contents, projection: Projection) -> None:
         self.store, self.contents, self.projection = store, contents, projection
-        self._decoders: dict[Coding, frames.Decoder | None] = {None: None, "": frames.PLAIN}
+        self._decoders: dict[Coding, frames.Decompressor | None] = {None: None, "": frames.PLAIN}
         self._columns: dict[Key, BlockSource] = {}
         self._forget()
         _SOURCES.add(self)
@@ -50,7 +50,9 @@ class BlockSource(ABC):
         return type(self), (self.store, self.contents, self.projection)
 
     @abstractmethod
-    def open(self, requests: list[BlockRequest], forecast: Forecast | None) -> Generator[Opened, None, None]:
+    def open(
+        self, requests: list[BlockRequest], forecast: Forecast | None
+    ) -> Generator[OpenedBlock, None, None]:
         """Yield each request with what it needs, in any order."""
 
     @abstractmethod
@@ -67,7 +69,7 @@ class BlockSource(ABC):
             self._columns.setdefault(key, self._with_projection(Projection([key], [], [key])))
         return self._columns[key]
 
-    def discard(self, opened: Opened, forecast: Forecast | None) -> bool:
+    def discard(self, opened: OpenedBlock, forecast: Forecast | None) -> bool:
         """Forget a block that was found damaged, and tell whether opening it again may help."""
         self._state(forecast).blocks.pop(opened.block.number, None)
         return False
@@ -79,10 +81,10 @@ class BlockSource(ABC):
         """Return a dictionary that the index lists."""
         return catalog.read_dictionary(self.store, name)
 
-    def decoder(self, coding: Coding) -> frames.Decoder | None:
+    def decoder(self, coding: Coding) -> frames.Decompressor | None:
         """Return what decodes frames of that coding, or None if they are raw."""
         if coding is not None and coding not in self._decoders:
-            self._decoders.setdefault(coding, frames.Decoder(self.read_dictionary(coding)))
+            self._decoders.setdefault(coding, frames.Decompressor(self.read_dictionary(coding)))
         return self._decoders[coding]
 
     def damaged(self, number: int, fault: object) -> CorruptDataError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from streamfmt import catalog
 from streamfmt.errors import CorruptDataError, FormatVersionError, NotFoundError
-from streamfmt.format.columns import Column
+from streamfmt.format.columns import ColumnStats
 from streamfmt.format.index import version_path
 from streamfmt.format.rows import Key
 from streamfmt.reading.stored import StoredTable
@@ -40,7 +40,7 @@ def summarise_dataset(table: StoredTable) -> dict[str, Any]:
     }
 
 
-def _describe_column(key: Key, column: Column, elements: int | None) -> dict[str, Any]:
+def _describe_column(key: Key, column: ColumnStats, elements: int | None) -> dict[str, Any]:
     types: Counter[str] = Counter()
     for kind, count in column.types.items():
         types[kind.label] += count
@@ -54,7 +54,7 @@ def _describe_column(key: Key, column: Column, elements: int | None) -> dict[str
     }
 
 
-def _shape(column: Column) -> list[int | None] | None:
+def _shape(column: ColumnStats) -> list[int | None] | None:
     """Return the shape of the column's numbers and arrays, with None for each size if they differ."""
     if column.shape is not None:
         return list(column.shape)

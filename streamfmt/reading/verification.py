@@ -42,7 +42,7 @@ class Findings:
     spoiled: list[int] = field(default_factory=list)
 
 
-class _Chunk(NamedTuple):
+class _ChunkCheck(NamedTuple):
     name: str
     size: int
     #: Its records in the table, or None if no readable table names it.
@@ -59,9 +59,9 @@ class _Check:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._found = Findings()
-        self._decoders: dict[Coding, frames.Decoder] = {"": frames.PLAIN}
+        self._decoders: dict[Coding, frames.Decompressor] = {"": frames.PLAIN}
         # By name and records, so that a chunk is read once however many versions share it.
-        self._chunks: dict[tuple[str, bytes], _Chunk] = {}
+        self._chunks: dict[tuple[str, bytes], _ChunkCheck] = {}
         self._blind = False  # whether some version's chunks are unknown
 
     def run(self, only: int | None) -> Findings:
@@ -149,7 +149,7 @@ class _Check:
         for name, size in root.dictionaries.items():
             if (path := dictionary_path(name)) not in self._found.sizes:
                 with self._checking(path, size):
-                    self._decoders[name] = frames.Decoder(catalog.read_whole(self._store, path, size))
+                    self._decoders[name] = frames.Decompressor(catalog.read_whole(self._store, path, size))
         contents = None
         with self._checking(root.table_path, root.table_size):
             contents = parse_table(root, catalog.read_whole(self._store, root.table_path, root.table_size))
@@ -161,7 +161,7 @@ class _Check:
             name, blocks = chunk_path(contents.chunk_name(number)), contents.blocks[first:last]
             if (key := (name, blocks.tobytes())) not in self._chunks:
                 size = int(blocks["size"].sum(dtype=np.int64))
-                self._chunks[key] = _Chunk(name, size, blocks.copy(), dictionaries)
+                self._chunks[key] = _ChunkCheck(name, size, blocks.copy(), dictionaries)
 
     def _add_listed_chunks(self) -> None:
         """Note the chunks that a lost index may have named. Their names alone can still vouch for them."""
@@ -169,9 +169,9 @@ class _Check:
         with contextlib.suppress(AccessError):
             for entry in self._store.list("chunks"):
                 if _CHUNK_FILE.fullmatch(entry.name) and entry.name not in named:
-                    self._chunks[entry.name, b""] = _Chunk(entry.name, entry.size, None, frozenset())
+                    self._chunks[entry.name, b""] = _ChunkCheck(entry.name, entry.size, None, frozenset())
 
-    def _check_chunk(self, chunk: _Chunk) -> int:
+    def _check_chunk(self, chunk: _ChunkCheck) -> int:
         with self._checking(chunk.name, chunk.size):
             data = memoryview(catalog.read_whole(self._store, chunk.name, chunk.size))
             for number, record in enumerate(() if chunk.blocks is None else chunk.blocks):

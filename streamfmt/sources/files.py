@@ -75,7 +75,7 @@ class SourceFile:
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class FileRange:
     """Bytes of a file, which a worker reads for itself."""
 
     start: int
@@ -149,7 +149,7 @@ class Files:
             return open(file.path, "rb")
         return io.BufferedReader(RangeStream(self, file), _REQUEST_BYTES if read_ahead else 1)
 
-    def read(self, file: SourceFile, span: Span | None = None) -> bytes:
+    def read(self, file: SourceFile, span: FileRange | None = None) -> bytes:
         start, end = (span.start, span.end) if span else (0, file.size)
         if not file.local:
             return self.store(file.root).read(file.name, start, end)
@@ -157,9 +157,9 @@ class Files:
             stream.seek(start)
             return stream.read(end - start)
 
-    def fetch(self, file: SourceFile, content: bytes | Span) -> bytes:
+    def fetch(self, file: SourceFile, content: bytes | FileRange) -> bytes:
         """Return bytes that travelled either as themselves or as their place in `file`."""
-        return self.read(file, content) if isinstance(content, Span) else content
+        return self.read(file, content) if isinstance(content, FileRange) else content
 
     def store(self, root: str) -> Store:
         if root not in self._stores:
@@ -246,7 +246,7 @@ class RangeStream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._position + len(buffer), self.file.size)
-        data = self._files.read(self.file, Span(self._position, end)) if end > self._position else b""
+        data = self._files.read(self.file, FileRange(self._position, end)) if end > self._position else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -15,7 +15,7 @@ from streamfmt.storage.uploads import FilesystemUpload, Upload
 T = TypeVar("T")
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     """A file in a listing. `name` is relative to the store's root, and `mtime` is Unix time."""
 
     name: str
@@ -67,7 +67,7 @@ class Backend(abc.ABC):
         return FilesystemUpload(self)
 
     @abc.abstractmethod
-    def list(self, folder: str) -> list[Entry]:
+    def list(self, folder: str) -> list[ListedFile]:
         """Return the files directly in a folder, in any order."""
 
     @abc.abstractmethod

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from streamfmt.errors import NotFoundError
 from streamfmt.storage import connections, failures, ranges
-from streamfmt.storage.backend import Backend, Entry
+from streamfmt.storage.backend import Backend, ListedFile
 from streamfmt.storage.filesystems import open_filesystem
 from streamfmt.storage.retry import Attempt
 
@@ -129,11 +129,13 @@ class GenericBackend(Backend):
         # A try whose answer was lost, ours or a library's, may be what the last one collided with.
         return sent and self.read(name, 0, None, len(content)) == content
 
-    def list(self, folder: str) -> list[Entry]:
-        def request(filesystem: Any, path: str) -> list[Entry]:
+    def list(self, folder: str) -> list[ListedFile]:
+        def request(filesystem: Any, path: str) -> list[ListedFile]:
             filesystem.invalidate_cache(path)
             return [
-                Entry(posixpath.join(folder, posixpath.basename(info["name"])), info["size"], _mtime(info))
+                ListedFile(
+                    posixpath.join(folder, posixpath.basename(info["name"])), info["size"], _mtime(info)
+                )
                 for info in filesystem.ls(path, detail=True)
                 if info["type"] == "file" and info["name"].strip("/") != path.strip("/")
             ]

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamfmt.errors import StorageError
-from streamfmt.storage.backend import Backend, Draft, Entry
+from streamfmt.storage.backend import Backend, Draft, ListedFile
 from streamfmt.storage.files import write_parts
 from streamfmt.storage.maps import map_file
 from streamfmt.storage.retry import Attempt
@@ -64,8 +64,8 @@ class LocalBackend(Backend):
     def upload(self) -> Upload:
         return _DiskUpload(self)
 
-    def list(self, folder: str) -> list[Entry]:
-        def request(_: Attempt) -> list[Entry]:
+    def list(self, folder: str) -> list[ListedFile]:
+        def request(_: Attempt) -> list[ListedFile]:
             entries = []
             with contextlib.suppress(FileNotFoundError), os.scandir(self.path(folder)) as children:
                 for child in children:
@@ -73,7 +73,7 @@ class LocalBackend(Backend):
                         if child.is_file():
                             stat = child.stat()
                             entries.append(
-                                Entry(os.path.join(folder, child.name), stat.st_size, stat.st_mtime)
+                                ListedFile(os.path.join(folder, child.name), stat.st_size, stat.st_mtime)
                             )
             return entries
 

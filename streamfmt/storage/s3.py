@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from streamfmt.errors import AccessError, StorageError, StreamfmtWarning, naming
 from streamfmt.storage import connections, ranges, s3_direct, s3_failures
-from streamfmt.storage.backend import Backend, Entry
+from streamfmt.storage.backend import Backend, ListedFile
 from streamfmt.storage.location import Location
 from streamfmt.storage.retry import Attempt, Transient
 from streamfmt.storage.s3_connection import S3Connection
@@ -198,7 +198,7 @@ class S3Backend(Backend):
         with contextlib.suppress(Exception):
             Attempt(self.policy.stall).wait(asyncio.run_coroutine_threadsafe(abort, filesystem.loop))
 
-    def list(self, folder: str) -> list[Entry]:
+    def list(self, folder: str) -> list[ListedFile]:
         inside = f"{folder}/" if folder else ""
         prefix = self._key(inside)
         query = {"Bucket": self._bucket, "Prefix": prefix, "Delimiter": "/"}
@@ -207,7 +207,7 @@ class S3Backend(Backend):
             page = self._request("list", folder, lambda fs, _: fs._call_s3("list_objects_v2", **query))
             for item in page.get("Contents", ()):
                 if child := item["Key"][len(prefix) :]:  # not the marker of the folder itself
-                    entries.append(Entry(inside + child, item["Size"], item["LastModified"].timestamp()))
+                    entries.append(ListedFile(inside + child, item["Size"], item["LastModified"].timestamp()))
             if not page.get("IsTruncated"):
                 return entries
             query["ContinuationToken"] = page["NextContinuationToken"]

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from streamfmt.errors import CorruptDataError, NotFoundError, OptionError, naming
 from streamfmt.options import check_int, format_size
 from streamfmt.storage import retry
-from streamfmt.storage.backend import Backend, Draft, Entry
+from streamfmt.storage.backend import Backend, Draft, ListedFile
 from streamfmt.storage.local import LocalBackend
 from streamfmt.storage.location import Location, check_name
 from streamfmt.storage.retry import DEFAULT_RETRY_SECONDS
 from streamfmt.storage.uploads import Upload
 
-__all__ = ["Draft", "Entry", "Store"]
+__all__ = ["Draft", "ListedFile", "Store"]
 
 T = TypeVar("T")
 
@@ -151,7 +151,7 @@ class Store:
         """Store a file only if it is absent, and tell whether it was. Of racing callers, one succeeds."""
         return self._session.backend.put(check_name(name), _as_bytes(data), replace=False)
 
-    def list(self, folder: str = "") -> list[Entry]:
+    def list(self, folder: str = "") -> list[ListedFile]:
         """Return the files directly in a folder, by name. A missing folder, or one on HTTP, shows none."""
         folder = folder.removesuffix("/") or folder
         return sorted(self._session.backend.list(folder and check_name(folder)))

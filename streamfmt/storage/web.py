@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 
 from streamfmt.errors import AccessError
 from streamfmt.storage import connections, ranges
-from streamfmt.storage.backend import Backend, Entry
+from streamfmt.storage.backend import Backend, ListedFile
 from streamfmt.storage.failures import StatusError
 from streamfmt.storage.retry import Attempt
 
@@ -92,7 +92,7 @@ class WebBackend(Backend):
     def put(self, name: str, data: memoryview, replace: bool) -> bool:
         self._refuse("write", name)
 
-    def list(self, folder: str) -> list[Entry]:
+    def list(self, folder: str) -> list[ListedFile]:
         return []  # HTTP has no listing
 
     def delete(self, name: str) -> None:

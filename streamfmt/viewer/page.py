@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.mixture import Mixture
 from streamfmt.order.permutation import Ints
 from streamfmt.viewer.markup import Markup, joined, note, tag
 from streamfmt.viewer.samples import Card, read_cards
@@ -36,43 +36,43 @@ class Section(NamedTuple):
     indices: Ints
 
     @classmethod
-    def at(cls, heading: str, blend: Blend, indices: Ints) -> Section:
+    def at(cls, heading: str, mixture: Mixture, indices: Ints) -> Section:
         """Return the samples that a dataset or a mixture has at these indices."""
-        if blend.recipe is None or not len(indices):
+        if mixture.recipe is None or not len(indices):
             return cls(heading, np.zeros_like(indices), indices)
-        return cls(heading, *blend.recipe.unshuffled(indices))
+        return cls(heading, *mixture.recipe.unshuffled(indices))
 
 
-def page(blend: Blend, sections: Sequence[Section]) -> str:
+def page(mixture: Mixture, sections: Sequence[Section]) -> str:
     """Return a whole HTML file, which needs no other."""
     return joined(
         Markup(PAGE_START),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", _title(blend)),
+        tag("title", _title(mixture)),
         tag("style", Markup(PAGE_STYLE)),
-        tag("body", _view(blend, sections)),
+        tag("body", _view(mixture, sections)),
         Markup("</html>\n"),
     )
 
 
-def notebook_view(blend: Blend) -> str:
+def notebook_view(mixture: Mixture) -> str:
     """Return the first samples, as HTML for a notebook's cell."""
-    first = np.arange(min(len(blend), _NOTEBOOK_SAMPLES))
-    return str(_view(blend, [Section.at(f"The first {len(first)}", blend, first)]))
+    first = np.arange(min(len(mixture), _NOTEBOOK_SAMPLES))
+    return str(_view(mixture, [Section.at(f"The first {len(first)}", mixture, first)]))
 
 
-def _view(blend: Blend, sections: Sequence[Section]) -> Markup:
-    cards = [list(read_cards(blend, section.sources, section.indices)) for section in sections]
+def _view(mixture: Mixture, sections: Sequence[Section]) -> Markup:
+    cards = [list(read_cards(mixture, section.sources, section.indices)) for section in sections]
     grids = (
         joined(
-            tag("h2", section.heading), tag("div", *(_card(blend, card) for card in own), class_="sf-grid")
+            tag("h2", section.heading), tag("div", *(_card(mixture, card) for card in own), class_="sf-grid")
         )
         for section, own in zip(sections, cards)
         if own
     )
-    table = column_table(blend, [card for own in cards for card in own])
-    header = tag("header", tag("h1", _title(blend)), note(_subtitle(blend)))
+    table = column_table(mixture, [card for own in cards for card in own])
+    header = tag("header", tag("h1", _title(mixture)), note(_subtitle(mixture)))
     # The last two classes keep a notebook from setting text between dollar signs as a formula.
     names = "sf-view tex2jax_ignore mathjax_ignore"
     return tag(
@@ -85,23 +85,27 @@ def _view(blend: Blend, sections: Sequence[Section]) -> Markup:
     )
 
 
-def _title(blend: Blend) -> str:
-    return blend.views[0].table.url if blend.recipe is None else f"A mixture of {len(blend.views):,} sources"
+def _title(mixture: Mixture) -> str:
+    return (
+        mixture.views[0].table.url
+        if mixture.recipe is None
+        else f"A mixture of {len(mixture.views):,} sources"
+    )
 
 
-def _subtitle(blend: Blend) -> str:
-    table, count = blend.views[0].table, len(blend)
+def _subtitle(mixture: Mixture) -> str:
+    table, count = mixture.views[0].table, len(mixture)
     length = f"{count:,} {table.noun.lower()}{'' if count == 1 else 's'}"
-    if blend.recipe is None:
+    if mixture.recipe is None:
         return f"{length} · version {table.version}"
-    named = [f"{blend.label(source)}: {view.table.url}" for source, view in enumerate(blend.views)]
+    named = [f"{mixture.label(source)}: {view.table.url}" for source, view in enumerate(mixture.views)]
     return " · ".join(
         [f"{length} an epoch", *named[:_MOST_SOURCES], *(["…"] if named[_MOST_SOURCES:] else [])]
     )
 
 
-def _card(blend: Blend, card: Card) -> Markup:
-    source = "" if blend.recipe is None else f" of source {blend.label(card.source)}"
+def _card(mixture: Mixture, card: Card) -> Markup:
+    source = "" if mixture.recipe is None else f" of source {mixture.label(card.source)}"
     figures, others = [], {}
     for key, own in card.previews.items():
         if own.is_media:

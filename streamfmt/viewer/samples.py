@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamfmt.datasets.blend import Blend, Window
+from streamfmt.datasets.mixture import Mixture, Window
 from streamfmt.datasets.view import View
 from streamfmt.errors import CorruptDataError, StorageError
 from streamfmt.format.rows import Key
@@ -33,14 +33,14 @@ class Card:
     error: str | None = None
 
 
-def read_cards(blend: Blend, sources: Ints, indices: Ints) -> Iterator[Card]:
+def read_cards(mixture: Mixture, sources: Ints, indices: Ints) -> Iterator[Card]:
     """Yield these samples: as the user's functions make them, or with no functions as they are stored."""
-    if not blend.transformed:
-        blend = replace(blend, views=list(map(_as_stored, blend.views)))
-    classes = [_classes(view.table) for view in blend.views]
+    if not mixture.transformed:
+        mixture = replace(mixture, views=list(map(_as_stored, mixture.views)))
+    classes = [_classes(view.table) for view in mixture.views]
     for first in range(0, len(indices), _READ_TOGETHER):
         own = slice(first, first + _READ_TOGETHER)
-        window = blend.read(sources[own], indices[own])
+        window = mixture.read(sources[own], indices[own])
         for row, source in enumerate(window.sources.tolist()):
             yield _card(window, row, classes[source])
 

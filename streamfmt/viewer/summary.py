@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from streamfmt.datasets.blend import Blend
+from streamfmt.datasets.mixture import Mixture
 from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING
 from streamfmt.options import format_size
@@ -16,9 +16,9 @@ from streamfmt.viewer.samples import Card
 _MOST_CLASSES = 5
 
 
-def column_table(blend: Blend, cards: Sequence[Card]) -> Markup:
+def column_table(mixture: Mixture, cards: Sequence[Card]) -> Markup:
     """Return a table with a row for each column."""
-    tables = [] if blend.transformed else blend.tables
+    tables = [] if mixture.transformed else mixture.tables
     keys = [
         *(key for table in tables for key in table.schema.keys),
         *(key for card in cards for key in card.previews),

@@ -215,7 +215,7 @@ class BlockTarget(_DatasetTarget):
         with contextlib.suppress(*_MALFORMED):
             entries = messages.unpack(header)
             body = _fit(entries, body, int(record["rows"][0]))
-            header = pack_header(entries, frames.Encoder(1) if _flags(data) & _COMPRESS else None)
+            header = pack_header(entries, frames.Compressor(1) if _flags(data) & _COMPRESS else None)
         block = header + body
         sums = frames.checksums([block])[0], frames.checksum(header)
         record[0] = (record["rows"][0], len(block), len(header), *sums)

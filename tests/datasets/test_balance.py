@@ -70,5 +70,5 @@ def test_sources_that_share_a_table_keep_their_own_rows_and_functions(tmp_path, 
 
 
 def test_the_classes_of_one_table_are_fetched_together(pets):
-    blend, sources = pets.balance("label")._blend, np.arange(3)
-    assert len(blend.fetch(sources, np.zeros_like(sources)).parts) == 1
+    mixture, sources = pets.balance("label")._mixture, np.arange(3)
+    assert len(mixture.fetch(sources, np.zeros_like(sources)).parts) == 1

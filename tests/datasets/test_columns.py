@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import streamfmt as sf
-from streamfmt.datasets.column_groups import groups
+from streamfmt.datasets.columnar.categories import groups
 from streamfmt.errors import ColumnError, OptionError
 from testbed.remote import Remote, entries
 from tests.datasets.stock import VIEWS, Doubled, dataset, plain, relabel

@@ -70,7 +70,7 @@ def test_the_vectors_of_zips_hold(stored, vector):
 def test_the_vectors_of_balance_hold(stored, vector):
     assert classes_by_reference(vector) == {name: vector[name] for name in ("sources", "weights")}
     balanced = stored[0].zip(stored[1]).balance(vector["column"], vector["power"])
-    fingerprints = [view.fingerprint for view in balanced._blend.views]
+    fingerprints = [view.fingerprint for view in balanced._mixture.views]
     assert fingerprints == [source["fingerprint"] for source in vector["sources"]]
     sources = [stored[0].select(source["indices"]) for source in vector["sources"]]
     by_hand = sf.CombinedStreamingDataset(sources, vector["weights"])

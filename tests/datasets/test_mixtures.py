@@ -169,7 +169,7 @@ def test_200_sources_with_weights_down_to_a_millionth_keep_their_shares(tmp_path
     loader, shares = sf.StreamingDataLoader(mix, 50_000, shuffle=True), weights / weights.sum()
     first = np.bincount(loader.batch_at(0).numpy() // 10, minlength=200)
     assert np.abs(first - 50_000 * shares).max() <= 1 + math.log2(200)
-    in_all = np.array(mix._blend.recipe.counts(len(mix)))
+    in_all = np.array(mix._mixture.recipe.counts(len(mix)))
     assert np.abs(in_all - 10**9 * shares).max() <= 1 + math.log2(200)
     assert in_all[-1] > 50
 

@@ -153,9 +153,9 @@ def test_a_sequence_is_the_callers_own(tmp_path):
 def test_short_documents_do_not_each_decode_the_frame_that_they_share(tmp_path, monkeypatch, odd_one):
     samples = [{"tokens": np.arange(n % 9, dtype=np.uint16) if n % 50 else odd_one} for n in range(4000)]
     packed, decoded = dataset(tmp_path / "d", samples).pack(2048), []
-    decompress = frames.Decoder.decompress_within
+    decompress = frames.Decompressor.decompress_within
     monkeypatch.setattr(
-        frames.Decoder,
+        frames.Decompressor,
         "decompress_within",
         lambda *given: decoded.append(given[2].sum()) or decompress(*given),
     )

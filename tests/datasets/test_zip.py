@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamfmt as sf
-from streamfmt.datasets.columns import order_marks
+from streamfmt.datasets.columnar.columns import order_marks
 from streamfmt.errors import ColumnError, OptionError, StateError
 from testbed.remote import Remote, entries, payload
 from tests.datasets.stock import VIEWS, Doubled, assert_reads_as, dataset, documents, loaded, plain, relabel

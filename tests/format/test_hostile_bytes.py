@@ -136,7 +136,7 @@ def test_a_header_of_nested_claims_takes_little_memory(sound):
 
 
 def test_a_frame_that_claims_much_and_holds_little_takes_little_memory(sound):
-    [frame] = frames.Encoder(1).compress([random.Random(0).randbytes(40_000)])
+    [frame] = frames.Compressor(1).compress([random.Random(0).randbytes(40_000)])
     damaged.segment(coding="", lengths=2**28, raw_sizes=2**29, stored=[frame])(sound)
     with little_memory(), pytest.raises(CorruptDataError, match="chunks/"):
         sf.StreamingDataset(sound)[0]

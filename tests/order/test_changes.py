@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import streamfmt as sf
 from streamfmt.datasets.selections import Selection
-from streamfmt.datasets.unseen import subset
+from streamfmt.datasets.states.unseen import subset
 from streamfmt.order.lanes import Layout
 from streamfmt.order.order import Order, passes_of
 from streamfmt.order.recipe import Recipe
-from streamfmt.order.timeline import Change, Standing, Timeline
+from streamfmt.order.timeline import Change, SourceProgress, Timeline
 from tests.order import reference
 from tests.order.plans import LANES, LAYOUTS, SEEDS, examples, pairs, recipes, whole
 from tests.support.loading import numbers
@@ -24,7 +24,7 @@ VECTORS = json.loads((Path(__file__).parents[2] / "spec/vectors/changes.json").r
 
 
 def change_to(recipe, saved):
-    standings = list(map(Standing, saved["numbers"], saved["draws"], saved["in_epoch"]))
+    standings = list(map(SourceProgress, saved["numbers"], saved["draws"], saved["in_epoch"]))
     return Change.to(recipe, saved["epoch"], saved["position"], saved["trained"], standings)
 
 

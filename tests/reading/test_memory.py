@@ -98,8 +98,8 @@ def test_the_workers_of_a_node_hold_one_decoded_copy_of_a_table_between_them(tmp
         writer.write_batch({"row": rows})
     # The budgets are scaled down with the table, which has a tenth of the bytes that a shuffle keeps open.
     monkeypatch.setattr("streamfmt.reading.fetch.DECODED_BYTES", 38 * MB)
-    monkeypatch.setattr("streamfmt.datasets.prefetch.BUDGET_BYTES", 6 * MB)
-    monkeypatch.setattr("streamfmt.datasets.job._SPAN_ROWS", 6500)
+    monkeypatch.setattr("streamfmt.datasets.pipeline.prefetch.BUDGET_BYTES", 6 * MB)
+    monkeypatch.setattr("streamfmt.datasets.pipeline.job._SPAN_ROWS", 6500)
     options = {"num_workers": 4, "collate_fn": peak_so_far, "worker_init_fn": lambda _: tracemalloc.start()}
     loader = sf.StreamingDataLoader(
         sf.StreamingDataset(tmp_path), 256, True, multiprocessing_context="fork", **options
@@ -114,9 +114,9 @@ def test_a_thousand_columns_are_decompressed_in_one_call(tmp_path, monkeypatch):
         writer.write_batch(table)
     dataset, calls = sf.StreamingDataset(tmp_path), []
     for name in ("decompress_within", "decompress_one"):
-        method = getattr(frames.Decoder, name)
+        method = getattr(frames.Decompressor, name)
         monkeypatch.setattr(
-            frames.Decoder, name, lambda *given, method=method: calls.append(1) or method(*given)
+            frames.Decompressor, name, lambda *given, method=method: calls.append(1) or method(*given)
         )
     assert dataset[50] == {key: column[50] for key, column in table.items()}
     assert len(calls) == 2  # one is for the header

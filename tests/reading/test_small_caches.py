@@ -15,7 +15,7 @@ import torch
 
 import streamfmt as sf
 from streamfmt.cache import cache
-from streamfmt.datasets import job, prefetch
+from streamfmt.datasets.pipeline import job, prefetch
 from streamfmt.reading import remote as remote_source
 from testbed.disk import watch_disk
 from testbed.remote import Remote, caught_warnings

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 import streamfmt as sf
 from cli.main import main
-from streamfmt.datasets.blend import Blend
-from streamfmt.datasets.scanning import scan
+from streamfmt.datasets.mixture import Mixture
+from streamfmt.datasets.pipeline.scanning import scan
 from streamfmt.datasets.view import View
 from streamfmt.format.index import seal
 from streamfmt.reading import StoredTable
@@ -60,7 +60,7 @@ def write(place, samples, mode="create", **options):
 def read(place, version=None):
     """Return the samples, with image files left encoded."""
     view = replace(View.of(StoredTable(store_of(place), version)), open_images=False)
-    return list(scan(Blend([view])))
+    return list(scan(Mixture([view])))
 
 
 def files(place, folder=None):

@@ -84,8 +84,8 @@ def _nested_tuples(levels: int) -> bytes:
 def cases() -> dict[str, Damage]:
     """Return each damaged vector, by name."""
     root, table, chunk = "index.json", "tables/*", "chunks/*"
-    [bomb] = frames.Encoder(3).compress([bytes(1 << 24)])
-    [short] = frames.Encoder(3).compress([b"one"])
+    [bomb] = frames.Compressor(3).compress([bytes(1 << 24)])
+    [short] = frames.Compressor(3).compress([b"one"])
     texts: Commit = ([{"text": text} for text in phrases()], {})
     return {
         "newer-version": Damage("format_version is 2.", _root(format_version=2), root, "newer"),

@@ -46,7 +46,7 @@ class DraftSegment:
         self.stored = [stream[start:end] for start, end in edges if stream[start:end]]
         self.raw_sizes = _sizes(self.stored)
         if compress:
-            self.coding, self.stored = "", list(map(bytes, frames.Encoder(3).compress(self.stored)))
+            self.coding, self.stored = "", list(map(bytes, frames.Compressor(3).compress(self.stored)))
 
     def entry(self) -> list[Any]:
         """Return the entry in the header."""

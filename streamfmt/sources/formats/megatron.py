@@ -11,7 +11,7 @@ import numpy as np
 
 from streamfmt.errors import InputError
 from streamfmt.format.limits import MAX_BLOCK_ROWS, MAX_SAMPLE_BYTES
-from streamfmt.sources.files import Files, SourceFile, Span
+from streamfmt.sources.files import FileRange, Files, SourceFile
 from streamfmt.sources.reader import PIECE_BYTES, Reader, Records
 from streamfmt.storage.executors import in_parallel
 
@@ -35,7 +35,7 @@ class Sequences:
 
     @classmethod
     def open(cls, files: Files, index: SourceFile, data: SourceFile) -> Sequences:
-        header = files.read(index, Span(0, min(_HEADER.size, index.size))).ljust(_HEADER.size, b"\0")
+        header = files.read(index, FileRange(0, min(_HEADER.size, index.size))).ljust(_HEADER.size, b"\0")
         magic, version, code, count, boundaries = _HEADER.unpack(header)
         if magic != MAGIC or version != 1 or code not in _DTYPES:
             raise InputError(f"{index} is not an index of Megatron's, version 1.")
@@ -73,13 +73,13 @@ class Sequences:
     def read(self, files: Files, rows: range) -> list[np.ndarray]:
         """Return these sequences, with one read of the tokens."""
         offsets = self.offsets(files, rows)
-        data = memoryview(files.read(self.data, Span(int(offsets[0]), int(offsets[-1]))))
+        data = memoryview(files.read(self.data, FileRange(int(offsets[0]), int(offsets[-1]))))
         spans = itertools.pairwise((offsets - offsets[0]).tolist())
         return [np.frombuffer(data[start:end], self.dtype) for start, end in spans]
 
     def _entries(self, files: Files, table: int, dtype: str, rows: range) -> np.ndarray:
         size = np.dtype(dtype).itemsize
-        data = files.read(self.index, Span(table + size * rows.start, table + size * rows.stop))
+        data = files.read(self.index, FileRange(table + size * rows.start, table + size * rows.stop))
         return np.frombuffer(data, dtype).astype(np.int64)
 
 

@@ -12,7 +12,7 @@ from streamfmt.errors import InputError, UnsupportedValueError
 from streamfmt.format.batches import encode_batch
 from streamfmt.format.limits import MAX_SAMPLE_BYTES
 from streamfmt.sources.compressed import open_content
-from streamfmt.sources.files import SourceFile, Span
+from streamfmt.sources.files import FileRange, SourceFile
 from streamfmt.sources.media import ArrayHeader
 from streamfmt.sources.reader import PIECE_BYTES, Reader, Records
 
@@ -23,7 +23,7 @@ _MOST_ROWS = 1 << 16
 class _Rows:
     first: int
     header: ArrayHeader  # of these rows alone
-    content: bytes | Span
+    content: bytes | FileRange
 
 
 class NpyReader(Reader[_Rows]):
@@ -58,11 +58,11 @@ class NpyReader(Reader[_Rows]):
             step = min(max(PIECE_BYTES // max(row_bytes, 1), 1), _MOST_ROWS)
             for first in range(0, total, step):
                 rows = replace(header, shape=(min(step, total - first), *row_shape), by_column=False)
-                content: bytes | Span
+                content: bytes | FileRange
                 if whole is not None:
                     content = whole[first : first + step].tobytes()
                 elif stored_plain:
-                    content = Span(start + first * row_bytes, start + first * row_bytes + rows.size)
+                    content = FileRange(start + first * row_bytes, start + first * row_bytes + rows.size)
                 elif len(content := stream.read(rows.size)) < rows.size:
                     raise InputError(f"it ends within rows {first + 1:,} to {total:,}.")
                 yield _Rows(first + 1, rows, content)

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from streamfmt.sources import names
 from streamfmt.sources.files import SourceFile, is_visible
 from streamfmt.sources.labels import Labels, normalized
-from streamfmt.sources.layouts.layout import Layout
+from streamfmt.sources.layouts.layout import SourceLayout
 from streamfmt.sources.reader import AmbiguousInputError, Context
 
 
-def find_classes(layout: Layout, files: Sequence[SourceFile], context: Context) -> Labels:
+def find_classes(layout: SourceLayout, files: Sequence[SourceFile], context: Context) -> Labels:
     """Return the labels of `files`, having told what is odd about them."""
     options = context.options
     folders = {file.folder for file in files}

@@ -14,13 +14,13 @@ from streamfmt.sources.formats.manifest import ManifestReader
 from streamfmt.sources.layouts import hugging_face, lakes, leftovers, manifests, pairs, shards, splits
 from streamfmt.sources.layouts.classes import find_classes
 from streamfmt.sources.layouts.kinds import choose_format
-from streamfmt.sources.layouts.layout import Layout, folder_of
+from streamfmt.sources.layouts.layout import SourceLayout, folder_of
 from streamfmt.sources.reader import Context, Reader
 
 _FAMILIES = {"jsonl": "json", "tsv": "csv"}
 _MOST_PREVIEW_BYTES = 8 << 20
 # Each maker's step, after the values of --format with which it still applies; with none, all.
-_MAKERS: tuple[tuple[Sequence[str], Callable[[Layout, Context], None]], ...] = (
+_MAKERS: tuple[tuple[Sequence[str], Callable[[SourceLayout, Context], None]], ...] = (
     ((), hugging_face.follow_hub_cache),
     (("arrow",), hugging_face.follow_saved),
     (("parquet",), lakes.follow_delta),
@@ -35,10 +35,10 @@ _MAKERS: tuple[tuple[Sequence[str], Callable[[Layout, Context], None]], ...] = (
 )
 
 
-def find_layout(found: Sequence[SourceFile], context: Context) -> Layout:
+def find_layout(found: Sequence[SourceFile], context: Context) -> SourceLayout:
     """Return the format of the files, and which of them are data."""
     options = context.options
-    layout = Layout(found)
+    layout = SourceLayout(found)
     layout.format = _FAMILIES.get(options.format or "", options.format or "")
     if not layout.files:
         raise no_files(layout.empty_folders[0].path)
@@ -61,7 +61,7 @@ def find_layout(found: Sequence[SourceFile], context: Context) -> Layout:
     return layout
 
 
-def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, Reader[Any]]:
+def open_source(found: Sequence[SourceFile], context: Context) -> tuple[SourceLayout, Reader[Any]]:
     """Return the layout of the files and their reader, having told what is left out, joined or guessed."""
     options, layout = context.options, find_layout(found, context)
     if layout.file_columns:
@@ -84,7 +84,7 @@ def open_source(found: Sequence[SourceFile], context: Context) -> tuple[Layout, 
     return layout, reader
 
 
-def _open_manifests(layout: Layout, context: Context) -> Reader[Any]:
+def _open_manifests(layout: SourceLayout, context: Context) -> Reader[Any]:
     options = context.options
     check_options(layout.format, options, ("files", "allow_outside", "labels", "classes_from", "max_side"))
     naming = [column.column for column in layout.file_columns]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamfmt.sources import names
-from streamfmt.sources.layouts.layout import Layout, folder_of, read_json
+from streamfmt.sources.layouts.layout import SourceLayout, folder_of, read_json
 from streamfmt.sources.layouts.manifests import METADATA
 from streamfmt.sources.reader import Context
 from streamfmt.sources.subsets import split_of
@@ -19,7 +19,7 @@ _MOST_CARD_BYTES = 4 << 20
 _MOST_PATTERNS = 10_000  # by YAML's aliases, a small card can list any number
 
 
-def follow_saved(layout: Layout, context: Context) -> None:
+def follow_saved(layout: SourceLayout, context: Context) -> None:
     """`save_to_disk` lists its files. Earlier saves, `map` and `shuffle` leave others beside them."""
     indexes, read = {}, []
     for state in layout.matching(r"state\.json"):
@@ -44,7 +44,7 @@ def follow_saved(layout: Layout, context: Context) -> None:
     layout.drop((file for file in results if not file.named), "Results that `datasets` has cached")
 
 
-def follow_hub_cache(layout: Layout, context: Context) -> None:
+def follow_hub_cache(layout: SourceLayout, context: Context) -> None:
     """The Hub's cache has each file under blobs/, and again in the snapshot of every revision."""
     for ref in layout.matching("refs/main"):
         home = ref.path.removesuffix("refs/main")
@@ -61,7 +61,7 @@ def follow_hub_cache(layout: Layout, context: Context) -> None:
             layout.keep(kept, "Files of other revisions than main")
 
 
-def follow_card(layout: Layout, context: Context) -> None:
+def follow_card(layout: SourceLayout, context: Context) -> None:
     """A repository's README.md may say which files make each configuration and split."""
     for card in layout.matching(r"README\.md"):
         if card.size > _MOST_CARD_BYTES:

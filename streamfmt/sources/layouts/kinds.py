@@ -12,7 +12,7 @@ from streamfmt.sources import names
 from streamfmt.sources.compressed import open_content
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.formats.choose import SPLITS
-from streamfmt.sources.layouts.layout import Layout
+from streamfmt.sources.layouts.layout import SourceLayout
 from streamfmt.sources.layouts.leftovers import is_companion
 from streamfmt.sources.options import FORMATS
 from streamfmt.sources.reader import AmbiguousInputError, Context
@@ -28,7 +28,7 @@ _MAGIC = {
 _WITH_VIDEOS = ("files", "videos")
 
 
-def choose_format(layout: Layout, context: Context) -> None:
+def choose_format(layout: SourceLayout, context: Context) -> None:
     """Settle the format, and leave out the files that are not of it."""
     data = [file for file in layout.files if not is_companion(file)]
     kind = layout.format = layout.format or _detect(data or layout.files, layout, context)
@@ -50,7 +50,7 @@ def choose_format(layout: Layout, context: Context) -> None:
     layout.keep(data or layout.files, f"Files that are not {_label(kind)} data")
 
 
-def _detect(data: Sequence[SourceFile], layout: Layout, context: Context) -> str:
+def _detect(data: Sequence[SourceFile], layout: SourceLayout, context: Context) -> str:
     if indexed := {
         layout.formats[file.path] for file in data if layout.formats and file.path in layout.formats
     }:

@@ -12,14 +12,14 @@ from streamfmt.errors import InputError, import_extra
 from streamfmt.sources import names
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.formats.partitions import folder_values
-from streamfmt.sources.layouts.layout import Layout, folder_of
+from streamfmt.sources.layouts.layout import SourceLayout, folder_of
 from streamfmt.sources.reader import Context
 
 _EXPORT = "Write its rows to new Parquet files with its own library, and convert those."
 _PRIVATE = re.compile(r"(?:^|/)_[^/=]*(?:/|$)")
 
 
-def follow_delta(layout: Layout, context: Context) -> None:
+def follow_delta(layout: SourceLayout, context: Context) -> None:
     """Replay each Delta table's log. The files of deleted and replaced rows stay until a vacuum."""
     found = layout.matching(r"_delta_log/[^/]+")
     logs = {folder_of(file).removesuffix("/_delta_log"): file for file in found}
@@ -41,7 +41,7 @@ def follow_delta(layout: Layout, context: Context) -> None:
             )
 
 
-def _live_files(layout: Layout, log: list[SourceFile], context: Context) -> list[SourceFile]:
+def _live_files(layout: SourceLayout, log: list[SourceFile], context: Context) -> list[SourceFile]:
     live: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for action in _actions(log, context):
@@ -86,13 +86,13 @@ def _actions(log: list[SourceFile], context: Context) -> Iterator[dict[str, Any]
         yield from map(json.loads, filter(bytes.strip, context.files.read(commits[version]).splitlines()))
 
 
-def refuse_iceberg(layout: Layout, context: Context) -> None:
+def refuse_iceberg(layout: SourceLayout, context: Context) -> None:
     for file in layout.matching(r"metadata/[^/]*\.metadata\.json"):
         table = folder_of(file).removesuffix("/metadata")
         raise InputError(f"{table} is an Iceberg table, whose files may hold deleted rows. {_EXPORT}")
 
 
-def follow_spark(layout: Layout, context: Context) -> None:
+def follow_spark(layout: SourceLayout, context: Context) -> None:
     """Spark and Hive read nothing whose name starts with "_", such as a failed task's _temporary/."""
     if not any(layout.matching(r"_SUCCESS|part-\d{5}[^/]*|[^/]*\.parquet")):
         return

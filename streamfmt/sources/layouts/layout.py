@@ -16,7 +16,7 @@ from streamfmt.sources.formats.manifest import FileColumn
 _MOST_INDEX_BYTES = 256 << 20
 
 
-class Layout:
+class SourceLayout:
     """The files of the sources. Each step that knows something about them narrows it."""
 
     def __init__(self, found: Iterable[SourceFile]) -> None:

@@ -10,7 +10,7 @@ import re
 from streamfmt.errors import InputError
 from streamfmt.sources import compressed, names, subsets
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.layouts.layout import Layout, folder_of
+from streamfmt.sources.layouts.layout import SourceLayout, folder_of
 from streamfmt.sources.reader import Context
 
 _COMPANION = re.compile(
@@ -31,7 +31,7 @@ def is_companion(file: SourceFile) -> bool:
     )
 
 
-def refuse_pointers(layout: Layout, context: Context) -> None:
+def refuse_pointers(layout: SourceLayout, context: Context) -> None:
     """Refuse what git leaves in place of a large file that it has not fetched. It would pass for text."""
     small = (file for file in itertools.chain(layout.files, layout.media) if file.size in _LFS_POINTER_SIZES)
     for file in itertools.islice(small, _MOST_POINTERS_TRIED):
@@ -40,7 +40,7 @@ def refuse_pointers(layout: Layout, context: Context) -> None:
                 raise InputError(f'{file} is only a Git LFS pointer. Fetch the data with "git lfs pull".')
 
 
-def note_gaps_and_copies(layout: Layout, context: Context) -> None:
+def note_gaps_and_copies(layout: SourceLayout, context: Context) -> None:
     """Tell of shards that are missing, and of data that would be read twice."""
     counts = collections.Counter(file.path for file in layout.files)
     if repeated := [path for path, count in counts.items() if count > 1]:

@@ -12,12 +12,12 @@ from typing import Any
 
 from streamfmt.errors import InputError, MissingExtraError, OptionError
 from streamfmt.sources import names
-from streamfmt.sources.files import SourceFile, Span
+from streamfmt.sources.files import FileRange, SourceFile
 from streamfmt.sources.formats.choose import open_reader
 from streamfmt.sources.formats.manifest import FileColumn, place_of
 from streamfmt.sources.labels import normalized
 from streamfmt.sources.layouts.classes import class_folders
-from streamfmt.sources.layouts.layout import Layout
+from streamfmt.sources.layouts.layout import SourceLayout
 from streamfmt.sources.layouts.leftovers import is_companion
 from streamfmt.sources.parts import Part, records
 from streamfmt.sources.reader import Bad, Context, Reader, no_column
@@ -35,7 +35,7 @@ _HEAD_BYTES = 64 << 10
 _MOST_TABLES_TRIED, _MOST_ROWS_TRIED, _MOST_FOLDERS_TRIED = 4, 10, 50
 
 
-def find_manifests(layout: Layout, context: Context) -> None:
+def find_manifests(layout: SourceLayout, context: Context) -> None:
     """If tables name the files that make the samples, make those tables the data."""
     given = [FileColumn.parse(text) for text in context.options.files]
     tables = [file for file in layout.files if _table_kind(file, layout) and not is_companion(file)]
@@ -74,7 +74,7 @@ def find_manifests(layout: Layout, context: Context) -> None:
 
 
 def _metadata_rows(
-    tables: list[SourceFile], layout: Layout, context: Context
+    tables: list[SourceFile], layout: SourceLayout, context: Context
 ) -> dict[SourceFile, dict[str, Any]]:
     """Return the first row of each metadata table, if there are files for them to describe."""
     tables = [file for file in tables if METADATA.search(file.path)]
@@ -91,7 +91,7 @@ def _metadata_rows(
     }
 
 
-def count_unnamed(layout: Layout, reader: Reader[Any], context: Context) -> None:
+def count_unnamed(layout: SourceLayout, reader: Reader[Any], context: Context) -> None:
     """Go through the tables, and leave out the files that no row names."""
     columns = layout.file_columns
 
@@ -120,7 +120,7 @@ def count_unnamed(layout: Layout, reader: Reader[Any], context: Context) -> None
     layout.leave_out(unused, "Files that no row names")
 
 
-def advise(layout: Layout, context: Context) -> None:
+def advise(layout: SourceLayout, context: Context) -> None:
     """Tell of a table that seems to name files, or to annotate them, and is not joined to them."""
     tables = [file for file in layout.files if _table_kind(file, layout) and not is_companion(file)]
     media = (file for file in layout.files if tables and names.medium(file.name))
@@ -174,7 +174,7 @@ def _naming_options(
 
 
 def _head(file: SourceFile, context: Context) -> bytes:
-    return context.files.read(file, Span(0, min(file.size, _HEAD_BYTES)))
+    return context.files.read(file, FileRange(0, min(file.size, _HEAD_BYTES)))
 
 
 def _subfolders(table: SourceFile) -> list[str]:
@@ -184,12 +184,14 @@ def _subfolders(table: SourceFile) -> list[str]:
         return []
 
 
-def _table_kind(file: SourceFile, layout: Layout) -> str:
+def _table_kind(file: SourceFile, layout: SourceLayout) -> str:
     kind = layout.format if file.named and layout.format else layout.format_of(file)
     return kind if kind in names.TABLES and layout.format in (kind, "", *names.MEDIA_FORMATS) else ""
 
 
-def _first_row(table: SourceFile, layout: Layout, context: Context, strict: bool = False) -> dict[str, Any]:
+def _first_row(
+    table: SourceFile, layout: SourceLayout, context: Context, strict: bool = False
+) -> dict[str, Any]:
     """Return the first good row of a table, or nothing. With `strict`, a refusal is passed on."""
     limit = context.options.max_record_size if strict else min(context.options.max_record_size, _HEAD_BYTES)
     options = dataclasses.replace(context.options, columns=None, type={}, max_record_size=limit)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from streamfmt.errors import OptionError
 from streamfmt.sources import names
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.layouts.layout import Layout, folder_of
+from streamfmt.sources.layouts.layout import SourceLayout, folder_of
 from streamfmt.sources.layouts.leftovers import is_companion
 from streamfmt.sources.reader import AmbiguousInputError, Context
 
@@ -28,7 +28,7 @@ _ROLE_SUFFIX = re.compile(r"[_.-](masks?|seg|segmentation|gt|labels?)$", re.IGNO
 _MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt)\.\w+$", re.IGNORECASE)
 
 
-def join_by_stem(layout: Layout, context: Context) -> None:
+def join_by_stem(layout: SourceLayout, context: Context) -> None:
     media = collections.Counter(names.medium(file.name) for file in layout.files)
     del media[None]
     wanted = [medium for medium, _ in media.most_common() if layout.format in ("", *_FORMATS[str(medium)])]
@@ -67,7 +67,7 @@ def join_by_stem(layout: Layout, context: Context) -> None:
 
 
 def _join_masks(
-    layout: Layout, leaders: list[SourceFile], attached: _Attached, context: Context
+    layout: SourceLayout, leaders: list[SourceFile], attached: _Attached, context: Context
 ) -> list[SourceFile]:
     """If most images have one such as a_mask.png beside them, attach those, and return the other images."""
     masks = {
@@ -87,7 +87,7 @@ def _join_masks(
     return [file for file in leaders if file not in joined]
 
 
-def _join_sidecars(layout: Layout, leaders: list[SourceFile], attached: _Attached) -> None:
+def _join_sidecars(layout: SourceLayout, leaders: list[SourceFile], attached: _Attached) -> None:
     """The sidecars of a.jpg are a.txt, a.jpg.json, a.original.txt and the like."""
     others = [
         file
@@ -110,7 +110,7 @@ def _join_sidecars(layout: Layout, leaders: list[SourceFile], attached: _Attache
             layout.is_a("files with sidecars")
 
 
-def _parallel_folders(layout: Layout, leaders: list[SourceFile]) -> list[str]:
+def _parallel_folders(layout: SourceLayout, leaders: list[SourceFile]) -> list[str]:
     """Return a folder such as images, and those beside it whose files mostly have the same stems."""
     folders = {file.folder for file in leaders}
     leading = (name for folder in sorted(folders) for name in folder.split("/"))
@@ -136,7 +136,11 @@ def _parallel_folders(layout: Layout, leaders: list[SourceFile]) -> list[str]:
 
 
 def _join_folders(
-    layout: Layout, leaders: list[SourceFile], folders: Sequence[str], attached: _Attached, context: Context
+    layout: SourceLayout,
+    leaders: list[SourceFile],
+    folders: Sequence[str],
+    attached: _Attached,
+    context: Context,
 ) -> list[SourceFile]:
     """Attach the files of the other folders to those of the first, and return the latter."""
     keyed = {name: _keyed(leaders if name == folders[0] else layout.files, name) for name in folders}

@@ -8,14 +8,14 @@ import dataclasses
 from streamfmt.errors import InputError, NotFoundError
 from streamfmt.sources import names
 from streamfmt.sources.compressed import open_content
-from streamfmt.sources.files import SourceFile, Span
+from streamfmt.sources.files import FileRange, SourceFile
 from streamfmt.sources.formats import megatron
-from streamfmt.sources.layouts.layout import Layout, folder_of, read_json
+from streamfmt.sources.layouts.layout import SourceLayout, folder_of, read_json
 from streamfmt.sources.media import ArrayHeader
 from streamfmt.sources.reader import Context
 
 
-def follow_mds(layout: Layout, context: Context) -> None:
+def follow_mds(layout: SourceLayout, context: Context) -> None:
     """An index lists each shard, plain or compressed. mosaic's cache leaves both."""
     indexes = {}
     for index in layout.matching(r"index\.json"):
@@ -31,7 +31,7 @@ def follow_mds(layout: Layout, context: Context) -> None:
     layout.follow(indexes, "mds", "Files that index.json does not list")
 
 
-def follow_litdata(layout: Layout, context: Context) -> None:
+def follow_litdata(layout: SourceLayout, context: Context) -> None:
     indexes = {}
     for index in layout.matching(r"index\.json"):
         with contextlib.suppress(LookupError, TypeError):  # another program's index.json
@@ -43,7 +43,7 @@ def follow_litdata(layout: Layout, context: Context) -> None:
     layout.follow(indexes, "litdata", "Files that index.json does not list")
 
 
-def pair_megatron(layout: Layout, context: Context) -> None:
+def pair_megatron(layout: SourceLayout, context: Context) -> None:
     """Either file of a pair stands for both."""
     pairs: dict[str, SourceFile] = {}
     found = [
@@ -55,7 +55,8 @@ def pair_megatron(layout: Layout, context: Context) -> None:
         index = file if extension == ".idx" else context.files.beside(file, f"{stem}.idx")
         if (
             index
-            and context.files.read(index, Span(0, min(index.size, len(megatron.MAGIC)))) == megatron.MAGIC
+            and context.files.read(index, FileRange(0, min(index.size, len(megatron.MAGIC))))
+            == megatron.MAGIC
         ):
             data = context.files.beside(file, f"{stem}.bin")
             if data is None:
@@ -68,7 +69,7 @@ def pair_megatron(layout: Layout, context: Context) -> None:
         layout.formats |= dict.fromkeys(pairs, "megatron")
 
 
-def find_flat_tokens(layout: Layout, context: Context) -> None:
+def find_flat_tokens(layout: SourceLayout, context: Context) -> None:
     """These have no index, so their names or their dtype must show them."""
     if layout.format or layout.formats or context.options.split:
         return
@@ -95,7 +96,7 @@ def _seems_tokens(file: SourceFile, context: Context) -> bool:
     return False
 
 
-def follow_img2dataset(layout: Layout, context: Context) -> None:
+def follow_img2dataset(layout: SourceLayout, context: Context) -> None:
     """Beside each numbered shard, a tar or a folder, lies a table of its downloads, failed ones too."""
     folders = None
     for stats in layout.matching(r"\d+_stats\.json"):

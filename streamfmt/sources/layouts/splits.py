@@ -9,11 +9,11 @@ from streamfmt.errors import OptionError
 from streamfmt.options import suggest
 from streamfmt.sources import names, subsets
 from streamfmt.sources.files import SourceFile
-from streamfmt.sources.layouts.layout import Layout
+from streamfmt.sources.layouts.layout import SourceLayout
 from streamfmt.sources.reader import Context
 
 
-def in_subset(layout: Layout, subset: str, files: list[SourceFile]) -> list[SourceFile]:
+def in_subset(layout: SourceLayout, subset: str, files: list[SourceFile]) -> list[SourceFile]:
     """Return those of the files that are in the subset."""
     words = [names.as_split(word) or word for word in subset.split("/")]
 
@@ -25,7 +25,7 @@ def in_subset(layout: Layout, subset: str, files: list[SourceFile]) -> list[Sour
     return list(filter(holds, files))
 
 
-def take_subset(layout: Layout, subset: str) -> None:
+def take_subset(layout: SourceLayout, subset: str) -> None:
     chosen = in_subset(layout, subset, layout.files)
     if layout.file_columns and in_subset(layout, subset, layout.media):
         chosen = chosen or [file for file in layout.files if not _split(layout, file)]
@@ -44,7 +44,7 @@ def take_subset(layout: Layout, subset: str) -> None:
     layout.keep(chosen, f"Files that are not in the subset {subset!r}")
 
 
-def note_joined(layout: Layout, context: Context) -> None:
+def note_joined(layout: SourceLayout, context: Context) -> None:
     files = layout.media if layout.file_columns and len(layout.files) == 1 else layout.files
     splits = collections.Counter(_split(layout, file) for file in files)
     others = splits.pop(None, 0)
@@ -60,7 +60,7 @@ def note_joined(layout: Layout, context: Context) -> None:
     )
 
 
-def _split(layout: Layout, file: SourceFile) -> str | None:
+def _split(layout: SourceLayout, file: SourceFile) -> str | None:
     if layout.subsets and (listed := layout.subsets.get(file.path)):
         return names.as_split(listed[0]) or listed[0] or None
     return subsets.split_of(file.name)

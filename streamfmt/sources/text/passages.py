@@ -12,7 +12,7 @@ from typing import IO
 from streamfmt.errors import InputError
 from streamfmt.options import format_size
 from streamfmt.sources.compressed import open_content
-from streamfmt.sources.files import SourceFile, Span
+from streamfmt.sources.files import FileRange, SourceFile
 from streamfmt.sources.reader import PIECE_BYTES, Context
 from streamfmt.sources.text.encodings import UNDECODABLE, Transcoder
 
@@ -30,7 +30,7 @@ class Passage:
     """Whole records of a text file."""
 
     line: int  # where it starts
-    content: bytes | Span | None  # None for one line that is past the size limit
+    content: bytes | FileRange | None  # None for one line that is past the size limit
     last: bool = False
 
 
@@ -88,7 +88,9 @@ class Text:
                 data = data[:end]
                 if by_line and b"\r" in data and b"\n" in data and _LONE_CR.search(data):
                     self._note(LONE_CR)
-                yield Passage(self._line, Span(self._offset, self._offset + end) if in_place else data, last)
+                yield Passage(
+                    self._line, FileRange(self._offset, self._offset + end) if in_place else data, last
+                )
                 if last:
                     return
                 self.skip(data)

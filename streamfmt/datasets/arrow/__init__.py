@@ -1,0 +1,1 @@
+"""Stored values in the forms of Arrow and JSON."""

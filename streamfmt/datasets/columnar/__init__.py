@@ -1,0 +1,1 @@
+"""Whole columns of a view: their values, lengths and groups, and columns zipped side by side."""

@@ -1,0 +1,1 @@
+"""New datasets that are written from a view, by `save` and `compute`."""

@@ -1,0 +1,1 @@
+"""Documents of any length, read as sequences of one length."""

@@ -1,0 +1,1 @@
+"""The way from an order to batches: spans of steps, reading ahead, decoding and collating."""
