@@ -14,7 +14,7 @@ from .display import count, name_versions
 from .shared import retry_option, storage_option
 
 if TYPE_CHECKING:
-    from streamfmt.storage.store import Entry
+    from streamfmt.storage.store import ListedFile
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
@@ -90,7 +90,7 @@ def command(
         )
 
 
-def _describe(files: Sequence[Entry], versions: Sequence[int]) -> str:
+def _describe(files: Sequence[ListedFile], versions: Sequence[int]) -> str:
     size = format_size(sum(entry.size for entry in files))
     parts = [
         name_versions(versions) if versions else "",

@@ -15,7 +15,7 @@ from streamfmt.format import limits
 from streamfmt.format.index import NEWEST_PATH, Root, parse_root, version_path
 from streamfmt.options import check_int
 from streamfmt.storage.executors import in_parallel
-from streamfmt.storage.store import Entry, Store
+from streamfmt.storage.store import ListedFile, Store
 from streamfmt.writing.optimize import runs
 
 _FOLDERS = ("", "chunks", "dictionaries", "runs", "tables", "versions")
@@ -29,8 +29,8 @@ _LEFTOVER = re.compile(rf"{_CONTENT}|{_JOURNAL}|(?:{_CONTENT}|{_JOURNAL}|{_ROOT}
 class Pruned:
     """What a prune deleted or would delete, and what it left only for its youth."""
 
-    deleted: list[Entry]
-    spared: list[Entry]
+    deleted: list[ListedFile]
+    spared: list[ListedFile]
     dropped_versions: list[int]
     spared_versions: list[int]
 
@@ -73,7 +73,7 @@ def prune(store: Store, older_than: float, keep_versions: int | None = None, dry
     return Pruned([*dropped, *doomed], spared, surplus[: len(dropped)], surplus[len(dropped) :])
 
 
-def _check_ours(store: Store, leftovers: Sequence[Entry]) -> None:
+def _check_ours(store: Store, leftovers: Sequence[ListedFile]) -> None:
     """With no index to vouch for the folder, see that a file with a hash for a name has that hash."""
     hashed = [entry for entry in leftovers if re.fullmatch(_CONTENT, entry.name)]
     if not leftovers:
@@ -122,15 +122,15 @@ def _refresh_newest(store: Store, version: int) -> None:
     store.write(NEWEST_PATH, store.read(version_path(version), check=parse_root, limit=limits.MAX_ROOT_BYTES))
 
 
-def _delete(store: Store, doomed: Sequence[Entry], cutoff: float) -> list[Entry]:
+def _delete(store: Store, doomed: Sequence[ListedFile], cutoff: float) -> list[ListedFile]:
     """Delete the files that are still old, and return them."""
 
-    def modified(filesystem: Any, entry: Entry) -> float:
+    def modified(filesystem: Any, entry: ListedFile) -> float:
         with contextlib.suppress(NotImplementedError, FileNotFoundError):
             return float(filesystem.modified(store.path(entry.name)).timestamp())
         return entry.mtime
 
-    def delete(entry: Entry) -> list[Entry]:
+    def delete(entry: ListedFile) -> list[ListedFile]:
         # Since the listing, a live writer may have stored the same content, and so the same name, anew.
         if store.call(f"look at {store.show(entry.name)}", lambda fs: modified(fs, entry)) > cutoff:
             return []

@@ -20,7 +20,7 @@ from typing import Any
 from streamfmt.errors import CorruptDataError, NotFoundError
 from streamfmt.format.index import seal
 from streamfmt.storage.executors import in_parallel
-from streamfmt.storage.store import Entry, Store
+from streamfmt.storage.store import ListedFile, Store
 from streamfmt.writing.optimize.parts import PackedPart, StoredSpan
 from streamfmt.writing.optimize.records import read_record
 
@@ -39,7 +39,7 @@ class Run:
     token: str
     #: What the run was asked to do, and "base", the version that it found.
     header: dict[str, Any]
-    files: list[Entry]
+    files: list[ListedFile]
 
     @property
     def attempt(self) -> int:
