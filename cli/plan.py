@@ -219,13 +219,18 @@ def _passes(passes: float) -> str:
 def _traffic(plan: dict[str, Any]) -> str:
     from streamfmt.order.steps import FEWEST_LANES_A_NODE
 
-    each, total, cache = (
+    each, total, cache, full = (
         format_size(plan[name])
-        for name in ("download_bytes_per_node", "download_bytes", "cache_bytes_per_node")
+        for name in (
+            "download_bytes_per_node",
+            "download_bytes",
+            "cache_bytes_per_node",
+            "full_cache_bytes_per_node",
+        )
     )
     rows = [
         ["Download", f"about {each} a node, {total} in all, into empty caches"],
-        ["Cache", f"{cache} a node for the open blocks; {each} keeps all that it downloads"],
+        ["Cache", f"{cache} a node for the open blocks; {full} keeps all that it downloads"],
     ]
     lines = [table(rows, "<<")]
     if any(source["local"] for source in plan["sources"]):

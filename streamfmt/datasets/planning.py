@@ -114,6 +114,7 @@ def summarise(job: PlannedEpoch) -> dict[str, Any]:
         "download_bytes_per_node": round(needs[:, 0].max()),
         "download_bytes": round(needs[:, 0].mean() * job.nodes),
         "cache_bytes_per_node": round(needs[:, 1].max()),
+        "full_cache_bytes_per_node": round(needs[:, 2].max()),
     }
 
 
@@ -184,9 +185,9 @@ def _tokens(view: View) -> int | None:
 
 
 def _needs(job: PlannedEpoch, draws: list[int]) -> NDArray[np.float64]:
-    """Return [nodes played, 2]: what each downloads into an empty cache, and what it must hold at a time."""
+    """Return [nodes played, 3]: what each downloads into an empty cache, holds at a time, and keeps."""
     nodes = np.linspace(0, job.nodes - 1, min(job.nodes, _MOST_NODES)).round().astype(int).tolist()
-    needs = np.zeros((len(nodes), 2))
+    needs = np.zeros((len(nodes), 3))
     costs = [_Costs(view) for view in job.mixture.views]
     # What a node reads depends on the sum of its ranks' batches alone, so one rank stands for them.
     size, count = job.batch_size * job.ranks_per_node, job.step_count()
@@ -224,13 +225,14 @@ class _Costs:
     def __init__(self, view: View) -> None:
         sizes = view.selection.layout.sizes
         self._samples, self._blocks = max(1, len(view)), np.count_nonzero(sizes)
-        first, by_range, whole = view.table.download_bytes(np.arange(len(sizes)))
+        first, by_range, whole, kept = view.table.download_bytes(np.arange(len(sizes)))
         self._entry = first  # [blocks]: for any sample of the block
         self._rest = whole - first  # to have it whole
         self._sample = by_range / np.maximum(1, sizes)
+        self._growth = float(kept.sum() / whole.sum()) if whole.any() else 1.0  # in the cache
 
-    def needs(self, seen: _Seen, played: float, draws: int, lanes: int) -> tuple[float, float]:
-        """Return a node's download and its open bytes, from the share `played` of the epoch's steps."""
+    def needs(self, seen: _Seen, played: float, draws: int, lanes: int) -> tuple[float, float, float]:
+        """Return a node's download, open bytes and kept bytes, from the share `played` of the steps."""
         passes = draws / self._samples
         # With few blocks, the order cuts its lanes anew for each pass.
         cuts = max(1.0, passes) if self._blocks <= FEW_BLOCKS_A_LANE * lanes else 1.0
@@ -249,4 +251,5 @@ class _Costs:
         download = entries + rests + float(singles)
         # Each lane has one block open, and the next on its way.
         block = (self._entry + self._rest)[seen.block].mean()
-        return download, min(download, 2 * max(1, home_lanes) * float(block))
+        at_a_time = min(download, 2 * max(1, home_lanes) * float(block))
+        return download, at_a_time * self._growth, download * self._growth

@@ -112,7 +112,9 @@ class ForeignTable:
         share = min(1, sum(self.shards.columns[key].stored_share for key in self._keys))
         whole = self.shards.records["stored"][blocks] * float(share if self.shards.by_column else 1)
         first = np.minimum(4.0 * self.block_rows[blocks], whole) if self.shards.has_offsets else whole
-        return DownloadBytes(first, whole - first, whole)
+        decoded = min(1, sum(self.shards.columns[key].raw_share for key in self._keys))
+        kept = self.shards.records["raw"][blocks] * float(decoded if self.shards.by_column else 1)
+        return DownloadBytes(first, whole - first, whole, kept)
 
     def fetch(self, rows: Ints, forecast: Forecast | None = None) -> CopiedRows:
         blocks = self.block_starts.searchsorted(rows, "right") - 1

@@ -65,6 +65,8 @@ class DownloadBytes(NamedTuple):
     by_range: NDArray[np.float64]
     #: In all, if the block is read whole.
     whole: NDArray[np.float64]
+    #: What the whole block then takes in the cache, which holds another format's decoded.
+    kept: NDArray[np.float64]
 
 
 def by_block(blocks: Ints, wanted: Ints, forecast: Forecast | None) -> list[BlockRequest]:
@@ -221,7 +223,7 @@ def download_bytes(contents: Contents, projection: Projection, blocks: Ints, *, 
     narrow = [key for key in projection.keys if columns[key].raw_bytes < NARROW_BYTES * columns[key].count]
     shared = stored_share(contents, narrow) if rows else 0.0
     whole = headers + bodies * (share if is_selective(contents, projection.keys) else 1)
-    return DownloadBytes(headers + bodies * shared, bodies * (share - shared), whole)
+    return DownloadBytes(headers + bodies * shared, bodies * (share - shared), whole, whole)
 
 
 def _ranges_between(table: FrameTable, cuts: list[int]) -> list[ByteRange]:

@@ -127,3 +127,14 @@ def test_the_commands(folder, documents, tmp_path):
     assert pq.read_table("out.parquet")["tokens"].to_pylist() == [own.tolist() for own in documents]
     run("show", folder, "--output", "page.html")
     assert "tokens" in (tmp_path / "page.html").read_text()
+
+
+def test_a_plan_counts_the_decoded_bytes_that_the_cache_holds(tmp_path):
+    table = pa.table({"text": [f"{n} " + "word " * 200 for n in range(1000)]})
+    pq.write_table(table, "a.parquet", row_group_size=100, compression="zstd")
+    planned = json.loads(
+        CliRunner().invoke(main, ["plan", "a.parquet", "--batch-size", "4", "--json"]).stdout
+    )
+    assert planned["download_bytes"] < table.nbytes / 10
+    for name in ("cache_bytes_per_node", "full_cache_bytes_per_node"):
+        assert planned[name] == pytest.approx(table.nbytes, rel=0.1)
