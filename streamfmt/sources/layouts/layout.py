@@ -54,14 +54,16 @@ class SourceLayout:
         start, scheme, folder = folder_of(file).rpartition("://")
         return self._by_path.get(start + scheme + posixpath.normpath(f"{folder}/{name}"))
 
-    def listed(self, index: SourceFile, *copies: str) -> SourceFile:
+    def listed(self, index: SourceFile, *copies: str, needs_index: bool = False) -> SourceFile:
         """Return a file that an index lists: the first of its copies that is there."""
         for name in copies:
             if file := self.beside(index, name):
                 return file
+        otherwise = "give the other files by a glob that leaves out the index"
+        if needs_index:
+            otherwise = "take its entry out of the index"
         raise NotFoundError(
-            f"{folder_of(index)}/{copies[-1]} is missing, though {index} lists it. Fetch it, or give the "
-            "other files by a glob that leaves out the index."
+            f"{folder_of(index)}/{copies[-1]} is missing, though {index} lists it. Fetch it, or {otherwise}."
         )
 
     def is_a(self, trait: str) -> None:

@@ -37,7 +37,7 @@ def follow_litdata(layout: SourceLayout, context: Context) -> None:
         with contextlib.suppress(LookupError, TypeError):  # another program's index.json
             listed = [str(entry["filename"]) for entry in read_json(context.files, index, "chunks")]
             if listed and all(names.suffix(name) == ".bin" for name in listed):
-                chunks = (layout.listed(index, name) for name in listed)
+                chunks = (layout.listed(index, name, needs_index=True) for name in listed)
                 indexes[folder_of(index)] = [_with_index(chunk, index) for chunk in chunks]
                 layout.drop([index], None)
     layout.follow(indexes, "litdata", "Files that index.json does not list")
