@@ -84,7 +84,7 @@ def _without_nulls(column: pa.Array, arrays: bool) -> RawSegment | None:
     name = "int" if pa.types.is_integer(kind) else "float" if kind in _FLOATS else "bool"
     if name == "bool" and kind != pa.bool_():
         return None
-    data = _held_as(column.to_numpy(zero_copy_only=False), ValueType(name))
+    data = _held_as(_numbers(column), ValueType(name))
     return None if data is None else RawSegment.of_equal_values(ValueType(name), len(column), data)
 
 
@@ -103,12 +103,22 @@ def _lists(column: pa.Array, arrays: bool) -> RawSegment | None:
     items = column.flatten()
     if items.null_count or not (arrays or pa.types.is_integer(items.type)):
         return None
-    numbers = items.to_numpy()
+    numbers = _numbers(items)
     kind = ValueType("array", numbers.dtype.str, (None,)) if arrays else ValueType("ints")
     if (data := _held_as(numbers, kind)) is None:
         return None
-    lengths = pc.list_value_length(column).to_numpy().astype(np.int64) * np.dtype(kind.dtype).itemsize
+    lengths = _numbers(pc.list_value_length(column)).astype(np.int64) * np.dtype(kind.dtype).itemsize
     return RawSegment([kind], repeated(0, len(column)), lengths, [data])
+
+
+def _numbers(column: pa.Array) -> NDArray[Any]:
+    """Return numbers that have no nulls. Arrow's own `to_numpy` imports pandas, which is slow."""
+    kind = column.type
+    if kind == pa.bool_() or not len(column):
+        return np.asarray(column.to_numpy(zero_copy_only=False))
+    letter = "f" if kind in _FLOATS else "i" if pa.types.is_signed_integer(kind) else "u"
+    size = kind.bit_width // 8
+    return np.frombuffer(column.buffers()[1], f"{letter}{size}", len(column), column.offset * size)
 
 
 def _held_as(numbers: NDArray[Any], kind: ValueType) -> bytes | None:
