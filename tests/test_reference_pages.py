@@ -4,8 +4,6 @@ import builtins
 import re
 from pathlib import Path
 
-import pytest
-
 from streamfmt import errors
 
 ROOT = Path(__file__).parents[1]
@@ -27,10 +25,9 @@ def test_every_error_class_is_listed_with_its_bases():
     assert listed == {one: set(one.__bases__) - {errors.StreamfmtError} for one in classes}
 
 
-@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
-def test_every_source_file_that_is_named_exists(page):
-    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / page).read_text())
-    assert len(named) > 10
-    assert [
-        path for path in named if not ((ROOT / "streamfmt" / path).exists() or (ROOT / path).exists())
-    ] == []
+def test_every_source_file_that_a_page_names_exists():
+    pages = [ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+    named = [path for page in pages for path in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text())]
+    assert len(named) > 20
+    roots = (ROOT, ROOT / "streamfmt")
+    assert [path for path in named if not any((root / path).exists() for root in roots)] == []
