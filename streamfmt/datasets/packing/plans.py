@@ -81,8 +81,8 @@ class IndexPlan:
         self._view, self._key, self._seq_len = view, key, seq_len
         sizes = view.selection.layout.sizes
         tokens = np.where(sizes > 0, table.contents.elements.get(key, 0), 0).astype(np.int64)
-        for block in np.flatnonzero((tokens > 0) & (sizes < table.block_rows)):
-            tokens[block] = table.lengths(key, block[None])[firsts[block] :][: sizes[block]].sum()
+        for block in np.flatnonzero((tokens > 0) & (sizes < table.block_rows)).tolist():
+            tokens[block] = table.lengths(key, np.array([block]))[firsts[block] :][: sizes[block]].sum()
         starts = _running_total(tokens)
         self.layout = _layout_of(starts, seq_len, _sequence_count(int(starts[-1]), seq_len, drop_last))
         self._blocks = np.flatnonzero(tokens)

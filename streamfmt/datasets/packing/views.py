@@ -88,7 +88,8 @@ def packed_rows(view: View, indices: Ints) -> tuple[PackedTable | None, Ints]:
     """Return the packed table under a view and any zips and renames, if there is one, and its rows."""
     table, rows = view.table, view.selection.take(indices)
     while isinstance(table, ZippedTable):
-        table, rows = table.sides[0].view.table, table.sides[0].rows(rows)
+        first = table.sides[0]
+        table, rows = first.view.table, first.rows(rows)
     return table if isinstance(table, PackedTable) else None, rows
 
 
