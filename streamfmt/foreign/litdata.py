@@ -118,7 +118,8 @@ class LitdataShards(ItemShards):
             data = self.access.map(file)
         else:
             (data,) = self.access.download(file, [FileRange(0, file.size)])
-            with io.BufferedReader(io.BytesIO(data)) as source, unpacked(source) as stream:
+            source: Any = io.BufferedReader(io.BytesIO(data))
+            with source, unpacked(source) as stream:
                 if stream is not source:
                     data = stream.read(size + 4 * (rows + 2) + 1)
         if not _is_size(len(data), rows, size):
