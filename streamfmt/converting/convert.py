@@ -16,6 +16,7 @@ from streamfmt.converting import chat, destination, tokens
 from streamfmt.converting.class_lists import read_classes
 from streamfmt.converting.conversations import TEXT_COLUMNS
 from streamfmt.converting.first_pass import ParallelMap
+from streamfmt.converting.notes import UniqueNotes, shared_notes
 from streamfmt.converting.samples import SampleMaker
 from streamfmt.converting.shrinking import ShrinkingReader
 from streamfmt.errors import InputError
@@ -65,33 +66,34 @@ def convert(
     base = base if settings.mode == "append" else None
     files = Files(storage_options, [*sources, url], retry_seconds)
     first_pass = ParallelMap(executor, workers, progress, store, settings)
-    context = Context(options, files, _Once(note), map=first_pass, skips=on_error == "skip")
-    layout, make, parts, metadata = _open(sources, store, base, context)
+    with shared_notes(note) as note_once:
+        context = Context(options, files, note_once, map=first_pass, skips=on_error == "skip")
+        layout, make, parts, metadata = _open(sources, store, base, context)
 
-    identity, began = _identity(layout, options), time.monotonic()
-    del layout  # which may list millions of files that a table names
-    try:
-        report = optimize(
-            make,
-            parts,
-            url,
-            num_workers=workers,
-            executor=executor,
-            resume=resume,
-            progress=progress,
-            identity=identity,
-            metadata=metadata,
-            storage_options=storage_options,
-            retry_seconds=retry_seconds,
-            **writer_options,
-        )
-    except InputError as error:
-        if time.monotonic() - began < _SHORT_RUN_SECONDS:
-            _forget_run(store, identity)
-        if is_new:
-            destination.remove_if_empty(store)
-        # `optimize` names its own input, a part, where the cause already names the file and line.
-        raise (error.__cause__ if type(error.__cause__) is type(error) else error) from None
+        identity, began = _identity(layout, options), time.monotonic()
+        del layout  # which may list millions of files that a table names
+        try:
+            report = optimize(
+                make,
+                parts,
+                url,
+                num_workers=workers,
+                executor=executor,
+                resume=resume,
+                progress=progress,
+                identity=identity,
+                metadata=metadata,
+                storage_options=storage_options,
+                retry_seconds=retry_seconds,
+                **writer_options,
+            )
+        except InputError as error:
+            if time.monotonic() - began < _SHORT_RUN_SECONDS:
+                _forget_run(store, identity)
+            if is_new:
+                destination.remove_if_empty(store)
+            # `optimize` wraps the error to name its part. The cause is better: it names the file and line.
+            raise (error.__cause__ if type(error.__cause__) is type(error) else error) from None
     if base:
         for difference in destination.differences(base, catalog.open_root(store, report.version)):
             note(difference)
@@ -124,7 +126,7 @@ def preview(
         destination.check_place(store, sources)
     base = check_destination(store, mode) if store and mode == "append" else None
     files = Files(storage_options, [*sources, url or ""], retry_seconds)
-    context = Context(options, files, _Once(note), skips=on_error == "skip", preview=True)
+    context = Context(options, files, UniqueNotes(note), skips=on_error == "skip", preview=True)
     layout, make, parts, metadata = _open(sources, store, base, context)
     return DryRun(layout, metadata, make.first(parts, _PREVIEW_RECORDS))
 
@@ -154,19 +156,6 @@ def _open(
     elif isinstance(reader, ShrinkingReader):
         reader.note_if_idle(first_records)
     return layout, make, parts, metadata
-
-
-class _Once:
-    """Passes each note on once, though a file may be read twice. A worker's copy knows what was said."""
-
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
-        self._said: set[str] = set()
-
-    def __call__(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._note(message)
 
 
 def _forget_run(store: Store, identity: dict[str, Any]) -> None:
