@@ -18,7 +18,7 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 _TYPE_NAMES = {"string": "str", "text": "str", "integer": "int", "boolean": "bool"}
 
 
-def _character(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+def _parse_character(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
     if text is None or (text == "none" and param.name != "delimiter"):
         return text
     text = _DELIMITER_NAMES.get(text.lower(), text)
@@ -27,14 +27,14 @@ def _character(ctx: click.Context, param: click.Parameter, text: str | None) -> 
     return text
 
 
-def _decimal_mark(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+def _parse_decimal_mark(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
     marks = {None: None, "point": ".", ".": ".", "comma": ",", ",": ","}
     if text not in marks:
         raise click.BadParameter("Give point or comma.")
     return marks[text]
 
 
-def _types(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+def _parse_types(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     types = {}
     for pair in pairs:
         column, _, name = pair.rpartition("=")
@@ -148,14 +148,20 @@ After an interruption, the same command continues where it stopped.""",
 )
 @click.option("--json-key", metavar="KEY", help="JSON: the samples are the list under this key.")
 @click.option(
-    "--delimiter", metavar="CHAR", callback=_character, help="CSV: such as ';' or tab.  [default: detected]"
+    "--delimiter",
+    metavar="CHAR",
+    callback=_parse_character,
+    help="CSV: such as ';' or tab.  [default: detected]",
 )
-@click.option("--quote", metavar="CHAR|none", callback=_character, help='CSV: the quote.  [default: "]')
+@click.option("--quote", metavar="CHAR|none", callback=_parse_character, help='CSV: the quote.  [default: "]')
 @click.option(
-    "--escape", metavar="CHAR|none", callback=_character, help="CSV: what makes a quote text, such as '\\'."
+    "--escape",
+    metavar="CHAR|none",
+    callback=_parse_character,
+    help="CSV: what makes a quote text, such as '\\'.",
 )
 @click.option("--keep-crlf", is_flag=True, help="CSV: keep CRLF inside cells, where all lines end so.")
-@click.option("--decimal", metavar="point|comma", callback=_decimal_mark, help="CSV: the decimal mark.")
+@click.option("--decimal", metavar="point|comma", callback=_parse_decimal_mark, help="CSV: the decimal mark.")
 @click.option(
     "--header-line", type=click.IntRange(min=0), metavar="N", help="CSV: the header's line; 0 for none."
 )
@@ -164,7 +170,7 @@ After an interruption, the same command continues where it stopped.""",
     "--type",
     metavar="COLUMN=TYPE",
     multiple=True,
-    callback=_types,
+    callback=_parse_types,
     help=f"CSV: a column's type, one of {', '.join(CELL_TYPES)}. Repeat it for more.",
 )
 @click.option("--null", metavar="TEXT", multiple=True, help="CSV: a cell that means no value, such as n/a.")
@@ -189,19 +195,19 @@ def command(
 
     *sources, destination = places if len(places) > 1 else (*places, "")
     given["max_record_size"] = parse_size("--max-record-size", given["max_record_size"], minimum=16)
-    if given["delimiter"] == (given["quote"] or '"'):
+    quote = given["quote"] or '"'
+    if given["delimiter"] == quote:
         raise click.UsageError("--delimiter and --quote must differ.")
-    if given["escape"] not in (None, "none") and given["escape"] in (
-        given["delimiter"],
-        given["quote"] or '"',
-    ):
+    if given["escape"] not in (None, "none") and given["escape"] in (given["delimiter"], quote):
         raise click.UsageError("--escape must differ from the delimiter and the quote.")
     options = ReadOptions(**{field.name: given.pop(field.name) for field in dataclasses.fields(ReadOptions)})
     if dry_run:
         from .preview import describe
 
-        heeded = {name: given[name] for name in ("mode", "on_error", "storage_options", "retry_seconds")}
-        click.echo(describe(preview(sources, destination, options, note=_note, **heeded)))
+        preview_options = {
+            name: given[name] for name in ("mode", "on_error", "storage_options", "retry_seconds")
+        }
+        click.echo(describe(preview(sources, destination, options, note=_note, **preview_options)))
         return
     try:
         report = convert(

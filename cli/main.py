@@ -103,14 +103,17 @@ class _Commands(click.Group):
 
 @contextlib.contextmanager
 def _showing_codes_as_text() -> Iterator[None]:
-    """Guard what a command prints, and what the library logs. Progress bars need the real standard error."""
-    usual, logging.lastResort = logging.lastResort, logging.StreamHandler(SafeOutput(sys.stderr))
+    """Escape the control codes in what a command prints, and in what the library logs.
+
+    Standard error itself is not wrapped, since progress bars need their codes.
+    """
+    previous, logging.lastResort = logging.lastResort, logging.StreamHandler(SafeOutput(sys.stderr))
     logging.lastResort.setLevel(logging.WARNING)
     try:
         with contextlib.redirect_stdout(cast(TextIO, SafeOutput(sys.stdout))):
             yield
     finally:
-        logging.lastResort = usual
+        logging.lastResort = previous
 
 
 def _describe(error: Exception) -> str:
@@ -131,6 +134,7 @@ def _with_flags(error: Exception) -> str:
 
 
 def _drop_unwritable_output() -> None:
+    """Point standard output at /dev/null if it cannot be flushed, so that Python exits quietly."""
     try:
         sys.stdout.flush()
     except OSError:

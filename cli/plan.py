@@ -18,6 +18,7 @@ from .shared import columns_option, retry_option, storage_option, version_option
 
 _POSITIVE = click.IntRange(min=1)
 
+# Each of these options makes sense only with another.
 _NEEDS = {
     **dict.fromkeys(("pack_column", "keep_end", "whole"), "seq_len"),
     "overflow": "whole",
@@ -42,7 +43,9 @@ def _parse_weights(ctx: click.Context, param: click.Parameter, phases: tuple[str
             ) from None
         if schedule.setdefault(key, weights) is not weights:
             raise click.BadParameter(f"There are two lists for sample {key}. Write one as 0.7,0.3.")
-    return schedule[0] if list(schedule) == [0] else schedule or None
+    if list(schedule) == [0]:
+        return schedule[0]
+    return schedule or None
 
 
 def _parse_epoch_size(ctx: click.Context, param: click.Parameter, word: str | None) -> Any:
@@ -148,11 +151,17 @@ def command(as_json: bool, **given: Any) -> None:
         click.echo(json.dumps(plan))
     else:
         noun = "sequence" if given["seq_len"] else "sample"
-        sections = [_overview(plan, noun), _sources(plan, noun), _traffic(plan), _step(plan, noun)]
+        sections = [
+            _format_overview(plan, noun),
+            _format_sources(plan, noun),
+            _format_traffic(plan),
+            _format_step(plan, noun),
+        ]
         click.echo("\n\n".join(filter(None, sections)))
 
 
 def check_together(given: dict[str, Any]) -> None:
+    """Refuse options that contradict each other, or that lack an option which they depend on."""
     for option, needed in _NEEDS.items():
         if is_given(option) and not is_given(needed):
             raise click.UsageError(f"--{option} needs --{needed}.".replace("_", "-"))
@@ -167,7 +176,7 @@ def check_together(given: dict[str, Any]) -> None:
         raise click.UsageError(f"--rank {given['rank']} is outside a cluster of {count(ranks, 'rank')}.")
 
 
-def _overview(plan: dict[str, Any], noun: str) -> str:
+def _format_overview(plan: dict[str, Any], noun: str) -> str:
     ranks = plan["nodes"] * plan["ranks_per_node"]
     shape = f"{count(plan['nodes'], 'node')} of {count(plan['ranks_per_node'], 'rank')}"
     if size := plan["batch_size"]:
@@ -190,10 +199,10 @@ def _overview(plan: dict[str, Any], noun: str) -> str:
     return table(rows, "<<")
 
 
-def _sources(plan: dict[str, Any], noun: str) -> str:
-    ahead = "Still to come" if plan["position"] else "In this epoch"
-    counted = any(source["tokens"] is not None for source in plan["sources"])
-    tokens = {"tokens": "Tokens", "tokens_in_epoch": f"Tokens {ahead.lower()}"} if counted else {}
+def _format_sources(plan: dict[str, Any], noun: str) -> str:
+    epoch_heading = "Still to come" if plan["position"] else "In this epoch"
+    has_tokens = any(source["tokens"] is not None for source in plan["sources"])
+    tokens = {"tokens": "Tokens", "tokens_in_epoch": f"Tokens {epoch_heading.lower()}"} if has_tokens else {}
     rows = [
         [
             str(number),
@@ -203,20 +212,20 @@ def _sources(plan: dict[str, Any], noun: str) -> str:
             f"{source['samples_in_epoch']:,}",
             f"{100 * source['samples_in_epoch'] / max(1, plan['epoch_size'] - plan['position']):.3g}%",
             *("-" if source[name] is None else f"{source[name]:,}" for name in tokens),
-            *(_passes(source[name]) for name in ("passes_in_epoch", "passes_by_its_end")),
+            *(_format_passes(source[name]) for name in ("passes_in_epoch", "passes_by_its_end")),
         ]
         for number, source in enumerate(plan["sources"])
     ]
-    heading = ["#", "Source", f"{noun.title()}s", "Size", ahead, "Share", *tokens.values()]
+    heading = ["#", "Source", f"{noun.title()}s", "Size", epoch_heading, "Share", *tokens.values()]
     heading += ["Passes", "Since the start"]
     return table([heading, *rows], "><".ljust(len(heading), ">"))
 
 
-def _passes(passes: float) -> str:
+def _format_passes(passes: float) -> str:
     return f"{passes:,.2f}" if passes >= 0.1 or not passes else f"{passes:.2g}"
 
 
-def _traffic(plan: dict[str, Any]) -> str:
+def _format_traffic(plan: dict[str, Any]) -> str:
     from streamfmt.order.steps import FEWEST_LANES_A_NODE
 
     each, total, cache, full = (
@@ -243,7 +252,7 @@ def _traffic(plan: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _step(plan: dict[str, Any], noun: str) -> str:
+def _format_step(plan: dict[str, Any], noun: str) -> str:
     if "batches" not in plan:
         return ""
     mixed = len(plan["sources"]) > 1

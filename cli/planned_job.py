@@ -43,7 +43,11 @@ def planned_job(given: dict[str, Any]) -> PlannedEpoch:
     else:
         order, place = _resumed(given, mixture, grouping, saved)
     _warn(*filter(None, [large_shards(order, given["nodes"])]))
-    remainder: Any = "drop" if given["drop_last"] else "pad" if given["pad_last"] else "short"
+    remainder: Any = "short"
+    if given["drop_last"]:
+        remainder = "drop"
+    elif given["pad_last"]:
+        remainder = "pad"
     cluster = given["nodes"], given["ranks_per_node"], given["batch_size"]
     return PlannedEpoch(
         mixture, order, *cluster, remainder, *place, groups=grouping.groups if grouping else None
@@ -79,12 +83,10 @@ def _mixture(given: dict[str, Any], saved: SavedState | None) -> Mixture:
         column = given["pack_column"] or "tokens"
         rule = {"whole": given["whole"], "overflow": given["overflow"] or "split"}
         views = [pack(view, given["seq_len"], column, not given["keep_end"], **rule) for view in views]
-    weights, epoch_size, run_length = mixing = [
-        given[name] for name in ("weights", "epoch_size", "run_length")
-    ]
-    plain = mixing == [None, None, 1]
+    weights, epoch_size, run_length = given["weights"], given["epoch_size"], given["run_length"]
+    plain = weights is None and epoch_size is None and run_length == 1
     if saved is not None and saved.mixture is not None:
-        if plain and [view.fingerprint for view in views] == [own.fingerprint for own in saved.sources]:
+        if plain and [view.fingerprint for view in views] == [source.fingerprint for source in saved.sources]:
             return Mixture(views, saved.recipe)
     elif plain and len(views) == 1:
         return Mixture(views)
@@ -111,7 +113,8 @@ def _resumed(
     order, position, notes = resume(mixture, saved, strict=False)
     _warn(*notes, *narrow_sources(mixture, order, given["nodes"]))
     ended = 0 < position == order.length and not saved.queues
-    epoch = given["epoch"] if is_given("epoch") else saved.epoch + ended
+    next_epoch = saved.epoch + 1 if ended else saved.epoch
+    epoch = given["epoch"] if is_given("epoch") else next_epoch
     if saved.queues and epoch == saved.epoch:
         check_groups(grouping, saved, order)
         return order, Place(epoch, saved.delivered, saved.queues)
@@ -121,6 +124,7 @@ def _resumed(
 
 
 def is_given(name: str) -> bool:
+    """Return whether the user gave this option, even if with its default value."""
     return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from streamfmt.datasets.planning import PlannedEpoch
     from streamfmt.viewer.page import Section
 
-_USUAL_SAMPLES = 24
+_DEFAULT_SAMPLES = 24
 _MOST_SAMPLES = 2000
 
 # These options of `plan` decide which samples a step has, and nothing else.
@@ -55,7 +55,7 @@ Examples:
     "--samples",
     type=click.IntRange(1, _MOST_SAMPLES),
     metavar="N",
-    help=f"Show at most this many.  [default: {_USUAL_SAMPLES}, or all of a range or a step]",
+    help=f"Show at most this many.  [default: {_DEFAULT_SAMPLES}, or all of a range or a step]",
 )
 @click.option("--range", "chosen", metavar="START:STOP", callback=_parse_range, help="Show these indices.")
 @click.option("--random", is_flag=True, help="Draw the samples at random, as --seed decides.")
@@ -73,7 +73,7 @@ def command(output: str | None, overwrite: bool, **given: Any) -> None:
 
     _check_together(given)
     job = plan.planned_job(given)
-    sections = _by_index(job, given) if given["step"] is None else _of_step(job, given)
+    sections = _sections_by_index(job, given) if given["step"] is None else _sections_of_step(job, given)
     shown = sum(len(section.indices) for section in sections)
     if output in STDOUT:
         sys.stdout.buffer.write(page(job.mixture, sections).encode())
@@ -94,10 +94,11 @@ def _take_options_of_plan() -> None:
     }
     for param in plan.command.params:
         if param.name != "as_json":
-            command.params.append(own := copy.copy(param))
-            if isinstance(own, click.Option):
-                own.help = helps.get(own.name or "", own.help)
-                own.show_default = "[default:" not in (own.help or "")
+            option = copy.copy(param)
+            command.params.append(option)
+            if isinstance(option, click.Option):
+                option.help = helps.get(option.name or "", option.help)
+                option.show_default = "[default:" not in (option.help or "")
 
 
 _take_options_of_plan()
@@ -108,12 +109,12 @@ def _check_together(given: dict[str, Any]) -> None:
     if given["step"] is not None and (given["chosen"] or given["random"]):
         raise click.UsageError("--step excludes --range and --random. Give one way to choose the samples.")
     context = click.get_current_context()
-    for name in _FOR_A_STEP if given["step"] is None else ():
-        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+    for name in _FOR_A_STEP:
+        if given["step"] is None and context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"--{name.replace('_', '-')} describes a job. Give its --step too.")
 
 
-def _by_index(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
+def _sections_by_index(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
     from random import Random
 
     import numpy as np
@@ -125,7 +126,9 @@ def _by_index(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
     if given["chosen"] and not chosen:
         raise click.UsageError(f"--range holds none of the {count(length, 'sample')}.")
     bounded = given["chosen"] and not given["random"]
-    wanted = _checked(min(len(chosen), given["samples"] or (len(chosen) if bounded else _USUAL_SAMPLES)))
+    wanted = _check_sample_count(
+        min(len(chosen), given["samples"] or (len(chosen) if bounded else _DEFAULT_SAMPLES))
+    )
     if given["random"]:
         indices = sorted(Random(given["seed"]).sample(chosen, wanted))
         heading = f"{wanted:,} at random, with seed {given['seed']}"
@@ -135,14 +138,14 @@ def _by_index(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
     return [Section.at(heading, job.mixture, np.array(indices, np.int64))]
 
 
-def _of_step(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
+def _sections_of_step(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
     import numpy as np
 
     from streamfmt.datasets.planning import samples_of_step
     from streamfmt.viewer.page import Section
 
     ranks = range(job.nodes * job.ranks_per_node) if given["rank"] is None else [given["rank"]]
-    room, sections = _checked(given["samples"] or len(ranks) * job.batch_size), []
+    room, sections = _check_sample_count(given["samples"] or len(ranks) * job.batch_size), []
     for batch in samples_of_step(job, given["step"], ranks[:room]):
         sources, indices = (np.array(batch[name][:room], np.int64) for name in ("sources", "indices"))
         step = f"step {given['step'] % job.step_count():,}" + (" after the state" if job.position else "")
@@ -156,7 +159,7 @@ def _of_step(job: PlannedEpoch, given: dict[str, Any]) -> list[Section]:
     return sections
 
 
-def _checked(samples: int) -> int:
+def _check_sample_count(samples: int) -> int:
     if samples > _MOST_SAMPLES:
         raise click.UsageError(
             f"That is {samples:,} samples, and a page holds up to {_MOST_SAMPLES:,}. Give -n, a shorter "

@@ -42,13 +42,13 @@ def command(
         click.echo(f"{store.url} is sound: checked {files} ({size}) of {name_versions(found.versions)}.")
         return
     for name, fault in found.faults.items():
-        mend = f" To mend it, copy {found.copies[name]} to {name}." if name in found.copies else ""
-        click.echo(printable(f"{store.show(name)} {fault.rstrip('.')}.{mend}"))
+        advice = f" To mend it, copy {found.copies[name]} to {name}." if name in found.copies else ""
+        click.echo(printable(f"{store.show(name)} {fault.rstrip('.')}.{advice}"))
     verdict = [f"{len(found.faults):,} of {files} failed the check."]
     if found.spoiled:
         verdict.append(f"That spoils {name_versions(found.spoiled)}.")
-    if whole := sorted(set(found.versions) - set(found.spoiled)):
-        verdict.append(f"The samples of {name_versions(whole)} are whole.")
+    if intact := sorted(set(found.versions) - set(found.spoiled)):
+        verdict.append(f"The samples of {name_versions(intact)} are whole.")
     if found.faults.keys() - found.copies.keys():
         verdict.append("Restore the files from a copy, or write the dataset again.")
     raise CorruptDataError(" ".join(verdict))

@@ -23,7 +23,7 @@ from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.reader import no_column
 
 LABELS, IGNORED = "labels", -100
-_MADE = (tokens.COLUMN, LABELS)
+_OUTPUT_COLUMNS = (tokens.COLUMN, LABELS)
 
 # A noncharacter of Unicode. Inside a special token's text it prevents the match, and is then normalized away.
 _BREAK = "\ufdd1"
@@ -51,24 +51,24 @@ class ChatTokenizer(tokens.Tokenizer):
                 f"({error.__cause__ or error}). "
                 "Give --tokenize a folder with a working chat_template.jinja."
             ) from error
-        self._splitting: ChatTemplate | None = None
+        self._splitting_template: ChatTemplate | None = None
 
     def __call__(self, sample: Any) -> dict[str, Any]:
-        named, wanted = self._options.text_column, self._options.columns
+        text_column, wanted = self._options.text_column, self._options.columns
         if not isinstance(sample, dict):
-            sample = {named or "messages": sample}
-        chat = find_conversation(sample, named)
+            sample = {text_column or "messages": sample}
+        chat = find_conversation(sample, text_column)
         others = {name: value for name, value in sample.items() if name not in chat.columns}
         if wanted:
-            others = {name: sample[name] for name in wanted if name in sample and name not in _MADE}
-        if clash := others.keys() & _MADE:
+            others = {name: sample[name] for name in wanted if name in sample and name not in _OUTPUT_COLUMNS}
+        if clash := others.keys() & _OUTPUT_COLUMNS:
             raise InputError(
                 f"it already has a column {min(clash)!r}. To replace it, give --columns tokens,labels."
             )
 
         template, spelled = self._template, False
 
-        def checked(text: str) -> str:
+        def break_special_tokens(text: str) -> str:
             nonlocal spelled
             self._note_special(text)
             if not self._options.split_special_tokens:
@@ -78,12 +78,14 @@ class ChatTokenizer(tokens.Tokenizer):
             return text
 
         chat = dataclasses.replace(
-            chat, messages=_map_texts(chat.messages, checked), tools=_map_texts(chat.tools, checked)
+            chat,
+            messages=_map_texts(chat.messages, break_special_tokens),
+            tools=_map_texts(chat.tools, break_special_tokens),
         )
         if spelled:
-            if self._splitting is None:
-                self._splitting = ChatTemplate(_ignoring_breaks(template.tokenizer), self._note)
-            template = self._splitting
+            if self._splitting_template is None:
+                self._splitting_template = ChatTemplate(_ignoring_breaks(template.tokenizer), self._note)
+            template = self._splitting_template
         try:
             text, ids, mask = template.encode(chat)
         except InputError:
@@ -94,14 +96,14 @@ class ChatTokenizer(tokens.Tokenizer):
             raise InputError(f"it cannot be tokenized ({error}).") from error
         if not mask.any():
             raise InputError("the chat template writes nothing for the assistant's turns.")
-        for loss in _losses(chat, text):
-            self._note(f"The chat template {loss}.")
+        for omission in _omissions(chat, text):
+            self._note(f"The chat template {omission}.")
         labels = np.where(mask, ids, IGNORED).astype(np.int32)
         return {tokens.COLUMN: np.array(ids, self._dtype), LABELS: labels, **others}
 
     def check_columns(self, records: Iterable[Any]) -> None:
         """Refuse a name in --columns that none of the first records has."""
-        wanted, seen = self._options.columns or [], dict.fromkeys(_MADE)
+        wanted, seen = self._options.columns or [], dict.fromkeys(_OUTPUT_COLUMNS)
         for record in itertools.islice(records, _RECORDS_CHECKED):
             seen |= dict.fromkeys(record if isinstance(record, dict) else ())
             if seen.keys() >= set(wanted):
@@ -162,7 +164,7 @@ def _map_texts(value: Any, fn: Callable[[str], str], depth: int = 0) -> Any:
     return fn(value) if isinstance(value, str) else value
 
 
-def _losses(chat: Conversation, text: str) -> Iterator[str]:
+def _omissions(chat: Conversation, text: str) -> Iterator[str]:
     """Yield the ways in which the rendered text lacks something of the conversation."""
     if chat.tools and _is_missing(_function(chat.tools[0]).get("name"), text):
         yield "has no place for the column 'tools', which is left out"

@@ -39,7 +39,7 @@ class ChatTemplate:
         always_prompts = prompted == asked == opening
 
         #: What follows the last turn, of any role: an end-of-text token, or a prompt that is always there.
-        self._trailer = ending[self._shared(ending, between) :]
+        self._trailer = ending[self._common_prefix_length(ending, between) :]
         if always_prompts:
             self._trailer = ending[self._header_start(ending.removesuffix(self._trailer)) :]
         elif not asked.endswith(self._trailer):
@@ -47,9 +47,9 @@ class ChatTemplate:
 
         self._has_prompt = always_prompts or prompted != asked
         prompt = prompted if self._has_prompt else opening
-        start = self._shared(asked.removesuffix(self._trailer), prompt)
+        start = self._common_prefix_length(asked.removesuffix(self._trailer), prompt)
         #: What opens an answer. A space after it belongs to the answer's first token.
-        self._header = prompt[start : self._shared(prompt, opening)].rstrip(" ")
+        self._header = prompt[start : self._common_prefix_length(prompt, opening)].rstrip(" ")
 
         #: What closes the last answer, and what closes an earlier one.
         self._last_closing = self._closing = ending.removesuffix(self._trailer)
@@ -81,19 +81,19 @@ class ChatTemplate:
 
     def _appended_span(self, chat: Conversation, turn: int, text: str) -> tuple[int, int] | None:
         """Return a turn's place in `text`, if the template only appends to what it wrote before the turn."""
-        before, through = self._around(chat.messages, chat.tools, turn, text)
+        before, through = self._render_around(chat.messages, chat.tools, turn, text)
         if not text.startswith(through):
             return None
-        start = self._shared(before, through)
+        start = self._common_prefix_length(before, through)
         # A generation prompt may go on past the header, as with an opening <think>.
         if start == len(before) or before[:start].rstrip(" ").endswith(self._header):
-            return self._past_header(through, start), len(through)
+            return self._skip_header(through, start), len(through)
         return None
 
     def _anchored_span(self, chat: Conversation, turn: int, text: str) -> tuple[int, int] | None:
         """Return a turn's place in `text`, judging only by what follows the message before it.
 
-        So the system prompt may move to the last question, and earlier answers may lose their reasoning.
+        This suits templates that move the system prompt, or that drop the reasoning of earlier answers.
         """
         messages = list(chat.messages)
         content = messages[turn - 1].get("content") if turn else None
@@ -102,18 +102,18 @@ class ChatTemplate:
         end = len(content.rstrip())  # templates trim
         messages[turn - 1] = messages[turn - 1] | {"content": content[:end] + _ANCHOR + content[end:]}
         marked = self._render(messages, chat.tools)
-        rendered = (*self._around(messages, chat.tools, turn, marked), marked)
-        if any(one.count(_ANCHOR) != 1 for one in rendered):
+        rendered = (*self._render_around(messages, chat.tools, turn, marked), marked)
+        if any(version.count(_ANCHOR) != 1 for version in rendered):
             return None
-        before, through, whole = (one.partition(_ANCHOR)[2] for one in rendered)
+        before, through, whole = (version.partition(_ANCHOR)[2] for version in rendered)
         if not text.endswith(whole):
             return None
 
-        start = self._past_header(whole, self._shared(before, whole))
-        written = through[self._past_header(through, self._shared(before, through)) :]
+        start = self._skip_header(whole, self._common_prefix_length(before, whole))
+        written = through[self._skip_header(through, self._common_prefix_length(before, through)) :]
         if turn + 1 < len(messages) and written.endswith(self._last_closing):
             written = written.removesuffix(self._last_closing) + self._closing
-        # The longest ending of the turn that is still there.
+        # Find the longest suffix of the turn that the whole conversation still has at this place.
         cuts = (cut for cut, character in enumerate(written) if whole.startswith(character, start))
         kept = next((written[cut:] for cut in cuts if whole.startswith(written[cut:], start)), "")
         if not kept.strip():
@@ -126,7 +126,7 @@ class ChatTemplate:
         start += len(text) - len(whole)
         return start, start + len(kept)
 
-    def _around(self, messages: list[Message], tools: Any, turn: int, text: str) -> tuple[str, str]:
+    def _render_around(self, messages: list[Message], tools: Any, turn: int, text: str) -> tuple[str, str]:
         """Return the text from which a model would generate a turn, and the text up to that turn's end."""
         through = text if turn + 1 == len(messages) else self._render(messages[: turn + 1], tools)
         through = through.removesuffix(self._trailer)
@@ -135,7 +135,7 @@ class ChatTemplate:
         before = self._render(messages[:turn], tools, prompt=True)
         return before if self._has_prompt else before.removesuffix(self._trailer), through
 
-    def _past_header(self, text: str, start: int) -> int:
+    def _skip_header(self, text: str, start: int) -> int:
         """Return where the answer starts, for a template that writes no generation prompt."""
         skipped = not self._has_prompt and text.startswith(self._header, start)
         return start + len(self._header) if skipped else start
@@ -146,7 +146,7 @@ class ChatTemplate:
         starts = offsets[np.isin(ids, list(self.tokenizer.added_tokens_decoder)), 0]
         return int(starts[-1]) if len(starts) > 1 else len(text)  # the first closes the answer
 
-    def _shared(self, one: str, other: str) -> int:
+    def _common_prefix_length(self, one: str, other: str) -> int:
         """Return the length of the texts' common start, which cuts no token of the first."""
         if other.startswith(one):
             return len(one)
@@ -171,7 +171,8 @@ class ChatTemplate:
     def _apply(self, messages: list[Message], tools: Any, **options: Any) -> Any:
         if self._takes_parts:  # as the templates of some vision models do
             messages = [
-                one | {"content": [{"type": "text", "text": one.get("content", "")}]} for one in messages
+                message | {"content": [{"type": "text", "text": message.get("content", "")}]}
+                for message in messages
             ]
         try:
             return self.tokenizer.apply_chat_template(

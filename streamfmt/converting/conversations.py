@@ -39,8 +39,8 @@ class Conversation:
 def find_conversation(record: dict[str, Any], named: str | None) -> Conversation:
     """Return a record's conversation, from the column `named` if that is given, or raise InputError."""
     # A spreadsheet's header may be "Prompt". Where both are there, the name in lower case wins.
-    spelled = {str(name).lower(): name for name in record} | {name: name for name in record}
-    given, record = list(record), {name: record[own] for name, own in spelled.items()}
+    original_names = {str(name).lower(): name for name in record} | {name: name for name in record}
+    given, record = list(record), {name: record[original] for name, original in original_names.items()}
     # Parquet gives None for what a row lacks, and CSV an empty text.
     present = {name for name, value in record.items() if value is not None and not _is_empty_text(value)}
     column = next((name for name in ([named] if named else _COLUMNS) if name in present), None)
@@ -82,9 +82,9 @@ def find_conversation(record: dict[str, Any], named: str | None) -> Conversation
     ]
     trained = [index for index in answers if messages[index].get("weight") != 0]
     if not trained:
-        but = " whose weight is not 0" if answers else ""
-        raise InputError(f"it has no assistant turn{but}, and so nothing to train on.")
-    used = [spelled.get(name, name) for name in (*columns, "system", "tools")]
+        condition = " whose weight is not 0" if answers else ""
+        raise InputError(f"it has no assistant turn{condition}, and so nothing to train on.")
+    used = [original_names.get(name, name) for name in (*columns, "system", "tools")]
     return Conversation(messages, tools or None, trained, used)
 
 

@@ -35,7 +35,7 @@ from streamfmt.writing.metadata import appended
 from streamfmt.writing.optimize import Report, optimize, runs
 from streamfmt.writing.settings import Settings
 
-# A refusal to continue can name one of these; the others are checked as one.
+# A run's identity lists this many files, so that an error can name the one that changed. The rest are hashed.
 _FILES_NAMED = 1000
 _SHORT_RUN_SECONDS = 60
 _PREVIEW_RECORDS = 20
@@ -56,7 +56,10 @@ def convert(
     retry_seconds: float = DEFAULT_RETRY_SECONDS,
     **writer_options: Any,
 ) -> Report:
-    """Write the samples in `sources` to `url`. `note` is told, in any process, what the user should know."""
+    """Write the samples in `sources` to `url`, and return the report of `optimize`.
+
+    `note` is called with each remark for the user, in whichever process comes upon it.
+    """
     settings = Settings.check(**writer_options)
     store = Store(url, storage_options, retry_seconds)
     destination.check_place(store, sources)
@@ -68,13 +71,13 @@ def convert(
     first_pass = ParallelMap(executor, workers, progress, store, settings)
     with shared_notes(note) as note_once:
         context = Context(options, files, note_once, map=first_pass, skips=on_error == "skip")
-        layout, make, parts, metadata = _open(sources, store, base, context)
+        layout, sample_maker, parts, metadata = _open(sources, store, base, context)
 
         identity, began = _identity(layout, options), time.monotonic()
         del layout  # which may list millions of files that a table names
         try:
             report = optimize(
-                make,
+                sample_maker,
                 parts,
                 url,
                 num_workers=workers,
@@ -127,8 +130,8 @@ def preview(
     base = check_destination(store, mode) if store and mode == "append" else None
     files = Files(storage_options, [*sources, url or ""], retry_seconds)
     context = Context(options, files, UniqueNotes(note), skips=on_error == "skip", preview=True)
-    layout, make, parts, metadata = _open(sources, store, base, context)
-    return DryRun(layout, metadata, make.first(parts, _PREVIEW_RECORDS))
+    layout, sample_maker, parts, metadata = _open(sources, store, base, context)
+    return DryRun(layout, metadata, sample_maker.first(parts, _PREVIEW_RECORDS))
 
 
 def _open(
@@ -136,30 +139,32 @@ def _open(
 ) -> tuple[SourceLayout, SampleMaker, Parts, dict[str, Any]]:
     """Return the input's layout, what makes samples of its parts, the parts, and the dataset's metadata."""
     options, tokenizer = _prepare(context.options, context.note)
-    known, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
+    old_metadata, types = (base.metadata, destination.column_types(base)) if base else ({}, {})
     if options.chat:
         types |= dict.fromkeys(TEXT_COLUMNS, "str")
-    classes = read_classes(options.classes_from, context) if options.classes_from else known.get("classes")
+    classes = (
+        read_classes(options.classes_from, context) if options.classes_from else old_metadata.get("classes")
+    )
     context = dataclasses.replace(context, options=options, classes=classes or (), types=types)
     layout, reader = open_source(destination.outside(context.files.find(sources), store), context)
     if options.max_side:
         reader = ShrinkingReader(reader, options.max_side)
     metadata = _metadata(reader, tokenizer)
     if store:
-        appended(store.url, known, metadata)  # a misfit should stop the run before it starts
-    make = SampleMaker(reader, tokenizer, context.skips)
+        appended(store.url, old_metadata, metadata)  # a misfit should stop the run before it starts
+    sample_maker = SampleMaker(reader, tokenizer, context.skips)
     parts = Parts(reader, layout.files[:PREVIEW_FILES] if context.preview else layout.files)
-    make.look_ahead(parts)
+    sample_maker.look_ahead(parts)
     first_records = (record for part in parts for _, record in records(reader, part))
     if isinstance(tokenizer, chat.ChatTokenizer):
         tokenizer.check_columns(first_records)
     elif isinstance(reader, ShrinkingReader):
-        reader.note_if_idle(first_records)
-    return layout, make, parts, metadata
+        reader.note_if_no_images(first_records)
+    return layout, sample_maker, parts, metadata
 
 
 def _forget_run(store: Store, identity: dict[str, Any]) -> None:
-    """Drop a short run that bad input has ended, so that it does not stand in the way once that is mended."""
+    """Delete the record of a short run that failed on bad input, so that it does not block the next run."""
     for run in runs.list_runs(store):
         if run.header.get("identity") == identity and run.attempt == 1 and run.is_dead(wait=False):
             runs.delete_run(store, run.token)
@@ -168,16 +173,17 @@ def _forget_run(store: Store, identity: dict[str, Any]) -> None:
 def _prepare(
     options: ReadOptions, note: Callable[[str], None]
 ) -> tuple[ReadOptions, tokens.Tokenizer | None]:
+    """Return the options that the reader should use, and the tokenizer if --tokenize was given."""
     if options.encoding:
         check_encoding(options.encoding)
     if options.tokenize is None:
         return options, None
     if options.chat:
-        # Which columns hold the conversation shows only in each record, so the tokenizer heeds --columns.
+        # Only a record shows which columns hold its conversation, so the tokenizer applies --columns.
         return dataclasses.replace(options, columns=None), chat.ChatTokenizer(options, note)
     text = options.text_column or "text"
     if options.columns:
-        # The text is needed whether it is named, its tokens are, or neither.
+        # The reader must give the text column, even if --columns names only its tokens or leaves it out.
         columns = [text if name == tokens.COLUMN else name for name in options.columns]
         options = dataclasses.replace(options, columns=list(dict.fromkeys([*columns, text])))
     return options, tokens.Tokenizer(options, note)

@@ -31,7 +31,10 @@ def check_place(store: Store, sources: Sequence[str]) -> None:
 
 
 def outside(found: list[SourceFile], store: Store | None) -> list[SourceFile]:
-    """Leave out the destination's own files, where it lies inside a source, and refuse any other dataset."""
+    """Return the files that are not in the destination, which may lie inside a source.
+
+    A source that holds another streamfmt dataset is refused.
+    """
     inside = f"{store.url}/" if store else ()
     files = [file for file in found if not file.path.startswith(inside)]
     if store and not files:
@@ -52,7 +55,7 @@ def column_types(root: Root) -> dict[str, str]:
     return {
         key: labels[0]
         for key, column in root.columns.items()
-        if isinstance(key, str) and len(labels := _labels(column)) == 1
+        if isinstance(key, str) and len(labels := _type_names(column)) == 1
     }
 
 
@@ -61,9 +64,9 @@ def differences(before: Root, after: Root) -> Iterator[str]:
     partial = []
     for key, column in after.columns.items():
         old = before.columns.get(key)
-        held, holds = ", ".join(_labels(old) if old else ()), ", ".join(_labels(column))
-        if held and held != holds:
-            yield f"Column {key!r} held {held}, and now holds {holds}."
+        old_types, new_types = ", ".join(_type_names(old) if old else ()), ", ".join(_type_names(column))
+        if old_types and old_types != new_types:
+            yield f"Column {key!r} held {old_types}, and now holds {new_types}."
         if column.count < after.samples and (old is None or old.count == before.samples):
             partial.append(key)
     if partial:
@@ -78,5 +81,5 @@ def remove_if_empty(store: Store) -> None:
                 folder.rmdir()
 
 
-def _labels(column: ColumnStats) -> list[str]:
+def _type_names(column: ColumnStats) -> list[str]:
     return sorted({kind.label for kind in column.types} - {"none"})

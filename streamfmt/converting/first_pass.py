@@ -21,8 +21,8 @@ from streamfmt.writing.settings import Settings
 
 T = TypeVar("T")
 
-# Fewer are done sooner than workers start.
-_FEWEST_PARTS_SHARED = 8
+# The main process finishes fewer parts than this before workers would have started.
+_FEWEST_PARTS_FOR_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class ParallelMap:
 
     def __call__(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         count = operator.length_hint(items)
-        if count < _FEWEST_PARTS_SHARED:
+        if count < _FEWEST_PARTS_FOR_WORKERS:
             return map(fn, items)
         from tqdm import tqdm
 
-        results = map(fn, items) if self.workers == 0 else self._share(fn, items, count)
+        results = map(fn, items) if self.workers == 0 else self._map_on_workers(fn, items, count)
         shown: Iterable[T] = tqdm(
             results, "First pass", count, leave=False, unit=" inputs", disable=not self.progress
         )
         return iter(shown)
 
-    def _share(self, fn: Callable[[Any], T], items: Iterable[Any], count: int) -> Iterator[T]:
+    def _map_on_workers(self, fn: Callable[[Any], T], items: Iterable[Any], count: int) -> Iterator[T]:
         on_ray = self.executor == "ray"
         executor = (
             RayExecutor(self.workers)

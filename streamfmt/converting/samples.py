@@ -28,16 +28,16 @@ class SampleMaker:
         self._skip = skip
 
     def __call__(self, part: Part) -> Generator[Any, None, None]:
-        finishes = self._tokenizer or self._reader.options.columns or self._reader.options.arrays
+        needs_finishing = self._tokenizer or self._reader.options.columns or self._reader.options.arrays
         for number, record in records(self._reader, part, by_column=not self._tokenizer):
-            sample = self._finish(record) if finishes else record
+            sample = self._finish(record) if needs_finishing else record
             if type(sample) is not Bad:
                 try:
                     yield sample
                     continue
                 except UnsupportedValueError as refusal:  # the writer throws it back
                     sample = Bad(str(refusal))
-            problem = self._blame(part, number, sample)
+            problem = self._describe_problem(part, number, sample)
             self._stop_unless_skipping(problem)
             yield Skipped(problem)
 
@@ -51,10 +51,10 @@ class SampleMaker:
             if isinstance(record, dict) and self._reader.columns is None:
                 seen |= dict.fromkeys(record)
             if isinstance(sample := self._finish(record), Bad):
-                problem = problem or self._blame(part, number, sample)
+                problem = problem or self._describe_problem(part, number, sample)
             else:
                 good = True
-            if problem and count > 1:  # to skip the only record would be no way out
+            if problem and count > 1:  # with one record, advice to skip it would not help
                 self._stop_unless_skipping(problem)
             if good and (self._reader.columns is not None or seen.keys() >= set(wanted)):
                 break
@@ -78,7 +78,7 @@ class SampleMaker:
         samples = []
         for part, number, record in itertools.islice(self._records(parts), count):
             if isinstance(sample := self._finish(record), Bad):
-                self._stop_unless_skipping(self._blame(part, number, sample))
+                self._stop_unless_skipping(self._describe_problem(part, number, sample))
             else:
                 samples.append(sample)
         return samples
@@ -87,6 +87,7 @@ class SampleMaker:
         return ((part, number, record) for part in parts for number, record in records(self._reader, part))
 
     def _finish(self, record: Any) -> Any:
+        """Return a record as a sample, with --columns, --arrays and --tokenize applied, or else a `Bad`."""
         if isinstance(record, Bad):
             return record
         if isinstance(record, RawBlock):
@@ -107,7 +108,7 @@ class SampleMaker:
         except InputError as error:
             return Bad(str(error))
 
-    def _blame(self, part: Part, number: int | None, bad: Bad) -> str:
+    def _describe_problem(self, part: Part, number: int | None, bad: Bad) -> str:
         place = f"{part.file}, {self._reader.unit} {number}" if number else part.file
         return f"{place}: {bad.reason}"
 

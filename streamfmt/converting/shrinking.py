@@ -32,7 +32,7 @@ class ShrinkingReader(ExtendedReader[Any]):
     def __init__(self, inner: Reader[Any], max_side: int) -> None:
         super().__init__(inner, (), inner.context)
         self._max_side = max_side
-        self._found = self._shrunk = 0
+        self._images_found = self._images_shrunk = 0
 
     def cuts(self, file: SourceFile, total_size: int) -> bool:
         return self.inner.cuts(file, total_size)
@@ -45,26 +45,28 @@ class ShrinkingReader(ExtendedReader[Any]):
 
     def read(self, file: SourceFile, piece: Any) -> Records:
         for number, record in self.inner.read(file, piece):
-            shrunk_before = self._shrunk
+            shrunk_before = self._images_shrunk
             try:
-                sample = self._walk(record, "", 0)
+                sample = self._shrink_nested(record, "", 0)
             except InputError as error:
                 sample = Bad(str(error))
-            if self._shrunk > shrunk_before and isinstance(sample, dict):
+            if self._images_shrunk > shrunk_before and isinstance(sample, dict):
                 for name, value in sample.items():
                     if _IN_PIXELS.search(str(name)) and not isinstance(value, Image) and self.wants(name):
                         self.context.note(f"--max-side does not scale sizes or coordinates in {name!r}.")
             yield number, sample
 
-    def note_if_idle(self, records: Iterable[Any]) -> None:
-        """Tell if this reader's first records hold no image."""
-        if not any(self._found for _ in itertools.islice(records, _RECORDS_CHECKED)):
-            self.context.note("The first records hold no image, and --max-side shrinks no bytes or arrays.")
+    def note_if_no_images(self, records: Iterable[Any]) -> None:
+        """Note that --max-side seems to have no effect, if this reader's first records hold no image."""
+        for _ in itertools.islice(records, _RECORDS_CHECKED):  # reading a record counts its images
+            if self._images_found:
+                return
+        self.context.note("The first records hold no image, and --max-side shrinks no bytes or arrays.")
 
-    def _walk(self, value: Any, name: str, depth: int) -> Any:
+    def _shrink_nested(self, value: Any, name: str, depth: int) -> Any:
         """Return a value with its images shrunk. `name` is the keys that lead to it."""
         if isinstance(value, Image) or is_pil_image(value):
-            self._found += 1
+            self._images_found += 1
             try:
                 return self._shrink(value, name)
             except Exception as error:  # Pillow's decoders raise errors of many classes
@@ -73,16 +75,16 @@ class ShrinkingReader(ExtendedReader[Any]):
             return value  # the writer refuses it
         if type(value) is dict:
             return {
-                key: self._walk(item, f"{name}.{key}" if depth else str(key), depth + 1)
+                key: self._shrink_nested(item, f"{name}.{key}" if depth else str(key), depth + 1)
                 for key, item in value.items()
             }
         # A long list of numbers is not worth a walk.
         if type(value) in (list, tuple) and not set(map(type, value)) <= {int, float}:
-            return type(value)(self._walk(item, name, depth + 1) for item in value)
+            return type(value)(self._shrink_nested(item, name, depth + 1) for item in value)
         return value
 
     def _shrink(self, value: Any, name: str) -> Any:
-        """Return an image file for a file, and a PIL image for one."""
+        """Return an image no longer than `max_side`, in the form that it came in: a file or a PIL image."""
         image = media.pillow().open(io.BytesIO(value.data)) if isinstance(value, Image) else value
         if max(image.size) <= self._max_side:
             return value
@@ -94,7 +96,7 @@ class ShrinkingReader(ExtendedReader[Any]):
         if is_mask:
             self.context.note(f"Images in {name!r} seem to be masks, so their values are not blended.")
         small = _resized(image, self._max_side, blend=not is_mask)
-        self._shrunk += 1
+        self._images_shrunk += 1
         if not isinstance(value, Image):
             return small
         lossless = "png" if small.mode in _PNG_MODES else "tiff"

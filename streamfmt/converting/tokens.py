@@ -19,7 +19,7 @@ from streamfmt.sources.options import ReadOptions
 
 COLUMN = "tokens"
 
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_USUAL_EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -30,7 +30,7 @@ class Tokenizer:
         name, eos_token = str(options.tokenize), options.eos_token
         self._options, self._note = options, note
         self._path = _locate(name)
-        self._tokenizer, declared_end = _load(self._path)
+        self._tokenizer, declared_eos = _load(self._path)
         self._special = special_token_pattern(self._tokenizer)
         self._noted_special = False
         # A tokenizer that was saved for a model may cut or pad to that model's length.
@@ -38,7 +38,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         vocabulary: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=True)
         end = eos_token or next(
-            (token for token in (declared_end, *_USUAL_ENDS) if token in vocabulary), None
+            (token for token in (declared_eos, *_USUAL_EOS_TOKENS) if token in vocabulary), None
         )
         if end is None:
             raise OptionError(
@@ -46,13 +46,13 @@ class Tokenizer:
             )
         if end not in vocabulary:
             raise OptionError(f"--eos-token {end!r} is not a token of {name}.{suggest(end, vocabulary)}")
-        self._end = vocabulary[end]
+        self._eos_id = vocabulary[end]
         self._dtype = np.min_scalar_type(max(vocabulary.values()))
         #: What a reader of the dataset needs to know, and what tells this tokenizer from another.
         self.metadata = {
             "name": os.path.basename(os.path.abspath(name)) if os.path.exists(name) else name,
             "vocab_size": max(vocabulary.values()) + 1,
-            "eos_token_id": self._end,
+            "eos_token_id": self._eos_id,
             "digest": xxhash.xxh3_64_hexdigest(ascii((sorted(vocabulary.items()), end)).encode()),
         }
 
@@ -82,12 +82,12 @@ class Tokenizer:
             ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library raises the base class itself
             raise InputError(f"column {column!r} cannot be tokenized ({error}).") from error
-        ids.append(self._end)
+        ids.append(self._eos_id)
         tokens = np.array(ids, self._dtype)
         return dict((COLUMN, tokens) if key == column else (key, value) for key, value in sample.items())
 
     def _note_special(self, text: str) -> None:
-        """Tell of the first text that spells a special token, unless such text is kept as text."""
+        """Note the first text that spells a special token, unless --split-special-tokens was given."""
         if self._noted_special or self._options.split_special_tokens:
             return
         if found := self._special.search(text):

@@ -86,7 +86,7 @@ def read_tokens(sample: Any, name: str) -> Tokens:
         )
     ids = _integers(columns[key], name, key)
 
-    def parallel(other: str, default: Row) -> Row:
+    def per_token(other: str, default: Row) -> Row:
         values = default if columns.get(other) is None else _integers(columns[other], name, other)
         if len(values) != len(ids):
             raise ColumnError(
@@ -95,11 +95,11 @@ def read_tokens(sample: Any, name: str) -> Tokens:
         return values
 
     ones = np.ones_like(ids)
-    labels = parallel("labels", ids)
+    labels = per_token("labels", ids)
     for mask in LOSS_MASKS:
-        labels = np.where(parallel(mask, ones), labels, IGNORED)
-    real = (parallel(MASK, ones) != 0) & (parallel(SEGMENTS, ones) != 0)
-    positions = parallel(POSITIONS, real.cumsum() - 1)
+        labels = np.where(per_token(mask, ones), labels, IGNORED)
+    real = (per_token(MASK, ones) != 0) & (per_token(SEGMENTS, ones) != 0)
+    positions = per_token(POSITIONS, real.cumsum() - 1)
     return Tokens(ids[real], labels[real], positions[real], POSITIONS in columns, len(ids))
 
 

@@ -41,7 +41,7 @@ class EvaluationLoader:
         batch_size: int,
         sharing: int,
     ) -> None:
-        self._accelerator, self._make, self._sharing = accelerator, make, sharing
+        self._accelerator, self._make, self._processes_per_rank = accelerator, make, sharing
         self._full = make(batch_size=batch_size, drop_last=True)
         self.dataset, self.batch_size = self._full.dataset, self._full.batch_size
         self._ranks = accelerator.num_processes // sharing
@@ -52,10 +52,12 @@ class EvaluationLoader:
             totals, sizes = steps.groups.totals(steps.order, 0), steps.groups.batch_sizes
         else:
             totals, sizes = np.array([len(self.dataset)]), np.array([batch_size])
-        # For each group:
-        self._shares, self._odd = np.divmod(totals % (sizes * self._ranks), self._ranks)
-        self._length = int((totals // (sizes * self._ranks) + (self._shares > 0) + (self._odd > 0)).sum())
-        # Of the step just delivered:
+        # What the full steps leave of each group: an equal share for each rank, and fewer than one a rank.
+        self._shares, self._leftovers = np.divmod(totals % (sizes * self._ranks), self._ranks)
+        self._length = int(
+            (totals // (sizes * self._ranks) + (self._shares > 0) + (self._leftovers > 0)).sum()
+        )
+        # The rows in each batch of the step just delivered, and how many ranks had real samples in it.
         self._rows, self._real_ranks = batch_size, self._ranks
         # With groups, the indices of each step that this pass has delivered.
         self._delivered: list[Ints] = []
@@ -76,7 +78,7 @@ class EvaluationLoader:
         processes = self._accelerator.num_processes
         if processes == 1:
             return data
-        kept = slice(0, self._real_ranks * self._sharing, self._sharing)
+        kept = slice(0, self._real_ranks * self._processes_per_rank, self._processes_per_rank)
         leaves: list[Any] = []
         recursively_apply(leaves.append, data, test_type=lambda leaf: True)
         if as_objects or not all(map(torch.is_tensor, leaves)):
@@ -106,15 +108,15 @@ class EvaluationLoader:
         batches = self._grouped_batches() if self.grouped else self._batches()
         for number, (batch, samples) in enumerate(batches, 1):
             self._rows, self._real_ranks = -(-samples // self._ranks), min(samples, self._ranks)
-            trims = samples < self._ranks and self._sharing == 1
+            trims = samples < self._ranks and self._processes_per_rank == 1
             yield TrackedStep(batch, number == len(self), samples if trims else 0)
 
     def _batches(self) -> Iterator[tuple[Any, int]]:
         """Yield each batch, and its step's real samples on all the ranks."""
         yield from ((batch, self._full._batch_size * self._ranks) for batch in self._full)
-        share, odd = int(self._shares[0]), int(self._odd[0])
-        position = len(self.dataset) - odd - share * self._ranks
-        for rows, samples in ((share, share * self._ranks), (1, odd)):
+        share, leftover = int(self._shares[0]), int(self._leftovers[0])
+        position = len(self.dataset) - leftover - share * self._ranks
+        for rows, samples in ((share, share * self._ranks), (1, leftover)):
             if samples:
                 loader = self._make(batch_size=rows, **_NO_WORKERS)
                 loader.load_state_dict({**loader.state_dict(), "position": position})
@@ -122,7 +124,10 @@ class EvaluationLoader:
                 position += samples
 
     def _grouped_batches(self) -> Iterator[tuple[Any, int]]:
-        """Yield the same in three passes, each of which goes on where the one before left each group."""
+        """Like `_batches`, for groups: a pass of full steps, one of equal shares, and one of single samples.
+
+        Each pass goes on from where the one before left each group.
+        """
         self._delivered, place = [], Place(0, 0)
         rest = ((np.maximum(self._shares, 1), True), (np.ones_like(self._shares), False))
         for loader in (self._full, *(self._resized(sizes, drop_last) for sizes, drop_last in rest)):
@@ -130,11 +135,11 @@ class EvaluationLoader:
                 loader._progress.load(place)
             steps = cast(GroupedSteps, loader._steps())
             batches = iter(loader)
-            for some in steps.walk(place):
-                for indices in np.split(some.positions, some.sizes.cumsum()[:-1]):
+            for walked in steps.walk(place):
+                for indices in np.split(walked.positions, walked.sizes.cumsum()[:-1]):
                     self._delivered.append(indices)
                     yield next(batches), len(indices)
-                place = steps.places(place, some.groups, some.sizes, some.ends)[-1]
+                place = steps.places(place, walked.groups, walked.sizes, walked.ends)[-1]
 
     def _resized(self, sizes: Ints, drop_last: bool) -> StreamingDataLoader:
         """Return a loader of the same groups, with these batch sizes."""

@@ -25,25 +25,25 @@ class EvenEpochs(_PreparedLoader):
 
     def __init__(self, accelerator: Accelerator, loader: StreamingDataLoader) -> None:
         super().__init__(accelerator, loader)
-        self._length, self._placed = len(loader), False
+        self._length, self._has_position = len(loader), False
         self._stream = self._epochs()
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        self._placed = True
+        self._has_position = True
         return (batch for _, batch in zip(range(self._length), self._stream))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch to start from, unless the stream has begun or a state says where it goes on."""
-        if not self._placed:
+        if not self._has_position:
             self._loader.set_epoch(epoch)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Make the stream go on from a state."""
         super().load_state_dict(*args, **kwargs)
-        self._placed = True
+        self._has_position = True
 
     def _epochs(self) -> Iterator[Any]:
         while self._length:
@@ -76,13 +76,13 @@ def resume(
 
 
 def _load_state(loader: _PreparedLoader, file: Path) -> None:
-    way = "To resume the model alone, from the start of its epoch, set ignore_data_skip=True."
+    advice = "To resume the model alone, from the start of its epoch, set ignore_data_skip=True."
     try:
         loader.load_state_dict(json.loads(file.read_bytes()))
     except FileNotFoundError:
         raise StateError(
             f"{file} is missing, so the checkpoint does not say which samples were seen: another kind of "
-            f"Trainer or dataset saved it. {way}"
+            f"Trainer or dataset saved it. {advice}"
         ) from None
     except ValueError as error:
-        raise StateError(f"{file} cannot be resumed. {error} {way}") from error
+        raise StateError(f"{file} cannot be resumed. {error} {advice}") from error

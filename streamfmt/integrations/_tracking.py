@@ -1,4 +1,4 @@
-"""Tells accelerate where a pass stands, as its own loaders do."""
+"""Tells accelerate when a pass ends and how many rows are repeats, as its own loaders do."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class TrackedStep(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Standing:
+class _PassState:
     """What accelerate's GradientState reads of the active loader."""
 
     remainder: int = 0
@@ -32,17 +32,18 @@ def tracked(accelerator: Accelerator, steps: Iterable[TrackedStep]) -> Iterator[
     """Yield the batches of a pass, on the accelerator's device."""
     from accelerate.utils import send_to_device
 
-    standing, state = _Standing(), accelerator.gradient_state
-    state._add_dataloader(standing)
+    pass_state, state = _PassState(), accelerator.gradient_state
+    state._add_dataloader(pass_state)
     try:
-        for batch, standing.end_of_dataloader, standing.remainder in steps:
+        for batch, last, kept_rows in steps:
+            pass_state.end_of_dataloader, pass_state.remainder = last, kept_rows
             if accelerator.device_placement:
                 batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
             yield batch
     finally:
         # An abandoned pass may be collected after accelerate has been reset.
         if state.initialized:
-            state._remove_dataloader(standing)
+            state._remove_dataloader(pass_state)
 
 
 def trim_every_step(accelerator: Accelerator) -> None:
@@ -56,9 +57,9 @@ def trim_every_step(accelerator: Accelerator) -> None:
 
 def _gather_trimmed(accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
     active = accelerator.gradient_state.active_dataloader
-    standing = active if isinstance(active, _Standing) else _Standing()
-    was_last, standing.end_of_dataloader = standing.end_of_dataloader, True
+    pass_state = active if isinstance(active, _PassState) else _PassState()
+    was_last, pass_state.end_of_dataloader = pass_state.end_of_dataloader, True
     try:
         return type(accelerator).gather_for_metrics(accelerator, *args, **kwargs)
     finally:
-        standing.end_of_dataloader = was_last
+        pass_state.end_of_dataloader = was_last

@@ -19,21 +19,21 @@ class TrlHooks(_Host):  # type: ignore[misc]
     """The part of StreamingTrainerMixin that only TRL's trainers need. With any other it does nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.__trainer = next((one for one in type(self).__mro__ if is_of_trl(one, *_TRAINERS)), None)
-        place = len(args)
+        self.__trainer = next((base for base in type(self).__mro__ if is_of_trl(base, *_TRAINERS)), None)
+        position = len(args)
         if self.__trainer is not None:
             names = list(inspect.signature(super().__init__).parameters)
             names = names if "train_dataset" in names else list(inspect.signature(self.__trainer).parameters)
-            place = names.index("train_dataset")
-        dataset = args[place] if place < len(args) else kwargs.get("train_dataset")
+            position = names.index("train_dataset")
+        dataset = args[position] if position < len(args) else kwargs.get("train_dataset")
         if self.__trainer is None or not isinstance(dataset, SampleSequence):
             super().__init__(*args, **kwargs)
             return
         from streamfmt.integrations._trl_samples import StandIn
 
         stand_in = StandIn(dataset)
-        if place < len(args):
-            super().__init__(*args[:place], stand_in, *args[place + 1 :], **kwargs)
+        if position < len(args):
+            super().__init__(*args[:position], stand_in, *args[position + 1 :], **kwargs)
         else:
             super().__init__(*args, **kwargs | {"train_dataset": stand_in})
         self.train_dataset = stand_in.real
@@ -60,7 +60,9 @@ class TrlHooks(_Host):  # type: ignore[misc]
 
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], collator: Any) -> None:
         # Ours have no `column_names`, and their masks become labels even without preparation.
-        others = {name: one for name, one in datasets.items() if not isinstance(one, SampleSequence)}
+        others = {
+            name: dataset for name, dataset in datasets.items() if not isinstance(dataset, SampleSequence)
+        }
         super()._reject_skip_prepare_without_labels(others, collator)
 
 

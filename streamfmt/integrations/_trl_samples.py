@@ -21,7 +21,7 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 # The sample that TRL's lazy preparation is to read next on this thread.
-_feed = threading.local()
+_current = threading.local()
 
 
 class StandIn(datasets.Dataset):  # type: ignore[misc]
@@ -74,8 +74,8 @@ def prepared(dataset: Any, prepare: Callable[[Any, Any], Any], args: Any, *, for
         _check_layout(first, for_sft)
         unfiltered = copy.copy(args)
         unfiltered.max_length, unfiltered.shuffle_dataset = None, False
-        _feed.sample = first
-        pipeline = prepare(datasets.IterableDataset.from_generator(_fed), unfiltered)
+        _current.sample = first
+        pipeline = prepare(datasets.IterableDataset.from_generator(_yield_current_sample), unfiltered)
     return dataset.map(_Preparation(pipeline, _kept_tokens(args) if for_sft else None))
 
 
@@ -104,7 +104,7 @@ class _Preparation:
 
     def __call__(self, sample: Any) -> Any:
         if self._pipeline is not None:
-            _feed.sample = _with_lists(sample)
+            _current.sample = _with_lists(sample)
             # Unlike plain iteration, `iter` does not share the samples among a loader's workers.
             sample = {name: values[0] for name, values in next(self._pipeline.iter(1)).items()}
         if self._kept is None:
@@ -115,8 +115,8 @@ class _Preparation:
         return {**sample, **{name: sample[name][self._kept] for name in cut}}
 
 
-def _fed() -> Iterator[dict[str, Any]]:
-    yield _feed.sample
+def _yield_current_sample() -> Iterator[dict[str, Any]]:
+    yield _current.sample
 
 
 def _kept_tokens(args: Any) -> slice:

@@ -45,10 +45,10 @@ def prepare_loader(
     prepared = _PreparedLoader(accelerator, loader)
     _check_ranks(accelerator, loader)
     # `prepare` would take it from a torch DataLoader, and raises if it is given none.
-    if (deepspeed := _deepspeed_config(accelerator)).get(_MICRO_BATCH) == "auto":
-        deepspeed[_MICRO_BATCH] = (
-            loader.batch_size or 1
-        )  # under a budget of length it serves only its reports
+    deepspeed = _deepspeed_config(accelerator)
+    if deepspeed.get(_MICRO_BATCH) == "auto":
+        # With max_batch_length there is no batch size, and DeepSpeed uses this one only in its reports.
+        deepspeed[_MICRO_BATCH] = loader.batch_size or 1
     if loader._grouping is not None:
         trim_every_step(accelerator)
     if check_flag("checkpoint", checkpoint):
@@ -111,17 +111,21 @@ def _deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
 
 
 def _check_ranks(accelerator: Accelerator, loader: StreamingDataLoader) -> None:
-    """Refuse a loader that would by itself shard otherwise than the model is run."""
+    """Refuse a loader whose detected number of ranks is not the accelerator's data-parallel size."""
     found = loader._steps().cluster.world_size
     config = getattr(accelerator, "parallelism_config", None)
-    sharing = 1 if config is None else config.tp_size * config.cp_size
-    sharing = max(sharing, _deepspeed_config(accelerator).get("tensor_parallel", {}).get("autotp_size", 1))
-    wanted = accelerator.num_processes // sharing
+    processes_per_rank = 1 if config is None else config.tp_size * config.cp_size
+    processes_per_rank = max(
+        processes_per_rank, _deepspeed_config(accelerator).get("tensor_parallel", {}).get("autotp_size", 1)
+    )
+    wanted = accelerator.num_processes // processes_per_rank
     if loader._given_place is None and found != wanted:
-        way = f"Give the loader rank={accelerator.process_index // sharing} and world_size={wanted}"
+        advice = (
+            f"Give the loader rank={accelerator.process_index // processes_per_rank} and world_size={wanted}"
+        )
         if accelerator.num_processes == 1:
-            way += ", or to train on several CPU processes, use Accelerator(cpu=True)"
+            advice += ", or to train on several CPU processes, use Accelerator(cpu=True)"
         raise OptionError(
             f"The loader would shard the data over {found} ranks, but the accelerator has {wanted} "
-            f"data-parallel ranks. {way}."
+            f"data-parallel ranks. {advice}."
         )

@@ -67,7 +67,7 @@ class StreamingTrainerMixin(_Host):
         self.__options = _check_options(loader_options)
         # The loader of the run that is under way, and its state before the global step that was last begun.
         self.__training: _PreparedLoader | None = None
-        self.__begun: tuple[int, dict[str, Any]] | None = None
+        self.__state_before_step: tuple[int, dict[str, Any]] | None = None
         self.__starting = False
         self.__evaluations: dict[str | None, EvaluationLoader] = {}
         super().__init__(*args, **kwargs)
@@ -79,9 +79,9 @@ class StreamingTrainerMixin(_Host):
         if not isinstance(dataset, SampleSequence):
             return super().get_train_dataloader()
         strategy = getattr(args, "train_sampling_strategy", "random")
-        own_sampler = type(self)._get_train_sampler is not Trainer._get_train_sampler
-        if own_sampler or strategy not in ("random", "sequential"):
-            cause = "the sampler of its subclass" if own_sampler else f"the strategy {strategy!r}"
+        custom_sampler = type(self)._get_train_sampler is not Trainer._get_train_sampler
+        if custom_sampler or strategy not in ("random", "sequential"):
+            cause = "the sampler of its subclass" if custom_sampler else f"the strategy {strategy!r}"
             warnings.warn(
                 f"Training follows {cause}, so it reads by random access, without streamfmt's order and "
                 'read-ahead. For those, use the Trainer\'s own sampler and train_sampling_strategy="random".',
@@ -126,7 +126,7 @@ class StreamingTrainerMixin(_Host):
         return self.__evaluation(test_dataset, "test", persistent_workers=False)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Return the loader for the rest of an epoch. Ours already stands there."""
+        """Return the loader for the rest of an epoch. Ours has already loaded its state, and skips nothing."""
         if self.__training is None:
             return super().get_resumed_dataloader(dataloader, num_batches)
         return dataloader
@@ -134,7 +134,7 @@ class StreamingTrainerMixin(_Host):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Fetch the batches of one global step."""
         if self.__training is not None:
-            self.__begun = self.state.global_step, self.__training.state_dict()
+            self.__state_before_step = self.state.global_step, self.__training.state_dict()
         return super().get_batch_samples(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -148,7 +148,7 @@ class StreamingTrainerMixin(_Host):
         )
         # Averaged over the ranks, a loss would count the repeats' tokens, and for a model that does not
         # divide by the tokens it would come out multiplied by the number of ranks.
-        if settings.world_size > 1 and self.__parallel("tp", "cp", "sp") == 1:
+        if settings.world_size > 1 and self.__parallel_size("tp", "cp", "sp") == 1:
             settings.average_tokens_across_devices = False
         if (score := self.compute_metrics) and dataloader.grouped and not settings.batch_eval_metrics:
             self.compute_metrics = functools.partial(_score_in_order, score, dataloader)
@@ -184,7 +184,7 @@ class StreamingTrainerMixin(_Host):
                 raise StateError(fault)
             warnings.warn(fault, StreamfmtWarning, stacklevel=2)
         # A callback may ask for a training loader of its own, which must not be taken for the run's.
-        self.__training, self.__begun, self.__starting = None, None, True
+        self.__training, self.__state_before_step, self.__starting = None, None, True
         try:
             return super()._inner_training_loop(*args, **kwargs)
         finally:
@@ -214,7 +214,11 @@ class StreamingTrainerMixin(_Host):
         if self.__training is not None and self.args.should_save:
             step = self.state.global_step
             # A checkpoint taken on a signal can fall between fetching a step's batches and training on them.
-            state = self.__begun[1] if self.__begun and self.__begun[0] == step else None
+            state = (
+                self.__state_before_step[1]
+                if self.__state_before_step and self.__state_before_step[0] == step
+                else None
+            )
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(state or self.__training.state_dict()))
@@ -223,10 +227,10 @@ class StreamingTrainerMixin(_Host):
     def __evaluation(self, dataset: SampleSequence, description: str, **options: Any) -> EvaluationLoader:
         make = functools.partial(self.__loader, dataset, description, **options)
         batch_size = self.__rank_batch(self.args.eval_batch_size)
-        return EvaluationLoader(self.accelerator, make, batch_size, self.__sharing())
+        return EvaluationLoader(self.accelerator, make, batch_size, self.__processes_per_rank())
 
-    def __loader(self, dataset: SampleSequence, description: str, **own: Any) -> StreamingDataLoader:
-        args, sharing = self.args, self.__sharing()
+    def __loader(self, dataset: SampleSequence, description: str, **overrides: Any) -> StreamingDataLoader:
+        args, sharing = self.args, self.__processes_per_rank()
         self.__check_columns(dataset)
         options: dict[str, Any] = {
             "seed": args.seed if args.data_seed is None else args.data_seed,
@@ -240,21 +244,21 @@ class StreamingTrainerMixin(_Host):
         # Left to find its place itself, the loader also learns which ranks share a node.
         if sharing > 1 or args.world_size == 1 or not torch.distributed.is_initialized():
             options |= {"rank": args.process_index // sharing, "world_size": args.world_size // sharing}
-        options |= self.__options | own
+        options |= self.__options | overrides
         if options.get("max_batch_length") is not None:
             del options["batch_size"]
         return StreamingDataLoader(dataset, **options)
 
-    def __sharing(self) -> int:
+    def __processes_per_rank(self) -> int:
         """Return how many consecutive processes work on the same batch."""
-        return self.__parallel("tp", "cp")
+        return self.__parallel_size("tp", "cp")
 
-    def __parallel(self, *kinds: str) -> int:
+    def __parallel_size(self, *kinds: str) -> int:
         """Return the size of some kinds of model parallelism together. Older releases know fewer."""
         return math.prod(getattr(self, f"get_{kind}_size", lambda: 1)() for kind in kinds)
 
     def __rank_batch(self, batch_size: int) -> int:
-        ranks = self.args.world_size // self.__sharing() if self.accelerator.split_batches else 1
+        ranks = self.args.world_size // self.__processes_per_rank() if self.accelerator.split_batches else 1
         if batch_size % ranks:
             raise OptionError(
                 f"split_batches cannot share a batch of {batch_size} among {ranks} ranks. "

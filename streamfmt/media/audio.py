@@ -69,12 +69,12 @@ class DecodeAudio(Decoder):
                 raise damaged(f"it claims {int(track.rate):,} samples a second")
             rate = self._rate or int(track.rate)
             if self._seconds is None:
-                sound = self._whole(track, rate)
+                sound = self._decode_whole(track, rate)
             else:
-                sound = self._cut(track, rate, _samples_in(self._seconds, rate), random.random())
+                sound = self._decode_clip(track, rate, _samples_in(self._seconds, rate), random.random())
         return sound[0] if self._mono else sound
 
-    def _whole(self, track: Track, rate: int) -> Sound:
+    def _decode_whole(self, track: Track, rate: int) -> Sound:
         channels, pieces, samples = self._channels(track), [], 0
         _check_size(channels * track.declared_seconds * rate)
         for piece in self._pieces(track, rate, 0):
@@ -83,21 +83,21 @@ class DecodeAudio(Decoder):
             pieces.append(piece)
         return np.concatenate(pieces, axis=1)
 
-    def _cut(self, track: Track, rate: int, count: int, draw: float) -> Sound:
+    def _decode_clip(self, track: Track, rate: int, count: int, draw: float) -> Sound:
+        """Return `count` samples, padded with zeros. `draw`, in [0, 1), places a random clip."""
         channels = self._channels(track)
         _check_size(channels * count)
         length = 0 if self._clip == "start" else math.ceil(track.length() * rate / track.rate)
         while True:
-            start, sound = (
-                clip_start(self._clip, draw, length - count),
-                np.zeros((channels, count), np.float32),
-            )
+            start = clip_start(self._clip, draw, length - count)
+            sound = np.zeros((channels, count), np.float32)
             # Resampling begins at a time that both rates have a sample at, as it does for the whole sound.
             period = (rate / track.rate).numerator
             end = max(0, start - math.ceil(_LEAD_SECONDS * rate)) // period * period
             for piece in self._pieces(track, rate, int(end * track.rate / rate)):
-                own = piece[:, max(0, start - end) : start + count - end]
-                sound[:, max(0, end - start) :][:, : own.shape[1]] = own
+                overlap = piece[:, max(0, start - end) : start + count - end]
+                offset = max(0, end - start)
+                sound[:, offset : offset + overlap.shape[1]] = overlap
                 end += piece.shape[1]
                 if end >= start + count:
                     return sound
@@ -129,12 +129,12 @@ class DecodeAudio(Decoder):
 def _runs(track: Track, start: int) -> Iterator[tuple[int, list[Any]]]:
     """Yield the frames from `start` on in runs that can be converted together, each with its place."""
 
-    def likeness(placed: tuple[int, Any]) -> tuple[Any, ...]:
+    def run_key(placed: tuple[int, Any]) -> tuple[Any, ...]:
         place, frame = placed
         return place // _RUN_SAMPLES, frame.sample_rate, frame.format.name, frame.layout.nb_channels
 
     wanted = ((place, frame) for place, frame in track.frames(start) if place + frame.samples > start)
-    for _, run in itertools.groupby(wanted, likeness):
+    for _, run in itertools.groupby(wanted, run_key):
         places, frames = zip(*run)
         yield places[0], list(frames)
 
@@ -155,7 +155,7 @@ def _resampled(pieces: Iterator[Sound], source: int, rate: int) -> Iterator[Soun
     """Yield a sound at another rate. Of n samples it makes exactly ceil(n * rate / source)."""
     av = import_av()
     resamplers: list[Any] = []
-    taken = given = 0
+    samples_in = samples_out = 0
 
     def convert(piece: Sound) -> Sound:
         # One for each channel, since FFmpeg would want to know what the channels mean.
@@ -165,19 +165,19 @@ def _resampled(pieces: Iterator[Sound], source: int, rate: int) -> Iterator[Soun
         for resampler, channel in zip(resamplers, piece):
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(channel)[None], "flt", "mono")
             frame.sample_rate = source
-            converted = [own.to_ndarray()[0] for own in resampler.resample(frame)]
+            converted = [output.to_ndarray()[0] for output in resampler.resample(frame)]
             rows.append(np.concatenate([np.zeros(0, np.float32), *converted]))
         return np.stack(rows)
 
     for piece in pieces:
-        taken += piece.shape[1]
+        samples_in += piece.shape[1]
         converted = convert(piece)
-        given += converted.shape[1]
+        samples_out += converted.shape[1]
         yield converted
     # Silence pushes the last samples out. Flushing would lose a sound that is shorter than the filter.
-    while (missing := -(-taken * rate // source) - given) > 0:
+    while (missing := -(-samples_in * rate // source) - samples_out) > 0:
         converted = convert(np.zeros((len(resamplers), -(-source // 50)), np.float32))[:, :missing]
-        given += converted.shape[1]
+        samples_out += converted.shape[1]
         yield converted
 
 

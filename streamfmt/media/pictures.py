@@ -33,7 +33,7 @@ _BASELINE_FRAME, _RESTART_INTERVAL, _SCAN = 0xC0, 0xDD, 0xDA
 
 # Each thread decodes into the same memory, up to this size: fresh pages cost as much as decoding into them.
 _KEPT_BYTES = 64 << 20
-_kept = threading.local()
+_per_thread = threading.local()
 
 
 class Picture:
@@ -70,7 +70,7 @@ class Picture:
             pixels = _decode_jpeg(self._value, self.size, mode, shrink, rows, rough)
             if pixels is not None:
                 return pixels, shrink
-        with _explained():
+        with _as_input_errors():
             return _converted(self._pil_image, mode), 1
 
     @property
@@ -99,7 +99,7 @@ def _damaged(reason: object) -> InputError:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
     """Turn Pillow's many errors into one that names the way out."""
     try:
         yield
@@ -118,7 +118,7 @@ def _load(value: Any) -> PIL.Image.Image:
             f"it holds a {type(value).__name__}, and DecodeImage takes an image file or a PIL image. "
             "Store the file's bytes, or leave the column out of decode=."
         )
-    with _explained():
+    with _as_input_errors():
         image = identify_image(value)
         _check_pixels(image.size[::-1])
         image.load()
@@ -151,7 +151,7 @@ def _decode_jpeg(data: bytes, size: Size, mode: str, shrink: int, rows: int, rou
     """Return the pixels, or None if the file has an oddity that Pillow should judge."""
     (height, width), (colour_space, channels) = size, _COLOUR_SPACES[mode]
     rows += 2 * shrink  # a row's colour depends on the next
-    if rows < height and (place := _place_of_height(data)):
+    if rows < height and (place := _height_offset(data)):
         # libjpeg-turbo then stops there, and passes over the rest without decoding it.
         view, height = memoryview(data), rows
         data = b"".join([view[:place], rows.to_bytes(2), view[place + 2 :]])
@@ -170,12 +170,12 @@ def _decode_jpeg(data: bytes, size: Size, mode: str, shrink: int, rows: int, rou
     except ValueError as error:
         if _DAMAGE.search(str(error)):
             raise _damaged(error) from error
-        if _BYTES_LEFT_OVER not in str(error) or not _place_of_height(data):
+        if _BYTES_LEFT_OVER not in str(error) or not _height_offset(data):
             return None
     return buffer.reshape(height, width, channels)
 
 
-def _place_of_height(data: bytes) -> int | None:
+def _height_offset(data: bytes) -> int | None:
     """Return where a JPEG file gives its height, if its rows lie in one unbroken scan from top to bottom."""
     place, frame = 2, None
     while len(head := data[place : place + 5]) == 5 and head[0] == 0xFF and head[1] != _RESTART_INTERVAL:
@@ -191,7 +191,7 @@ def _place_of_height(data: bytes) -> int | None:
 def _buffer(size: int) -> Pixels:
     if size > _KEPT_BYTES:
         return np.empty(size, np.uint8)
-    if len(getattr(_kept, "buffer", ())) < size:
-        _kept.buffer = np.empty(size, np.uint8)
-    buffer: Pixels = _kept.buffer[:size]
+    if len(getattr(_per_thread, "buffer", ())) < size:
+        _per_thread.buffer = np.empty(size, np.uint8)
+    buffer: Pixels = _per_thread.buffer[:size]
     return buffer

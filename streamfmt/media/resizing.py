@@ -17,8 +17,8 @@ from streamfmt.media.crops import Box, Size
 Pixels = NDArray[np.uint8]  # [height, width, channels]
 Extent = tuple[float, float]
 
-# It holds for the calling thread alone. torch.set_num_threads would also reach the trainer's later threads.
-_set_own_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda count: None)
+# This affects only the calling thread. torch.set_num_threads would also reach the trainer's later threads.
+_set_omp_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda count: None)
 
 _inside_torch: set[threading.Thread] = set()
 _exiting = False
@@ -67,12 +67,12 @@ def _interpolate(pixels: Pixels, size: Size, extent: Extent) -> Pixels:
     source, target = (torch.from_numpy(array).unsqueeze(0).permute(0, 3, 1, 2) for array in (pixels, resized))
     scales = size[0] / extent[0], size[1] / extent[1]
     threads = torch.get_num_threads()
-    _set_own_threads(1)
+    _set_omp_threads(1)
     try:
         # `interpolate` calls this, but takes no scales beside a size, and no output. torch 2.3 has it.
         torch.ops.aten._upsample_bilinear2d_aa.out(source, size, False, *scales, out=target)
     finally:
-        _set_own_threads(threads)
+        _set_omp_threads(threads)
     return resized
 
 

@@ -60,7 +60,7 @@ class Track:
         counted = self._kind == "video" and self._file.size <= _COUNTED_BYTES
         if self.declared_seconds > 0 and self.rate and not counted:
             return round(self.declared_seconds * self.rate)
-        packets = self._count()
+        packets = self._scan_packets()
         if self._kind == "audio":
             return round(sum(duration for _, duration in packets) * self._time_base * self.rate)
         self._times = sorted(time for time, _ in packets if time is not None)
@@ -68,7 +68,7 @@ class Track:
 
     def frames(self, start: int) -> Iterator[tuple[int, Any]]:
         """Yield PyAV's frames with their places, from one at or before `start` to the end."""
-        place, frames = self._sought(start) or (0, self._from_start())
+        place, frames = self._seek(start) or (0, self._from_start())
         for frame in frames:
             if frame.is_corrupt:
                 raise damaged("a frame does not decode")
@@ -83,7 +83,9 @@ class Track:
         self.format: str = self._container.format.name.partition(",")[0]
         cover = self._av.stream.Disposition.attached_pic
         streams = [
-            own for own in getattr(self._container.streams, self._kind) if cover not in own.disposition
+            stream
+            for stream in getattr(self._container.streams, self._kind)
+            if cover not in stream.disposition
         ]
         if not streams:
             raise InputError(f"the file has no {self._kind} stream.")
@@ -108,10 +110,10 @@ class Track:
             return end - Fraction(self.first.pts or 0) * self._time_base
         return Fraction(self._container.duration or 0, self._av.time_base)
 
-    def _count(self) -> list[tuple[int | None, int]]:
+    def _scan_packets(self) -> list[tuple[int | None, int]]:
         """Read the file through, without decoding it. Return each packet's timestamp and duration."""
         self._open()
-        return [(own.pts, own.duration or 0) for own in self._packets() if not own.is_discard]
+        return [(packet.pts, packet.duration or 0) for packet in self._packets() if not packet.is_discard]
 
     def _from_start(self) -> Iterator[Any]:
         unread, self._unread = self._unread, None
@@ -120,7 +122,7 @@ class Track:
         self._open()  # a seek to the start need not give what the start gave
         return self._decoded(self._packets())
 
-    def _sought(self, start: int) -> tuple[int, Iterator[Any]] | None:
+    def _seek(self, start: int) -> tuple[int, Iterator[Any]] | None:
         """Return a keyframe's place, at or before `start`, and the frames from it, if a seek finds one."""
         # A seek may land too late: in a format with no index, or where frames are stored out of order.
         back = 0
@@ -130,12 +132,14 @@ class Track:
                 self._container.seek(time, stream=self._stream)
             except self._av.FFmpegError:
                 return None
-            packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, self._packets(sought=True))
+            packets = itertools.dropwhile(
+                lambda packet: not packet.is_keyframe, self._packets(after_seek=True)
+            )
             key = next(packets, None)
             if key is not None and key.pts is not None:
                 frames = self._decoded(itertools.chain([key], packets))
                 # Frames that are shown before their keyframe may need pictures from before the seek.
-                first = next((own for own in frames if own.pts is None or own.pts >= key.pts), None)
+                first = next((frame for frame in frames if frame.pts is None or frame.pts >= key.pts), None)
                 if first is not None and first.pts is not None and 0 < self._place_of(first.pts) <= start:
                     return self._place_of(first.pts), itertools.chain([first], frames)
                 if first is not None and first.pts == self.first.pts:
@@ -156,7 +160,7 @@ class Track:
             return bisect.bisect_left(self._times, time)
         return round(Fraction(time - self.first.pts) * self._time_base * self.rate)
 
-    def _packets(self, *, sought: bool = False) -> Iterator[Any]:
+    def _packets(self, *, after_seek: bool = False) -> Iterator[Any]:
         """Yield the stream's packets from where the file stands. If it ends too early, that is an error."""
         ends: dict[Any, int] = {}
         count = 0
@@ -176,11 +180,12 @@ class Track:
         declared = self._container.duration / self._av.time_base
         found = float(max((end * stream.time_base for stream, end in ends.items()), default=0))
         # The last packet may not say how long it lasts.
-        if declared - found <= min(1, declared / 10) + (0 if sought else declared / max(count, 2)):
+        if declared - found <= min(1, declared / 10) + (0 if after_seek else declared / max(count, 2)):
             return
-        if not sought:
+        if not after_seek:
             raise damaged(f"it is cut short, at {found:.1f} of {declared:.1f} seconds")
-        self._count()  # which settles it: what lasts to the end, such as a subtitle, may lie before the seek
+        # A packet that lasts to the end, such as a subtitle, may lie before the seek. A full scan decides.
+        self._scan_packets()
 
     def _decoded(self, packets: Iterator[Any]) -> Iterator[Any]:
         codec = self._stream.codec_context

@@ -71,14 +71,14 @@ class DecodeVideo(Decoder):
             kept = crops.middle(turned_size(scaled, orientation), turned_size(size, orientation))
             clip = np.empty((self._frames, 3, kept.height, kept.width), np.uint8) if out is None else out
             reformatter = import_av().video.reformatter.VideoReformatter()
-            for places, frame in self._chosen(track, draw):
-                # A video may change its size on the way. Its first frame's counts.
+            for places, frame in self._clip_frames(track, draw):
+                # A video may change its size midway, so every frame is scaled to the size of the first.
                 pixels = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
                 resized = resize(pixels, box, scaled, (box.height, box.width))
                 clip[places] = turned(resized, orientation)[kept.slices].transpose(2, 0, 1)
         return clip
 
-    def _chosen(self, track: Track, draw: float) -> Iterator[tuple[int | slice, Any]]:
+    def _clip_frames(self, track: Track, draw: float) -> Iterator[tuple[int | slice, Any]]:
         """Yield frames with their places in the clip. If the video ends too soon, the clip is begun anew."""
         span = (self._frames - 1) * self._stride + 1
         length = 0 if self._clip == "start" else track.length()

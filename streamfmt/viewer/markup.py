@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 # Control codes other than a tab and a line's end, the codes that reverse text, and bytes that are no text.
-_UNSEEN = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_CODES = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _VOID_TAGS = ("img", "meta")
 
@@ -57,4 +57,4 @@ def data_url(media_type: str, data: bytes) -> str:
 
 def _escaped(text: object) -> str:
     lines = str(text).replace("\r\n", "\n")
-    return html.escape(_UNSEEN.sub(lambda code: ascii(code[0])[1:-1], lines))
+    return html.escape(_CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], lines))

@@ -25,14 +25,14 @@ _TINY_SIDE = 128
 
 # A sound of up to this size is put in the page as it is, if it is in a form that browsers play.
 _WHOLE_SOUND_BYTES = 512 << 10
-_PLAYED = {
+_BROWSER_MEDIA_TYPES = {
     ("wav", "pcm_s16le"): "audio/wav",
     ("flac", "flac"): "audio/flac",
     ("mp3", "mp3"): "audio/mpeg",
     ("ogg", "opus"): "audio/ogg",
     ("ogg", "vorbis"): "audio/ogg",
 }
-# Of any other, the page holds a beginning.
+# Of any other sound, the page holds the beginning as MP3.
 _EXCERPT_SECONDS, _EXCERPT_RATE, _EXCERPT_BITS = 30, 24_000, 48_000
 _BARS = 120
 
@@ -106,15 +106,15 @@ def _sound(file: BinaryIO, size: int) -> Preview:
     with open_track(file, "audio") as track:
         seconds, channels = float(track.declared_seconds), track.first.layout.nb_channels
     file.seek(0)
-    media_type = _PLAYED.get((track.format, track.codec)) if size <= _WHOLE_SOUND_BYTES else None
+    media_type = _BROWSER_MEDIA_TYPES.get((track.format, track.codec)) if size <= _WHOLE_SOUND_BYTES else None
     data = file.read() if media_type else b""
-    heard = min(seconds or _EXCERPT_SECONDS, _EXCERPT_SECONDS)
-    excerpt = DecodeAudio(_EXCERPT_RATE, seconds=heard).decode(file, Random())
+    excerpt_seconds = min(seconds or _EXCERPT_SECONDS, _EXCERPT_SECONDS)
+    excerpt = DecodeAudio(_EXCERPT_RATE, seconds=excerpt_seconds).decode(file, Random())
     source = data_url(media_type, data) if media_type else data_url("audio/mpeg", _as_mp3(excerpt))
     layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels} channels")
     facts = f"{track.codec} · {seconds:.1f} s · {float(track.rate) / 1000:g} kHz · {layout}"
-    if not media_type and seconds > heard:
-        facts += f" · the first {heard} s play"
+    if not media_type and seconds > excerpt_seconds:
+        facts += f" · the first {excerpt_seconds} s play"
     markup = joined(_waveform(excerpt), tag("audio", controls="", src=source), note(facts))
     return Preview(markup, "sound", {"seconds": seconds, "rate": int(track.rate)}, is_media=True)
 
@@ -137,7 +137,9 @@ def _thumbnail(image: Any) -> Markup:
     tiny = max(image.size) <= _TINY_SIDE
     form = "png" if tiny or image.mode == "RGBA" else "jpeg"
     image.save(file, form, quality=85, icc_profile=None)
-    return tag("img", src=data_url(f"image/{form}", file.getvalue()), alt="", class_="sf-tiny" * tiny)
+    return tag(
+        "img", src=data_url(f"image/{form}", file.getvalue()), alt="", class_="sf-tiny" if tiny else ""
+    )
 
 
 def _waveform(sound: NDArray[np.float32]) -> Markup:

@@ -66,22 +66,23 @@ def _view(mixture: Mixture, sections: Sequence[Section]) -> Markup:
     cards = [list(read_cards(mixture, section.sources, section.indices)) for section in sections]
     grids = (
         joined(
-            tag("h2", section.heading), tag("div", *(_card(mixture, card) for card in own), class_="sf-grid")
+            tag("h2", section.heading),
+            tag("div", *(_card(mixture, card) for card in section_cards), class_="sf-grid"),
         )
-        for section, own in zip(sections, cards)
-        if own
+        for section, section_cards in zip(sections, cards)
+        if section_cards
     )
-    table = column_table(mixture, [card for own in cards for card in own])
+    table = column_table(mixture, [card for section_cards in cards for card in section_cards])
     header = tag("header", tag("h1", _title(mixture)), note(_subtitle(mixture)))
     # The last two classes keep a notebook from setting text between dollar signs as a formula.
-    names = "sf-view tex2jax_ignore mathjax_ignore"
+    css_classes = "sf-view tex2jax_ignore mathjax_ignore"
     return tag(
         "div",
         tag("style", Markup(STYLE)),
         header,
         tag("div", table, class_="sf-columns"),
         *grids,
-        class_=names,
+        class_=css_classes,
     )
 
 
@@ -99,19 +100,19 @@ def _subtitle(mixture: Mixture) -> str:
     if mixture.recipe is None:
         return f"{length} · version {table.version}"
     named = [f"{mixture.label(source)}: {view.table.url}" for source, view in enumerate(mixture.views)]
-    return " · ".join(
-        [f"{length} an epoch", *named[:_MOST_SOURCES], *(["…"] if named[_MOST_SOURCES:] else [])]
-    )
+    if len(named) > _MOST_SOURCES:
+        named[_MOST_SOURCES:] = ["…"]
+    return " · ".join([f"{length} an epoch", *named])
 
 
 def _card(mixture: Mixture, card: Card) -> Markup:
     source = "" if mixture.recipe is None else f" of source {mixture.label(card.source)}"
     figures, others = [], {}
-    for key, own in card.previews.items():
-        if own.is_media:
-            figures.append(tag("figure", own.markup, title="" if key is None else key))
+    for key, preview in card.previews.items():
+        if preview.is_media:
+            figures.append(tag("figure", preview.markup, title="" if key is None else key))
         else:
-            others[key] = own.markup
+            others[key] = preview.markup
     body = others[None] if list(others) == [None] else fields(others)
     if card.error is not None:
         body = tag("div", card.error, class_="sf-text sf-error")

@@ -39,8 +39,8 @@ def read_cards(mixture: Mixture, sources: Ints, indices: Ints) -> Iterator[Card]
         mixture = replace(mixture, views=list(map(_as_stored, mixture.views)))
     classes = [_classes(view.table) for view in mixture.views]
     for first in range(0, len(indices), _READ_TOGETHER):
-        own = slice(first, first + _READ_TOGETHER)
-        window = mixture.read(sources[own], indices[own])
+        rows = slice(first, first + _READ_TOGETHER)
+        window = mixture.read(sources[rows], indices[rows])
         for row, source in enumerate(window.sources.tolist()):
             yield _card(window, row, classes[source])
 
@@ -51,7 +51,9 @@ def _as_stored(view: View) -> View:
     varying = [key for key, fixed in table.schema.columns.items() if fixed is None]
     kinds = {key: {kind.kind for kind in table.value_types(key)} for key in varying}
     files = [
-        key for key, own in kinds.items() if own and own <= _FILE_KINDS and holds_large_values(table, key)
+        key
+        for key, found in kinds.items()
+        if found and found <= _FILE_KINDS and holds_large_values(table, key)
     ]
     return replace(view, open_images=False, decoders=dict.fromkeys(files, Seekable()))
 

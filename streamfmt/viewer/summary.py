@@ -28,7 +28,7 @@ def column_table(mixture: Mixture, cards: Sequence[Card]) -> Markup:
         having = [table for table in tables if key in table.schema.columns]
         shown = [card.previews[key] for card in cards if key in card.previews]
         name = "(the sample)" if key is None else str(key)[:100]
-        rows.append([name, _types(having, key), _size(having, key), _seen(shown, len(cards))])
+        rows.append([name, _types(having, key), _size(having, key), _summarise_previews(shown, len(cards))])
     filled = [place for place in range(len(rows[0])) if any(row[place] for row in rows[1:])]
     lines = (
         tag("tr", *(tag("td" if number else "th", row[place]) for place in filled))
@@ -57,13 +57,13 @@ def _size(tables: Sequence[Table], key: Key) -> str:
     return f"{size}, missing in {missing:,}" if missing else size
 
 
-def _seen(shown: Sequence[Preview], count: int) -> str:
-    kinds = Counter(own.kind for own in shown) + Counter(missing=count - len(shown))
+def _summarise_previews(shown: Sequence[Preview], count: int) -> str:
+    kinds = Counter(preview.kind for preview in shown) + Counter(missing=count - len(shown))
     facts = list(kinds) if len(kinds) == 1 else [_counted(kinds)]
-    facts.append(_counted(Counter(own.label for own in shown if own.label is not None)))
+    facts.append(_counted(Counter(preview.label for preview in shown if preview.label is not None)))
     measures: dict[str, list[float]] = {}
-    for own in shown:
-        for name, number in (own.measures or {}).items():
+    for preview in shown:
+        for name, number in (preview.measures or {}).items():
             measures.setdefault(name, []).append(number)
     for name, numbers in measures.items():
         ends = dict.fromkeys(

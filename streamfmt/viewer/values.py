@@ -26,7 +26,7 @@ _MOST_NUMBERS = 12
 _MOST_ITEMS = 32
 
 
-def preview(value: Any, classes: Classes, name: str, room: int = _MOST_ITEMS) -> Preview:
+def preview(value: Any, classes: Classes, name: str, max_items: int = _MOST_ITEMS) -> Preview:
     """Return what is shown of the value of a column or field of this name."""
     if isinstance(value, np.generic) or (_is_tensor(value) and not value.ndim):
         value = value.item()
@@ -45,15 +45,15 @@ def preview(value: Any, classes: Classes, name: str, room: int = _MOST_ITEMS) ->
     if isinstance(value, np.ndarray) or _is_tensor(value):
         return _array(value)
     if isinstance(value, Mapping):
-        return _mapping(value, classes, name, room)
+        return _mapping(value, classes, name, max_items)
     if isinstance(value, list | tuple):
-        return _sequence(value, classes, name, room)
+        return _sequence(value, classes, name, max_items)
     return Preview(_text(str(value)).markup, type(value).__name__)
 
 
 def fields(shown: Mapping[Any, Markup]) -> Markup:
     """Return names beside their values."""
-    return tag("dl", *(joined(tag("dt", str(key)[:100]), tag("dd", own)) for key, own in shown.items()))
+    return tag("dl", *(joined(tag("dt", str(key)[:100]), tag("dd", markup)) for key, markup in shown.items()))
 
 
 def _text(text: str) -> Preview:
@@ -94,10 +94,10 @@ def _array(array: Any) -> Preview:
     kind, shape = str(array.dtype).removeprefix("torch."), list(array.shape)
     heading = f"{kind} {shape}"
     measures: dict[str, float] | None = {"length": shape[0]} if shape else None
-    if kind == "uint8" and (
-        pixels := media.pixels(array.numpy(force=True) if _is_tensor(array) else array, heading)
-    ):
-        return pixels._replace(kind=f"{kind} array")
+    if kind == "uint8":
+        pixels = media.pixels(array.numpy(force=True) if _is_tensor(array) else array, heading)
+        if pixels:
+            return pixels._replace(kind=f"{kind} array")
     numbers = _numbers(array.reshape(-1)[:_MOST_NUMBERS].tolist(), math.prod(shape))
     return Preview(joined(tag("div", heading, class_="sf-shape"), numbers), f"{kind} array", measures)
 
@@ -107,25 +107,25 @@ def _numbers(first: Sequence[Any], count: int) -> Markup:
     return tag("code", " ".join([*words, "…"] if count > len(first) else words))
 
 
-def _mapping(value: Mapping[Any, Any], classes: Classes, name: str, room: int) -> Preview:
-    items = itertools.islice(value.items(), room)
-    shown = {key: preview(item, classes, f"{name}.{key}", room // 4).markup for key, item in items}
-    return Preview(joined(fields(shown), _more(len(value), room)), "dict")
+def _mapping(value: Mapping[Any, Any], classes: Classes, name: str, max_items: int) -> Preview:
+    items = itertools.islice(value.items(), max_items)
+    shown = {key: preview(item, classes, f"{name}.{key}", max_items // 4).markup for key, item in items}
+    return Preview(joined(fields(shown), _more(len(value), max_items)), "dict")
 
 
-def _sequence(value: Sequence[Any], classes: Classes, name: str, room: int) -> Preview:
+def _sequence(value: Sequence[Any], classes: Classes, name: str, max_items: int) -> Preview:
     first = value[:_MOST_NUMBERS]
     plain = all(type(item) is float or (isinstance(item, int) and abs(item) < 1 << 64) for item in first)
     if plain and name not in classes:
         markup = joined(tag("div", f"list [{len(value)}]", class_="sf-shape"), _numbers(first, len(value)))
     else:
-        items = (tag("li", preview(item, classes, name, room // 4).markup) for item in value[:room])
-        markup = joined(tag("ul", *items), _more(len(value), room))
+        items = (tag("li", preview(item, classes, name, max_items // 4).markup) for item in value[:max_items])
+        markup = joined(tag("ul", *items), _more(len(value), max_items))
     return Preview(markup, type(value).__name__, {"items": len(value)})
 
 
-def _more(count: int, room: int) -> str:
-    return note(f"… of {count:,} items") if count > room else ""
+def _more(count: int, max_items: int) -> str:
+    return note(f"… of {count:,} items") if count > max_items else ""
 
 
 def _is_tensor(value: Any) -> bool:

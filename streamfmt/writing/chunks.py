@@ -13,7 +13,7 @@ from streamfmt.storage import retry
 from streamfmt.storage.store import Draft, Store
 from streamfmt.writing.settings import Settings
 
-_UPLOADS = 2
+_MAX_UPLOADS = 2
 
 
 class _Chunk:
@@ -31,7 +31,7 @@ class _Chunk:
         self.draft.add(*block.parts)
         self._blocks.append(block.contents)
         self.rows += block.contents.samples
-        self.raw_bytes += _weight(block)
+        self.raw_bytes += _counted_bytes(block)
 
     def publish(self, aborted: threading.Event) -> Contents:
         contents, name = join(self._blocks), self._hash.hexdigest()
@@ -50,7 +50,7 @@ class ChunkWriter:
         self._settings = settings
         self._open: _Chunk | None = None
         self._uploads: deque[Future[Contents]] = deque()
-        self._pool = ThreadPoolExecutor(_UPLOADS, "streamfmt-upload")
+        self._pool = ThreadPoolExecutor(_MAX_UPLOADS, "streamfmt-upload")
         self._aborted = threading.Event()
 
     def add(self, block: StoredBlock) -> None:
@@ -58,16 +58,16 @@ class ChunkWriter:
         if (chunk := self._open) is not None:
             most_rows = self._settings.chunk_size
             too_many = most_rows and chunk.rows + block.contents.samples > most_rows
-            if too_many or chunk.raw_bytes + _weight(block) > self._settings.chunk_bytes:
+            if too_many or chunk.raw_bytes + _counted_bytes(block) > self._settings.chunk_bytes:
                 self.end_chunk()
         self._open = self._open or _Chunk(self._store.draft(CHUNK_FOLDER))
         self._open.add(block)
-        self._collect(_UPLOADS)
+        self._collect(_MAX_UPLOADS)
 
     def end_chunk(self) -> None:
         """Start to upload the open chunk, if it has any blocks."""
         if self._open is not None:
-            self._collect(_UPLOADS - 1)
+            self._collect(_MAX_UPLOADS - 1)
             self._uploads.append(self._pool.submit(self._open.publish, self._aborted))
             self._open = None
 
@@ -85,11 +85,13 @@ class ChunkWriter:
             chunk.draft.discard()
         self._pool.shutdown(cancel_futures=True)
 
-    def _collect(self, leave: int) -> None:
-        while self._uploads and (len(self._uploads) > leave or self._uploads[0].done()):
+    def _collect(self, max_pending: int) -> None:
+        """Record the uploads that are done, in order, and wait until at most `max_pending` are left."""
+        while self._uploads and (len(self._uploads) > max_pending or self._uploads[0].done()):
             self.stored.append(self._uploads[0].result())
             self._uploads.popleft()
 
 
-def _weight(block: StoredBlock) -> int:
+def _counted_bytes(block: StoredBlock) -> int:
+    """Return what a block counts towards `chunk_bytes`: at least a byte a row, so empty rows count too."""
     return max(block.contents.raw_bytes, block.contents.samples)

@@ -63,27 +63,27 @@ def commit(
     On an append, the `settled` keys of `metadata` replace the dataset's whatever they say.
     """
     token = token or secrets.token_hex(16)
-    lost = 0
+    taken_version = 0
     while True:
         base = check_destination(store, mode)
         version = base.version + 1 if base else 1
-        if version <= lost:
+        if version <= taken_version:
             raise StorageError(
-                f"{store.show(version_path(lost))} exists but cannot be read, so no version can follow it. "
+                f"{store.show(version_path(taken_version))} exists but cannot be read, so no version can follow it. "
                 "Check the permissions."
             )
-        whole, described = contents, metadata
+        all_contents, all_metadata = contents, metadata
         if base is not None and mode == "append":
-            whole = join([catalog.read_contents(store, base), contents])
-            described = appended(store.url, base.metadata, metadata, settled)
+            all_contents = join([catalog.read_contents(store, base), contents])
+            all_metadata = appended(store.url, base.metadata, metadata, settled)
         created = dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        data, table = pack_index(whole, version, described, created, token)
+        data, table = pack_index(all_contents, version, all_metadata, created, token)
         root = parse_root(data)
         store.write(root.table_path, table)
         if store.create(version_path(version), data) or _is_ours(store, root):
-            _announce(store, data)
+            _update_newest(store, data)
             return root
-        lost = version
+        taken_version = version
 
 
 def _is_ours(store: Store, root: Root) -> bool:
@@ -97,7 +97,8 @@ def _is_ours(store: Store, root: Root) -> bool:
         return False
 
 
-def _announce(store: Store, data: bytes) -> None:
+def _update_newest(store: Store, data: bytes) -> None:
+    """Copy the new root to index.json. The version is already committed, so a failure only warns."""
     try:
         store.write(NEWEST_PATH, data)
     except StorageError as error:

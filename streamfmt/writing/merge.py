@@ -30,7 +30,7 @@ from streamfmt.writing.metadata import LEGENDS, covers
 from streamfmt.writing.settings import MODES, check_metadata
 
 
-class _Part(NamedTuple):
+class _SourceDataset(NamedTuple):
     store: Store
     root: Root
 
@@ -64,8 +64,8 @@ def merge(
     *sources, store = open_stores([*_check_urls(urls), url], storage_options, retry_seconds)
     base = check_destination(store, mode)
     parts = list(in_parallel(_open, sources))
-    everything = [_Part(store, base), *parts] if base is not None and mode == "append" else parts
-    described = check_metadata(_join_metadata(everything, given))
+    all_parts = [_SourceDataset(store, base), *parts] if base is not None and mode == "append" else parts
+    joined_metadata = check_metadata(_join_metadata(all_parts, given))
     contents = list(in_parallel(lambda part: catalog.read_contents(*part), parts))
     joined = join(contents)
     if mode == "append" and any(_is_same(source, store) for source in sources):
@@ -74,9 +74,9 @@ def merge(
             'twice. To keep each once, leave it out of the sources or use mode "overwrite".',
             'mode "overwrite"',
         )
-    _warn_of_lost_tensors([part.root for part in everything])
+    _warn_of_lost_tensors([part.root for part in all_parts])
     _copy_files(sources, contents, store)
-    return commit(store, joined, mode, described, settled=given).version
+    return commit(store, joined, mode, joined_metadata, settled=given).version
 
 
 def _check_urls(urls: Any) -> list[Any]:
@@ -92,17 +92,17 @@ def _check_urls(urls: Any) -> list[Any]:
     return listed
 
 
-def _open(store: Store) -> _Part:
+def _open(store: Store) -> _SourceDataset:
     root = catalog.open_root(store)
     if root.optional_features:
         raise FormatVersionError(
             f"{store.url} uses the features {list(root.optional_features)}, which a merge by this "
             "release would lose. Upgrade streamfmt."
         )
-    return _Part(store, root)
+    return _SourceDataset(store, root)
 
 
-def _join_metadata(parts: Sequence[_Part], given: dict[str, Any]) -> dict[str, Any]:
+def _join_metadata(parts: Sequence[_SourceDataset], given: dict[str, Any]) -> dict[str, Any]:
     joined: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for store, root in parts:
@@ -126,6 +126,7 @@ def _join_metadata(parts: Sequence[_Part], given: dict[str, Any]) -> dict[str, A
 
 
 def _warn_of_lost_tensors(roots: Sequence[Root]) -> None:
+    """Warn of columns that make a tensor in each source's batches, but a list in the result's."""
     samples = sum(root.samples for root in roots)
     lost = [
         key
@@ -151,12 +152,13 @@ def _is_same(one: Store, other: Store) -> bool:
 
 
 def _copy_files(sources: Sequence[Store], contents: Sequence[Contents], store: Store) -> None:
+    """Copy the sources' chunks and dictionaries to `store`, and check that each has the right size."""
     sizes: dict[str, int] = {}
     origins: dict[str, Store] = {}
-    for source, described in zip(sources, contents):
-        own = catalog.file_sizes(described)
-        sizes |= own
-        origins |= dict.fromkeys(own, store if _is_same(source, store) else source)
+    for source, source_contents in zip(sources, contents):
+        source_sizes = catalog.file_sizes(source_contents)
+        sizes |= source_sizes
+        origins |= dict.fromkeys(source_sizes, store if _is_same(source, store) else source)
     present = _list_sizes(store)
 
     def copy(name: str) -> int:

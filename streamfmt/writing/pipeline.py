@@ -18,7 +18,8 @@ from streamfmt.writing.settings import Settings
 _THREADS = min(4, usable_cpus())
 _QUEUED_BYTES = 32 << 20
 
-# Narrow rows cost far more in memory than their bytes, so a pilot is bounded by rows too.
+# The pilot is the first blocks, which are held back to train the compression dictionaries. Narrow rows cost
+# far more in memory than their bytes, so it is bounded by rows too.
 _PILOT_ROWS = 1 << 17
 
 
@@ -86,6 +87,7 @@ class Pipeline:
         self._queue.clear()
 
     def _end_pilot(self, *, more: bool) -> None:
+        """Train the dictionaries on the blocks that were held back, and send those on to be compressed."""
         self._compressor.train(self._pilot, more=more)
         for block in self._pilot:
             if self._threaded:
@@ -96,9 +98,10 @@ class Pipeline:
         self._pilot.clear()
         self._pilot_bytes = self._pilot_rows = 0
 
-    def _drain(self, leave: int) -> None:
+    def _drain(self, max_pending: int) -> None:
+        """Pass compressed blocks to the chunk writer, waiting while too many or too large ones are queued."""
         queue = self._queue
         while queue and (
-            len(queue) > leave or queue[0][0].done() or sum(size for _, size in queue) > _QUEUED_BYTES
+            len(queue) > max_pending or queue[0][0].done() or sum(size for _, size in queue) > _QUEUED_BYTES
         ):
             self._chunks.add(queue.popleft()[0].result())

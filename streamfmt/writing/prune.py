@@ -27,7 +27,7 @@ _LEFTOVER = re.compile(rf"{_CONTENT}|{_JOURNAL}|(?:{_CONTENT}|{_JOURNAL}|{_ROOT}
 
 @dataclass(frozen=True)
 class Pruned:
-    """What a prune deleted or would delete, and what it left only for its youth."""
+    """What a prune deleted or would delete, and what it spared only because it is too recent."""
 
     deleted: list[ListedFile]
     spared: list[ListedFile]
@@ -62,15 +62,15 @@ def prune(store: Store, older_than: float, keep_versions: int | None = None, dry
         dropped.append(entry)
     needed = _files_of(store, list(roots.values())[len(dropped) :])
     unneeded = [entry for entry in leftovers if entry.name not in needed]
-    doomed = [entry for entry in unneeded if entry.mtime <= cutoff and entry.name not in in_use]
+    expired = [entry for entry in unneeded if entry.mtime <= cutoff and entry.name not in in_use]
     if not dry_run:
         if dropped:
             _refresh_newest(store, max(roots))
         for entry in dropped:  # oldest first, so that an interruption leaves no gap
             store.delete(entry.name)
-        doomed = _delete(store, doomed, cutoff)
-    spared = sorted(set(unneeded) - set(doomed))
-    return Pruned([*dropped, *doomed], spared, surplus[: len(dropped)], surplus[len(dropped) :])
+        expired = _delete(store, expired, cutoff)
+    spared = sorted(set(unneeded) - set(expired))
+    return Pruned([*dropped, *expired], spared, surplus[: len(dropped)], surplus[len(dropped) :])
 
 
 def _check_ours(store: Store, leftovers: Sequence[ListedFile]) -> None:
@@ -122,7 +122,7 @@ def _refresh_newest(store: Store, version: int) -> None:
     store.write(NEWEST_PATH, store.read(version_path(version), check=parse_root, limit=limits.MAX_ROOT_BYTES))
 
 
-def _delete(store: Store, doomed: Sequence[ListedFile], cutoff: float) -> list[ListedFile]:
+def _delete(store: Store, expired: Sequence[ListedFile], cutoff: float) -> list[ListedFile]:
     """Delete the files that are still old, and return them."""
 
     def modified(filesystem: Any, entry: ListedFile) -> float:
@@ -138,6 +138,6 @@ def _delete(store: Store, doomed: Sequence[ListedFile], cutoff: float) -> list[L
         return [entry]
 
     # Records go first, so that no resumed run can trust a chunk that is gone.
-    records = [entry for entry in doomed if entry.name.endswith(".record")]
-    others = [entry for entry in doomed if not entry.name.endswith(".record")]
+    records = [entry for entry in expired if entry.name.endswith(".record")]
+    others = [entry for entry in expired if not entry.name.endswith(".record")]
     return [entry for group in (records, others) for gone in in_parallel(delete, group) for entry in gone]

@@ -21,7 +21,7 @@ from streamfmt.writing.commit import check_destination, commit
 from streamfmt.writing.pipeline import Pipeline
 from streamfmt.writing.settings import Settings
 
-_ELSEWHERE = {
+_ADVICE_FOR_KEYWORDS = {
     "columns": "Leave it out: each sample's keys and types are stored as they come.",
     "hashes": "Leave it out: every byte has a checksum.",
     "size_limit": "Give chunk_bytes.",
@@ -50,7 +50,7 @@ class Writer:
         retry_seconds: How long a failing store is tried again.
     """
 
-    @explain_keywords(_ELSEWHERE)
+    @explain_keywords(_ADVICE_FOR_KEYWORDS)
     def __init__(
         self,
         url: str | os.PathLike[str],
