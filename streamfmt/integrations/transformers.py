@@ -126,7 +126,7 @@ class StreamingTrainerMixin(_Host):
         return self.__evaluation(test_dataset, "test", persistent_workers=False)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Return the loader for the rest of an epoch. Ours has already loaded its state, and skips nothing."""
+        """Return the loader for the rest of an epoch. Ours has loaded its state, so it skips nothing."""
         if self.__training is None:
             return super().get_resumed_dataloader(dataloader, num_batches)
         return dataloader

@@ -35,7 +35,9 @@ class Labels:
         if self._subset:  # its own folder is no class
             for depth, name in enumerate(folders):
                 if names.split_in(name) or name == self._subset.rpartition("/")[2]:
-                    folders = folders[depth + 1 :] or folders[:depth][-1:]
+                    # The class lies below it, as in train/cat, or else just above it, as in cat/train.
+                    below, above = folders[depth + 1 :], folders[:depth]
+                    folders = below or above[-1:]
                     break
         if not folders or self._rule == "none":
             return None

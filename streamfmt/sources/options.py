@@ -22,7 +22,7 @@ MAX_RECORD_SIZE = 64 << 20
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user said about the input. None leaves a matter to detection."""
+    """What the user said about the input. An option that is None is detected from the files."""
 
     format: str | None = None
     columns: list[str] | None = None

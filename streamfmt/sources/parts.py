@@ -69,7 +69,10 @@ def records(reader: Reader[Any], part: Part, *, by_column: bool = False) -> Reco
     read = reader.read_columns if by_column else reader.read
     for piece in pieces(reader, part):
         try:
-            yield from [(None, piece)] if isinstance(piece, Bad) else read(part.file, piece)
+            if isinstance(piece, Bad):
+                yield None, piece
+            else:
+                yield from read(part.file, piece)
         except AmbiguousInputError as error:
             raise AmbiguousInputError(f"{part.file}: {error}") from None
         except InputError as error:

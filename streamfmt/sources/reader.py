@@ -43,13 +43,13 @@ class Bad:
     reason: str
 
 
-#: Samples or `Bad`s, each after its line or row number, or None where the file is the record.
+#: Pairs of a line or row number and a sample or a `Bad`. The number is None if the whole file is the record.
 Records = Iterator[tuple[int | None, Any]]
 
 
 @dataclass(frozen=True)
 class Context:
-    """What readers work with."""
+    """The options, the files and the callbacks that all readers of one conversion share."""
 
     options: ReadOptions
     files: Files
@@ -65,9 +65,9 @@ class Context:
 class Reader(abc.ABC, Generic[Piece]):
     """Reads files of one format. It is built in the main process, and copied to the workers."""
 
-    #: The fields of `ReadOptions` that this format heeds, beside those that all do.
+    #: The fields of `ReadOptions` that apply to this format, beside those that apply to all.
     settings: ClassVar[tuple[str, ...]] = ()
-    #: What the numbers of its records count.
+    #: What errors call a record, as in "line 7" or "row 7".
     unit: str = "line"
     #: The columns that samples can have, if that is known without reading them.
     columns: Collection[str] | None = None
@@ -83,7 +83,7 @@ class Reader(abc.ABC, Generic[Piece]):
 
     @abc.abstractmethod
     def cut(self, file: SourceFile) -> Iterator[Piece]:
-        """Yield small picklable pieces that can be read apart. This is serial, so it does little."""
+        """Yield small picklable pieces that can be read independently. This runs serially: keep it cheap."""
 
     @abc.abstractmethod
     def read(self, file: SourceFile, piece: Piece) -> Records:
@@ -94,13 +94,18 @@ class Reader(abc.ABC, Generic[Piece]):
         return self.read(file, piece)
 
     def wants(self, column: str) -> bool:
+        """Return whether a column is to be stored: --columns names it, or was not given."""
         return self.options.columns is None or column in self.options.columns
 
     def cuts(self, file: SourceFile, total_size: int) -> bool:
-        """Say if the file is to be shared among workers. One of very many is left to one worker."""
+        """Return whether the main process cuts this file, to share its pieces among the workers.
+
+        A file that is a small part of the input goes whole to one worker instead.
+        """
         return file.size * _MOST_FILES_CUT > total_size
 
     def estimate_pieces(self, file: SourceFile) -> int:
+        """Return about how many pieces `cut` would yield, for the progress bar."""
         return 1 + estimate_size(self.files, file) // PIECE_BYTES
 
 

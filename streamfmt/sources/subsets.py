@@ -21,7 +21,8 @@ def split_of(name: str) -> str | None:
 def holds(subset: str, name: str) -> bool:
     """Say if a file is in a subset: a split, a folder or a file's stem, or several of these joined by "/"."""
     *folders, base = name.split("/")
-    places = (*folders, base.partition(".")[0], split := split_of(name))
+    split = split_of(name)
+    places = (*folders, base.partition(".")[0], split)
     # A class may be called "train" too, so a split's word means only the split.
     return all(
         names.as_split(word) == split if names.as_split(word) else word in places

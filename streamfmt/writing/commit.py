@@ -69,8 +69,8 @@ def commit(
         version = base.version + 1 if base else 1
         if version <= taken_version:
             raise StorageError(
-                f"{store.show(version_path(taken_version))} exists but cannot be read, so no version can follow it. "
-                "Check the permissions."
+                f"{store.show(version_path(taken_version))} exists but cannot be read, so no version can "
+                "follow it. Check the permissions."
             )
         all_contents, all_metadata = contents, metadata
         if base is not None and mode == "append":

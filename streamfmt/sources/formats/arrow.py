@@ -84,14 +84,14 @@ class _TableReader(Reader[Piece]):
 
     def _rows(self, batch: pa.RecordBatch, features: dict[str, Any], first: int) -> Records:
         columns = {}
-        unfinished = {}
+        finishers = {}
         try:
             for name in filter(self.wants, batch.schema.names):
                 columns[name], finish = arrow_values.to_values(
                     batch.column(name), features.get(name), self.options.arrays
                 )
                 if finish:
-                    unfinished[name] = finish
+                    finishers[name] = finish
         except (ValueError, OverflowError, pa.ArrowException) as error:
             if batch.num_rows == 1:
                 yield first, Bad(f"column {name!r} holds what Python cannot: {error}.")
@@ -103,7 +103,7 @@ class _TableReader(Reader[Piece]):
         for number, *values in zip(range(first, first + batch.num_rows), *columns.values()):
             sample = dict(zip(columns, values))
             try:
-                for name, finish in unfinished.items():
+                for name, finish in finishers.items():
                     if sample[name] is not None:
                         sample[name] = finish(sample[name])
             except InputError as error:
@@ -138,9 +138,8 @@ class ParquetReader(_TableReader[_Slice]):
             slices = min(max(size // _SLICE_BYTES, rows // _SLICE_ROWS), _MOST_SLICES)
             if slices or index == len(described) - 1:
                 step = max(math.ceil(rows / max(slices, 1)), 1)
-                batch_rows = (
-                    min(rows * PIECE_BYTES // max(size, 1), _BATCH_BYTES // longest, _BATCH_ROWS - 1) + 1
-                )
+                rows_by_size = min(rows * PIECE_BYTES // max(size, 1), _BATCH_BYTES // longest)
+                batch_rows = min(rows_by_size + 1, _BATCH_ROWS)
                 for start in range(0, rows, step):
                     yield _Slice(groups, above, start, min(start + step, rows), batch_rows)
                 groups, above, rows, size, longest = [], above + rows, 0, 0, 0
@@ -175,8 +174,8 @@ class ParquetReader(_TableReader[_Slice]):
             for batch in parquet.iter_batches(piece.batch_rows, [group], columns, use_threads=False):
                 start, end = max(piece.start, position), min(piece.end, position + batch.num_rows)
                 if start < end:
-                    own = batch.slice(start - position, end - start)
-                    yield from convert(own, features, piece.rows_above + start + 1)
+                    rows = batch.slice(start - position, end - start)
+                    yield from convert(rows, features, piece.rows_above + start + 1)
                 position += batch.num_rows
                 if position >= piece.end:
                     return
@@ -194,7 +193,7 @@ class ParquetReader(_TableReader[_Slice]):
     def _open(
         self, file: SourceFile, place: str = "it", read_ahead: bool = False, int96_unit: str | None = None
     ) -> Iterator[pq.ParquetFile]:
-        with self.files.open(file, read_ahead) as stream, _blaming_the_file(place, "Parquet"):
+        with self.files.open(file, read_ahead) as stream, _as_input_errors(place, "Parquet"):
             yield pq.ParquetFile(
                 stream,
                 buffer_size=PIECE_BYTES,
@@ -232,7 +231,7 @@ class ArrowReader(_TableReader[tuple[int, bytes]]):
 
     @contextlib.contextmanager
     def _open(self, file: SourceFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-        with open_content(self.files, file) as (stream, stored_plain), _blaming_the_file("it", "Arrow"):
+        with open_content(self.files, file) as (stream, stored_plain), _as_input_errors("it", "Arrow"):
             if not stream.peek(6).startswith(b"ARROW1"):
                 batches = pa.ipc.open_stream(stream)
                 yield batches.schema, iter(batches)
@@ -248,9 +247,8 @@ def longest_repeated(group: pq.RowGroupMetaData) -> int:
         if column.physical_type not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
             continue
         if column.has_dictionary_page:
-            share = (column.data_page_offset - column.dictionary_page_offset) / max(
-                column.total_compressed_size, 1
-            )
+            dictionary_bytes = column.data_page_offset - column.dictionary_page_offset
+            share = dictionary_bytes / max(column.total_compressed_size, 1)
             size = max(int(share * column.total_uncompressed_size), _USUAL_DICTIONARY_BYTES)
         else:
             size = _USUAL_DICTIONARY_BYTES if "DELTA_BYTE_ARRAY" in column.encodings else 0
@@ -270,7 +268,7 @@ def in_range(exact: Any, coarse: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming_the_file(place: str, kind: str) -> Iterator[None]:
+def _as_input_errors(place: str, kind: str) -> Iterator[None]:
     try:
         yield
     except (StorageError, InputError):

@@ -40,9 +40,9 @@ def _encode(column: pa.Array, feature: Any, arrays: bool) -> RawSegment:
     if pa.types.is_dictionary(column.type):  # rows share their value, which may be large
         used = column.indices.dictionary_encode(null_encoding="encode")
         return _encode(column.dictionary.take(used.dictionary), feature, arrays).take(used.indices.to_numpy())
-    if not str(hub_features.type_of(feature)).startswith(("Json", "Array")) and (
-        segment := _from_buffers(column, arrays)
-    ):
+    needs_python_values = str(hub_features.type_of(feature)).startswith(("Json", "Array"))
+    segment = None if needs_python_values else _from_buffers(column, arrays)
+    if segment:
         return segment
     values, finish = arrow_values.to_values(column, feature, arrays)
     if finish:
@@ -51,7 +51,7 @@ def _encode(column: pa.Array, feature: Any, arrays: bool) -> RawSegment:
 
 
 def _from_buffers(column: pa.Array, arrays: bool) -> RawSegment | None:
-    """Return a column of numbers, strings or lists of numbers, or None if it takes Python values."""
+    """Encode a column of numbers, strings or lists of numbers. Return None for any other column."""
     kind = column.type
     if not (pa.types.is_primitive(kind) or kind in _TEXTS + _BINARIES or _is_numbers(kind)):
         return None
@@ -81,10 +81,15 @@ def _without_nulls(column: pa.Array, arrays: bool) -> RawSegment | None:
         return _strings(column)
     if not pa.types.is_primitive(kind):
         return _lists(column, arrays)
-    name = "int" if pa.types.is_integer(kind) else "float" if kind in _FLOATS else "bool"
-    if name == "bool" and kind != pa.bool_():
+    if pa.types.is_integer(kind):
+        name = "int"
+    elif kind in _FLOATS:
+        name = "float"
+    elif kind == pa.bool_():
+        name = "bool"
+    else:
         return None
-    data = _held_as(_numbers(column), ValueType(name))
+    data = _stored_bytes(_numbers(column), ValueType(name))
     return None if data is None else RawSegment.of_equal_values(ValueType(name), len(column), data)
 
 
@@ -105,7 +110,7 @@ def _lists(column: pa.Array, arrays: bool) -> RawSegment | None:
         return None
     numbers = _numbers(items)
     kind = ValueType("array", numbers.dtype.str, (None,)) if arrays else ValueType("ints")
-    if (data := _held_as(numbers, kind)) is None:
+    if (data := _stored_bytes(numbers, kind)) is None:
         return None
     lengths = _numbers(pc.list_value_length(column)).astype(np.int64) * np.dtype(kind.dtype).itemsize
     return RawSegment([kind], repeated(0, len(column)), lengths, [data])
@@ -116,17 +121,22 @@ def _numbers(column: pa.Array) -> NDArray[Any]:
     kind = column.type
     if kind == pa.bool_() or not len(column):
         return np.asarray(column.to_numpy(zero_copy_only=False))
-    letter = "f" if kind in _FLOATS else "i" if pa.types.is_signed_integer(kind) else "u"
+    if kind in _FLOATS:
+        letter = "f"
+    elif pa.types.is_signed_integer(kind):
+        letter = "i"
+    else:
+        letter = "u"
     size = kind.bit_width // 8
     return np.frombuffer(column.buffers()[1], f"{letter}{size}", len(column), column.offset * size)
 
 
-def _held_as(numbers: NDArray[Any], kind: ValueType) -> bytes | None:
+def _stored_bytes(numbers: NDArray[Any], kind: ValueType) -> bytes | None:
     """Return numbers as a type stores them, or None if some are past its range."""
     with np.errstate(invalid="ignore"):  # a signalling NaN
-        held = numbers.astype(kind.dtype, copy=False)
-    if not np.can_cast(numbers.dtype, held.dtype) and len(numbers):
-        bounds = np.iinfo(held.dtype)
+        converted = numbers.astype(kind.dtype, copy=False)
+    if not np.can_cast(numbers.dtype, converted.dtype) and len(numbers):
+        bounds = np.iinfo(converted.dtype)
         if int(numbers.min()) < bounds.min or int(numbers.max()) > bounds.max:
             return None
-    return held.tobytes()
+    return converted.tobytes()

@@ -64,15 +64,15 @@ def reads_whole_files(kind: str, options: ReadOptions) -> bool:
 
 
 def check_options(kind: str, options: ReadOptions, others: Sequence[str] = ()) -> None:
-    """Refuse an option that neither the format heeds, nor is among `others`."""
-    heeded = {*_FOR_ALL_FORMATS, *_reader_class(kind, options).settings, *others}
+    """Refuse an option that was given but does not apply to the format, unless it is among `others`."""
+    applicable = {*_FOR_ALL_FORMATS, *_reader_class(kind, options).settings, *others}
     if kind in _WITH_IMAGES:
-        heeded.add("max_side")
+        applicable.add("max_side")
     if options.tokenize:
-        heeded.update(_FOR_TOKENIZING)
+        applicable.update(_FOR_TOKENIZING)
     defaults = dataclasses.asdict(ReadOptions())
     for name, value in dataclasses.asdict(options).items():
-        if value != defaults[name] and name not in heeded:
+        if value != defaults[name] and name not in applicable:
             flag = f"--{name.replace('_', '-')}"
             if name in _FOR_TOKENIZING:
                 raise OptionError(f"{flag} applies only with --tokenize. Name the tokenizer there.")

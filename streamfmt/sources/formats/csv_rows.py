@@ -26,7 +26,7 @@ from streamfmt.sources.survey import survey
 from streamfmt.sources.text import csv_types
 from streamfmt.sources.text.csv_cells import parser
 from streamfmt.sources.text.csv_layout import CsvLayout, find_csv_layout
-from streamfmt.sources.text.csv_types import Census
+from streamfmt.sources.text.csv_types import CellCounts
 from streamfmt.sources.text.encodings import UNDECODABLE
 from streamfmt.sources.text.passages import LONE_CR, Passage, open_text
 
@@ -37,32 +37,33 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass
-class _Table:
+class _FileSurvey:
     """What the first pass found in a file, or in a piece of one."""
 
     layout: CsvLayout
-    columns: list[Census]
+    columns: list[CellCounts]
     bare_newlines: bool = False
     crlf_in_cells: bool = False
     empty_rows: int = 0
     lone_cr: bool = False  # outside quotes, among lines that end in LF
-    swallowed: tuple[int, int] | None = None  # the first lines of one row that each look like a row
+    # The first and last line of the first row that a stray quote seems to have made of several.
+    joined_lines: tuple[int, int] | None = None
 
-    def extend(self, later: _Table) -> None:
+    def extend(self, later: _FileSurvey) -> None:
         for column, more in zip(self.columns, later.columns):
             column.extend(more)
         self.bare_newlines |= later.bare_newlines
         self.crlf_in_cells |= later.crlf_in_cells
         self.empty_rows += later.empty_rows
         self.lone_cr |= later.lone_cr
-        self.swallowed = self.swallowed or later.swallowed
+        self.joined_lines = self.joined_lines or later.joined_lines
 
 
 @dataclass
-class _Plan:
+class _RowRules:
     """How one file's rows become samples."""
 
-    mend_newlines: bool
+    crlf_to_lf: bool
     columns: dict[str, tuple[int, str]] = field(default_factory=dict)  # position and decimal mark
 
 
@@ -74,8 +75,8 @@ class CsvReader(Reader[_Piece]):
 
     def __init__(self, sources: Sequence[SourceFile], context: Context) -> None:
         super().__init__(sources, context)
-        tables: dict[SourceFile, _Table] = {}
-        for file, table in survey(self, sources, self._count):
+        tables: dict[SourceFile, _FileSurvey] = {}
+        for file, table in survey(self, sources, self._survey_piece):
             if tables.setdefault(file, table) is not table:
                 tables[file].extend(table)
         names = {name: None for table in tables.values() for name in _names(table)}
@@ -93,7 +94,7 @@ class CsvReader(Reader[_Piece]):
                 f"{list(layout.names)!r:.200}. "
                 "If it is a sample, give --header-line 0, or --names A,B,..."
             )
-        self._plans = {file: self._plan(file, table) for file, table in tables.items()}
+        self._rules = {file: self._choose_rules(file, table) for file, table in tables.items()}
         self._types = self._decide_types(tables)
 
     def cut(self, file: SourceFile) -> Iterator[_Piece]:
@@ -110,13 +111,13 @@ class CsvReader(Reader[_Piece]):
                 yield layout, passage
 
     def read(self, file: SourceFile, piece: _Piece) -> Records:
-        plan = self._plans[file]
+        rules = self._rules[file]
         text = self._text(file, piece[1])
         columns = [
             (name, index, parser(self._types[name], mark, self.options.null))
-            for name, (index, mark) in plan.columns.items()
+            for name, (index, mark) in rules.columns.items()
         ]
-        for line, row in _rows(text.replace("\r\n", "\n") if plan.mend_newlines else text, piece):
+        for line, row in _rows(text.replace("\r\n", "\n") if rules.crlf_to_lf else text, piece):
             if isinstance(row, Bad):
                 yield line, row
             elif row:
@@ -125,48 +126,50 @@ class CsvReader(Reader[_Piece]):
                     for name, index, parse in columns:
                         sample[name] = parse(row[index])
                 except ValueError:
-                    yield line, self._misfit(name, row[index])
+                    yield line, self._wrong_type(name, row[index])
                 else:
                     yield line, sample
 
     def _text(self, file: SourceFile, passage: Passage) -> str:
         return self.files.fetch(file, passage.content or b"").decode(errors="surrogateescape")
 
-    def _count(self, file: SourceFile, piece: _Piece) -> _Table:
+    def _survey_piece(self, file: SourceFile, piece: _Piece) -> _FileSurvey:
         layout, text = piece[0], self._text(file, piece[1])
         has_cr = "\r" in text  # far quicker than a search for two characters
         bare_newlines = text.count("\n") > text.count("\r\n") if has_cr else "\n" in text
-        table = _Table(layout, [Census() for _ in layout.names], bare_newlines)
+        table = _FileSurvey(layout, [CellCounts() for _ in layout.names], bare_newlines)
         found = [(line, row) for line, row in _rows(text, piece) if not isinstance(row, Bad)]
         rows = [(line, row) for line, row in found if row]
         table.empty_rows = len(found) - len(rows)
         lines = [line for line, _ in rows]
         crs_in_cells = 0
         for index, cells in zip(range(len(layout.names)), zip(*(row for _, row in rows))):
-            table.columns[index] = Census.of(cells, lines, self.options.null)
+            table.columns[index] = CellCounts.of(cells, lines, self.options.null)
             joined = " ".join(cells)
             table.crlf_in_cells |= has_cr and "\r\n" in joined
             crs_in_cells += _lone_crs(joined)
             if "\n" in joined:
-                table.swallowed = table.swallowed or _swallowed(rows, index, layout)
+                table.joined_lines = table.joined_lines or _rows_joined_by_quote(rows, index, layout)
         table.lone_cr = "\n" in text and _lone_crs(text) > crs_in_cells
         return table
 
-    def _plan(self, file: SourceFile, table: _Table) -> _Plan:
+    def _choose_rules(self, file: SourceFile, table: _FileSurvey) -> _RowRules:
         # Where no line ends otherwise, whatever saved the file also rewrote the line breaks in its cells.
-        plan = _Plan(table.crlf_in_cells and not table.bare_newlines and not self.options.keep_crlf)
-        for message in self._notes(table, plan):
+        rules = _RowRules(table.crlf_in_cells and not table.bare_newlines and not self.options.keep_crlf)
+        for message in self._notes(table, rules):
             self.context.note(f"{file}: {message}")
         names = _names(table)
-        around = csv_types.shown_marks(
-            table.columns[at] for name, at in names.items() if self.options.type.get(name) != "str"
+        file_marks = csv_types.certain_marks(
+            table.columns[position]
+            for name, position in names.items()
+            if self.options.type.get(name) != "str"
         )
         for name, index in names.items():
             if self.wants(name):
-                plan.columns[name] = index, self._decimal_mark(file, table, name, index, around)
-        return plan
+                rules.columns[name] = index, self._decimal_mark(file, table, name, index, file_marks)
+        return rules
 
-    def _notes(self, table: _Table, plan: _Plan) -> Iterator[str]:
+    def _notes(self, table: _FileSurvey, rules: _RowRules) -> Iterator[str]:
         layout = table.layout
         if layout.title:
             yield (
@@ -178,8 +181,8 @@ class CsvReader(Reader[_Piece]):
             yield f"columns that repeat a name are numbered: {list(layout.renamed)!r:.200}."
         if layout.dialect.escape and not self.options.escape:
             yield "a quote after a backslash is read as text. If that is wrong, give --escape none."
-        if table.swallowed and not self.options.quote:
-            first, last = table.swallowed
+        if table.joined_lines and not self.options.quote:
+            first, last = table.joined_lines
             yield (
                 f"quotes make one row of lines {first} to {last}, though each looks like a row. "
                 "If quotes are ordinary text in this file, give --quote none."
@@ -188,22 +191,26 @@ class CsvReader(Reader[_Piece]):
             yield f"rows whose cells are all empty are left out: {table.empty_rows:,}."
         if table.lone_cr:
             yield LONE_CR
-        if plan.mend_newlines:
+        if rules.crlf_to_lf:
             yield (
                 "every line ends in CRLF, so line breaks inside cells are stored as LF. "
                 "To keep them, give --keep-crlf."
             )
 
-    def _decimal_mark(self, file: SourceFile, table: _Table, name: str, index: int, around: set[str]) -> str:
+    def _decimal_mark(
+        self, file: SourceFile, table: _FileSurvey, name: str, index: int, file_marks: set[str]
+    ) -> str:
         given = self.options.type.get(name)
         if self.options.decimal or given not in (None, "int", "float", "decimal"):
             return self.options.decimal or "."
         column = table.columns[index]
         if given:  # cells that are no numbers will be refused, and say nothing about the rest
-            column = Census(column.counts - collections.Counter(text=column.counts["text"]), column.examples)
+            column = CellCounts(
+                column.counts - collections.Counter(text=column.counts["text"]), column.examples
+            )
         delimiter = table.layout.dialect.delimiter
         try:
-            mark = csv_types.decimal_mark(name, column, around, delimiter)
+            mark = csv_types.decimal_mark(name, column, file_marks, delimiter)
         except AmbiguousInputError as error:
             raise AmbiguousInputError(f"{file}: {error}") from None
         if mark == "," and delimiter != ";" and "comma" in column.counts:
@@ -212,17 +219,17 @@ class CsvReader(Reader[_Piece]):
             )
         return mark
 
-    def _decide_types(self, tables: dict[SourceFile, _Table]) -> dict[str, str]:
+    def _decide_types(self, tables: dict[SourceFile, _FileSurvey]) -> dict[str, str]:
         cells: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        odd: dict[str, str] = {}
-        for file, plan in self._plans.items():
-            for name, (index, mark) in plan.columns.items():
+        non_numbers: dict[str, str] = {}
+        for file, rules in self._rules.items():
+            for name, (index, mark) in rules.columns.items():
                 column = tables[file].columns[index]
                 cells[name] += csv_types.cell_types(column, mark)
-                if name not in odd and (found := csv_types.odd_cell(column, mark)):
-                    odd[name] = f"{found[1]!r} in {file}, line {found[0]}"
+                if name not in non_numbers and (found := csv_types.first_non_number(column, mark)):
+                    non_numbers[name] = f"{found[1]!r} in {file}, line {found[0]}"
         types = {name: self._column_type(name, counts) for name, counts in cells.items()}
-        for name, place in odd.items():
+        for name, place in non_numbers.items():
             numbers = cells[name]["int"] + cells[name]["float"]
             if types[name] == "str" and name not in self.options.type and numbers * 2 >= cells[name].total():
                 self.context.note(
@@ -234,23 +241,23 @@ class CsvReader(Reader[_Piece]):
         return types | self.options.type
 
     def _column_type(self, name: str, cells: Collection[str]) -> str:
-        """On an append, a column keeps the dataset's type if that holds all its cells."""
-        own, stored = csv_types.column_type(cells), self.context.types.get(name)
-        if stored is None or stored == own or csv_types.column_type({*cells, stored}) != stored:
-            return own
+        """Return a column's type. On an append, it keeps the dataset's type if that holds all its cells."""
+        detected, stored = csv_types.column_type(cells), self.context.types.get(name)
+        if stored is None or stored == detected or csv_types.column_type({*cells, stored}) != stored:
+            return detected
         if cells and name not in self.options.type:
             self.context.note(f"Column {name!r} is read as {stored}, which is its type in the dataset.")
         return stored
 
-    def _misfit(self, name: str, cell: str) -> Bad:
+    def _wrong_type(self, name: str, cell: str) -> Bad:
         return Bad(
             f"{cell[:40]!r} in column {name!r} is not of type {self._types[name]}. "
             "Change --type, or give --null if it marks a missing value."
         )
 
 
-def _names(table: _Table) -> dict[str, int]:
-    """Return each column's position. One with neither a name nor a value is a trailing delimiter."""
+def _names(table: _FileSurvey) -> dict[str, int]:
+    """Return each column's position. One with no name and no value is left out, as a trailing delimiter."""
     names = {}
     for index, (name, column) in enumerate(zip(table.layout.names, table.columns)):
         if not name and column.counts:
@@ -278,7 +285,7 @@ def _rows(text: str, piece: _Piece) -> Iterator[tuple[int, list[str] | Bad]]:
             elif damaged and _UNDECODED.search("".join(row)):
                 row = Bad(UNDECODABLE)
             elif len(row) < named or "".join(row[width:]).strip():
-                row = _misshapen(named, row, layout.dialect.delimiter)
+                row = _wrong_width(named, row, layout.dialect.delimiter)
             elif len(row) < width:
                 row += [""] * (width - len(row))
         if last > first and isinstance(row, Bad):
@@ -290,7 +297,9 @@ def _lone_crs(text: str) -> int:
     return text.count("\r") - text.count("\r\n") - text.count("\r\r\n") if "\r" in text else 0
 
 
-def _swallowed(rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout) -> tuple[int, int] | None:
+def _rows_joined_by_quote(
+    rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout
+) -> tuple[int, int] | None:
     """Return the first and last line of the first row that a stray quote seems to have made of several."""
     delimiter, width = layout.dialect.delimiter, len(layout.names)
     if width == 1 and delimiter != "\t":
@@ -305,12 +314,12 @@ def _swallowed(rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout
     for line, row in rows:
         if spans_rows(cell := row[column]):
             lines = delimiter.join(row[:width]).split("\n")
-            if all(one.count(delimiter) == width - 1 for one in lines):
+            if all(text_line.count(delimiter) == width - 1 for text_line in lines):
                 return line, line + cell.count("\n")
     return None
 
 
-def _misshapen(named: int, row: list[str], delimiter: str) -> Bad:
+def _wrong_width(named: int, row: list[str], delimiter: str) -> Bad:
     cells = f"{len(row)}: {delimiter.join(row)[:60]!r}"
     if named == 1:
         return Bad(

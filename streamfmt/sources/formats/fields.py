@@ -62,7 +62,7 @@ def load(file: SourceFile, context: Context) -> Any:
 
 @contextlib.contextmanager
 def reading(file: SourceFile) -> Iterator[None]:
-    """Make a bad record of a file that is too large for a sample, or is there and cannot be read."""
+    """Raise InputError, which marks a bad record, for a file that is too large or cannot be read."""
     if file.size > MAX_SAMPLE_BYTES:
         raise InputError(f"it has {file.size:,} bytes, and the limit is 1 GiB a sample.")
     try:

@@ -38,7 +38,11 @@ def legends(features: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
     """Return the dataset's classes, and what else its metadata should keep of the features."""
     labels = class_names(features)
     plain = [name for name in labels if type_of(features.get(name)) == "ClassLabel"]
-    main = "label" if "label" in plain else plain[0] if len(plain) == 1 else None
+    main = None
+    if "label" in plain:
+        main = "label"
+    elif len(plain) == 1:
+        main = plain[0]
     metadata: dict[str, Any] = {"column_classes": labels} if labels.keys() - {main} else {}
     if rates := dict(_settings(features, "Audio", "sampling_rate")):
         metadata["sampling_rates"] = rates

@@ -36,7 +36,7 @@ class JsonReader(Reader[_Piece]):
 
     def __init__(self, sources: Sequence[SourceFile], context: Context) -> None:
         super().__init__(sources, context)
-        self._alone = len(sources) == 1
+        self._is_only_file = len(sources) == 1
 
     def cut(self, file: SourceFile) -> Iterator[_Piece]:
         with open_text(file, self.context) as text:
@@ -55,16 +55,17 @@ class JsonReader(Reader[_Piece]):
         records = _lines(data, passage.line) if layout == "lines" else _values(data, passage, layout)
         if self.options.json_key is not None:
             return _listed_under(self.options.json_key, records)
-        if self._alone and layout != "array" and passage.line == 1 and not self._by_line(file):
+        if self._is_only_file and layout != "array" and passage.line == 1 and not self._by_line(file):
             return _refuse_wrapper(records)
         return records
 
     def _by_line(self, file: SourceFile) -> bool:
-        """Say if the file is meant as JSON Lines. Its content has the last word: names often lie."""
+        """Return whether the name or --format says JSON Lines. The content may still show otherwise."""
         return self.options.format == "jsonl" or suffix(file.name) in (".jsonl", ".ndjson")
 
 
 def _layout(head: bytes, by_line: bool) -> str:
+    """Return "lines", "array" or "values": how the records lie in a file that starts with `head`."""
     match = _FIRST_LINES.match(head)
     first, second = (line.strip() for line in match.groups()) if match else (b"", b"")
     whole = not isinstance(json_values.parse(first), Bad)

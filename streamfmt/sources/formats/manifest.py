@@ -22,8 +22,10 @@ from streamfmt.sources.reader import AmbiguousInputError, Bad, Context, Extended
 _Rows = list[tuple[int | None, Any]]
 
 _TEMPLATE = re.compile(r"([^{}]*)\{([^{}]+)\}([^{}]*)")
-_ABOUT_A_FILE = re.compile(r"(?:(?:^|[_ -])(?:file|path|filepath|filename|name|id|wav)s?)+$", re.IGNORECASE)
-_IN_NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
+_FILE_WORDS_AT_END = re.compile(
+    r"(?:(?:^|[_ -])(?:file|path|filepath|filename|name|id|wav)s?)+$", re.IGNORECASE
+)
+_INVALID_IN_NAMES = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 _PIECE_ROWS = 16
 _USUAL_ROW_BYTES = 64
 
@@ -50,20 +52,21 @@ class FileColumn:
         """Choose the target by a first row: "mask" for mask_path, and "image" for a file_name of images."""
         cell = row.get(self.column)
         medium = next(filter(None, map(names.medium, self.file_names(cell))), "data")
-        stem = _ABOUT_A_FILE.sub("", self.column) or medium + "s" * isinstance(cell, list)
+        fallback = f"{medium}s" if isinstance(cell, list) else medium
+        stem = _FILE_WORDS_AT_END.sub("", self.column) or fallback
         folder = self.before.strip("/").rpartition("/")[2]
-        options = (
+        candidates = (
             stem,
             folder or stem,
             *(f"{stem}_{number}" for number in range(2, len(row) + len(taken) + 3)),
         )
-        free = (name for name in options if name not in taken and (name not in row or name == self.column))
+        free = (name for name in candidates if name not in taken and (name not in row or name == self.column))
         return dataclasses.replace(self, target=next(free))
 
     def file_names(self, cell: Any) -> list[str]:
         """Return the names in a cell, as Windows or any other system wrote them."""
         cells = cell if isinstance(cell, list) else [cell]
-        texts = (str(one).strip().replace("\\", "/") for one in cells if isinstance(one, str | int))
+        texts = (str(item).strip().replace("\\", "/") for item in cells if isinstance(item, str | int))
         return [self.before + text + self.after for text in texts if text]
 
 
@@ -104,8 +107,8 @@ class ManifestReader(ExtendedReader[_Rows]):
     def cut(self, file: SourceFile) -> Iterator[_Rows]:
         for piece in self.inner.cut(file):
             rows = self.inner.read(file, piece)
-            while some := list(itertools.islice(rows, _PIECE_ROWS)):
-                yield some
+            while group := list(itertools.islice(rows, _PIECE_ROWS)):
+                yield group
 
     def read(self, file: SourceFile, piece: _Rows) -> Records:
         for number, row in piece:
@@ -167,14 +170,14 @@ class ManifestReader(ExtendedReader[_Rows]):
     def _is_outside(self, table: SourceFile, place: str) -> bool:
         if "://" in place or not table.local:
             return "://" in place or place.startswith(("../", "/"))
-        if _IN_NO_NAME.search(place):
+        if _INVALID_IN_NAMES.search(place):
             return False  # no file has this name
         path = f"{table.root}/{place}"
         folder, _, name = path.rpartition("/")
         real = os.path.realpath(path) if os.path.islink(path) else f"{self._real(folder)}/{name}"
         # In the Hub's cache, the table and its files are all links into one folder.
-        homes = self._real(table.root), os.path.dirname(self._real(table.path))
-        return not real.startswith(tuple(os.path.join(home, "") for home in homes))
+        allowed = self._real(table.root), os.path.dirname(self._real(table.path))
+        return not real.startswith(tuple(os.path.join(allowed_folder, "") for allowed_folder in allowed))
 
     def _real(self, path: str) -> str:
         if path not in self._real_paths:

@@ -24,18 +24,20 @@ def folder_values(file: SourceFile) -> dict[str, str | None]:
 def partition_values(sources: Sequence[SourceFile]) -> list[dict[str, str | int | None]]:
     """Return the values that each file's folders give. A column holds ints if it does in all of them."""
     texts = list(map(folder_values, sources))
-    pairs = {pair for own in texts for pair in own.items()}
+    pairs = {pair for values in texts for pair in values.items()}
     words = {name for name, text in pairs if text is not None and not _INTEGER.fullmatch(text)}
     return [
-        {name: text if text is None or name in words else int(text) for name, text in own.items()}
-        for own in texts
+        {name: text if text is None or name in words else int(text) for name, text in values.items()}
+        for values in texts
     ]
 
 
 class PartitionedReader(ExtendedReader[Any]):
     def __init__(self, inner: Reader[Any], sources: Sequence[SourceFile]) -> None:
-        self._values = {file.folder: own for file, own in zip(sources, partition_values(sources))}
-        super().__init__(inner, {name: None for own in self._values.values() for name in own}, inner.context)
+        self._values = {file.folder: values for file, values in zip(sources, partition_values(sources))}
+        super().__init__(
+            inner, {name: None for values in self._values.values() for name in values}, inner.context
+        )
 
     def cut(self, file: SourceFile) -> Iterator[Any]:
         return self.inner.cut(file)

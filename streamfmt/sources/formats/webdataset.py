@@ -41,8 +41,8 @@ class _CheckedInfo(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]  # the hook that subclasses are to use
 
 
-class _Grouping:
-    """Watches a shard's names for signs that its maker meant other samples than they make."""
+class _NameChecker:
+    """Notes signs in a shard's file names that they group into other samples than its maker meant."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
@@ -81,12 +81,12 @@ class WebDatasetReader(Reader[list[_Sample]]):
     def cut(self, file: SourceFile) -> Iterator[list[_Sample]]:
         piece: list[_Sample] = []
         size = sample_size = number = 0
-        grouping = _Grouping(lambda message: self.context.note(f"{file}: {message}"))
+        checker = _NameChecker(lambda message: self.context.note(f"{file}: {message}"))
         with compressed.open_content(self.files, file) as (stream, _):
             try:
                 for key, field, length, content in self._members(file, stream):
                     starts_sample = not piece or key != piece[-1][1]
-                    grouping.add(key, field, starts_sample)
+                    checker.add(key, field, starts_sample)
                     if starts_sample:
                         if size >= PIECE_BYTES:
                             yield piece
@@ -106,7 +106,7 @@ class WebDatasetReader(Reader[list[_Sample]]):
                 yield piece[:-1]  # the last may lack fields
                 place = f"in or after sample {number:,}" if number else "at its start"
                 raise InputError(f"the tar file is damaged or cut short {place} ({error}).") from error
-        grouping.finish()
+        checker.finish()
         yield piece
 
     def read(self, file: SourceFile, piece: list[_Sample]) -> Records:

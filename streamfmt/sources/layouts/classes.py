@@ -15,7 +15,7 @@ from streamfmt.sources.reader import AmbiguousInputError, Context
 
 
 def find_classes(layout: SourceLayout, files: Sequence[SourceFile], context: Context) -> Labels:
-    """Return the labels of `files`, having told what is odd about them."""
+    """Return the labels of `files`, and note anything about them that the user may not expect."""
     options = context.options
     folders = {file.folder for file in files}
     if not options.labels and not (
@@ -23,33 +23,37 @@ def find_classes(layout: SourceLayout, files: Sequence[SourceFile], context: Con
     ):
         return Labels()
     labels = Labels(options.labels or "top", options.subset)
-    filled = set(map(labels.class_of, folders))
-    found = filled | {labels.class_of(folder.folder) for folder in layout.empty_folders}
+    with_files = set(map(labels.class_of, folders))
+    found = with_files | {labels.class_of(folder.folder) for folder in layout.empty_folders}
     # Classes that are known already keep their labels, and a subset has those of the training split.
     kinds = {names.kind(file.name) for file in files} if layout.training else set()
     training = {
         file.folder for file in layout.training if not file.basename or names.kind(file.name) in kinds
     }
     labels.add([*context.classes, *_in_order(map(labels.class_of, training)), *_in_order(found)])
-    if filled == {None} or (options.subset and not options.labels and len(labels.classes) < 2):
+    if with_files == {None} or (options.subset and not options.labels and len(labels.classes) < 2):
         return Labels()
-    layout.is_a("class folders")
-    if None in filled:
+    layout.add_trait("class folders")
+    if None in with_files:
         loose = [file for file in files if labels.class_of(file.folder) is None]
         context.note(f"Files in no subfolder get the label None: {len(loose):,}, such as {loose[0]}.")
-    if vacant := _in_order(found - filled - set(context.classes)):
-        context.note(f"Classes that have a folder and no file still take a label: {vacant!r:.200}.")
+    if empty := _in_order(found - with_files - set(context.classes)):
+        context.note(f"Classes that have a folder and no file still take a label: {empty!r:.200}.")
     if options.classes_from and (new := labels.classes[len(context.classes) :]):
         context.note(f"Classes that --classes-from lacks take the next labels: {new!r:.200}.")
-    if len(filled) == 1 and not options.labels and len({folder.rpartition("/")[2] for folder in folders}) > 1:
+    if (
+        len(with_files) == 1
+        and not options.labels
+        and len({folder.rpartition("/")[2] for folder in folders}) > 1
+    ):
         context.note(
-            f"All files get the class {filled.pop()!r}. To label them by their own folders, "
+            f"All files get the class {with_files.pop()!r}. To label them by their own folders, "
             "give --labels parent."
         )
-    if not options.labels and len(filled) > 1 and any(map(names.is_media_folder, _in_order(filled))):
+    if not options.labels and len(with_files) > 1 and any(map(names.is_media_folder, _in_order(with_files))):
         context.note(
-            f"The folders {_in_order(filled)!r:.200} are taken for classes, since their files' stems do not "
-            "pair up. For no labels, give --labels none."
+            f"The folders {_in_order(with_files)!r:.200} are taken for classes, since their files' stems "
+            "do not pair up. For no labels, give --labels none."
         )
     if files[0].local and not (context.classes or options.subset or options.labels):
         _compare_with_training(files[0].root, labels.classes, context)
@@ -81,7 +85,7 @@ def class_folders(folder: str) -> list[str]:
 
 
 def _compare_with_training(root: str, classes: list[str], context: Context) -> None:
-    """Tell if val/ would number its classes otherwise than train/ beside it."""
+    """Note if val/ would number its classes differently from the train/ beside it."""
     above, name = os.path.split(root)
     if names.split_in(name) in (None, "train"):
         return

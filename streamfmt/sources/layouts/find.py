@@ -19,8 +19,9 @@ from streamfmt.sources.reader import Context, Reader
 
 _FAMILIES = {"jsonl": "json", "tsv": "csv"}
 _MOST_PREVIEW_BYTES = 8 << 20
-# Each maker's step, after the values of --format with which it still applies; with none, all.
-_MAKERS: tuple[tuple[Sequence[str], Callable[[SourceLayout, Context], None]], ...] = (
+# The steps that recognise what other tools wrote. Each comes with the values of --format under which it
+# still runs; an empty list means all of them.
+_LAYOUT_STEPS: tuple[tuple[Sequence[str], Callable[[SourceLayout, Context], None]], ...] = (
     ((), hugging_face.follow_hub_cache),
     (("arrow",), hugging_face.follow_saved),
     (("parquet",), lakes.follow_delta),
@@ -42,9 +43,9 @@ def find_layout(found: Sequence[SourceFile], context: Context) -> SourceLayout:
     layout.format = _FAMILIES.get(options.format or "", options.format or "")
     if not layout.files:
         raise no_files(layout.empty_folders[0].path)
-    as_they_are = layout.format == "files"
-    if not as_they_are:
-        for formats, step in _MAKERS:
+    raw_files = layout.format == "files"
+    if not raw_files:
+        for formats, step in _LAYOUT_STEPS:
             if not (layout.format and formats) or layout.format in formats:
                 step(layout, context)
         if not layout.files:
@@ -52,17 +53,17 @@ def find_layout(found: Sequence[SourceFile], context: Context) -> SourceLayout:
         manifests.find_manifests(layout, context)
     if options.subset:
         splits.take_subset(layout, options.subset)
-    if not layout.file_columns and (options.pair or not as_they_are):
+    if not layout.file_columns and (options.pair or not raw_files):
         pairs.join_by_stem(layout, context)
-        manifests.advise(layout, context)
-    if not as_they_are:
+        manifests.note_unjoined_tables(layout, context)
+    if not raw_files:
         leftovers.refuse_pointers(layout, context)
     choose_format(layout, context)
     return layout
 
 
 def open_source(found: Sequence[SourceFile], context: Context) -> tuple[SourceLayout, Reader[Any]]:
-    """Return the layout of the files and their reader, having told what is left out, joined or guessed."""
+    """Return the layout of the files and their reader, and note what is left out, joined or guessed."""
     options, layout = context.options, find_layout(found, context)
     if layout.file_columns:
         reader = _open_manifests(layout, context)
@@ -98,7 +99,7 @@ def _open_manifests(layout: SourceLayout, context: Context) -> Reader[Any]:
     if preview:
         context.note("The table is large, so only a real run counts the files that no row names.")
     else:
-        manifests.count_unnamed(layout, table, context)
+        manifests.leave_out_unnamed(layout, table, context)
     if options.labels or options.classes_from:
         layout.has_classes = True
         labels = find_classes(layout, layout.media, context)

@@ -20,11 +20,11 @@ _MOST_PATTERNS = 10_000  # by YAML's aliases, a small card can list any number
 
 
 def follow_saved(layout: SourceLayout, context: Context) -> None:
-    """`save_to_disk` lists its files. Earlier saves, `map` and `shuffle` leave others beside them."""
+    """Keep the files that `save_to_disk` lists. Earlier saves, `map` and `shuffle` leave others."""
     indexes, read = {}, []
     for state in layout.matching(r"state\.json"):
         if isinstance(entries := read_json(context.files, state, "_data_files"), list):
-            layout.is_a("saved by Hugging Face's datasets")
+            layout.add_trait("saved by Hugging Face's datasets")
             indexes[folder_of(state)] = [layout.listed(state, str(entry["filename"])) for entry in entries]
             read += [state, layout.beside(state, "dataset_info.json") or state]
     for index in layout.matching(r"dataset_dict\.json"):
@@ -45,40 +45,40 @@ def follow_saved(layout: SourceLayout, context: Context) -> None:
 
 
 def follow_hub_cache(layout: SourceLayout, context: Context) -> None:
-    """The Hub's cache has each file under blobs/, and again in the snapshot of every revision."""
+    """Keep the snapshot of the main revision. The Hub's cache also has blobs/, and other revisions."""
     for ref in layout.matching("refs/main"):
-        home = ref.path.removesuffix("refs/main")
-        snapshot = f"{home}snapshots/{context.files.read(ref).decode(errors='replace').strip()}/"
+        repository = ref.path.removesuffix("refs/main")
+        snapshot = f"{repository}snapshots/{context.files.read(ref).decode(errors='replace').strip()}/"
         if any(file.path.startswith(snapshot) for file in layout.files):
-            layout.is_a("the Hub's cache of a repository")
+            layout.add_trait("the Hub's cache of a repository")
             layout.drop([ref], None)
-            layout.drop((file for file in layout.files if file.path.startswith(f"{home}blobs/")), None)
+            layout.drop((file for file in layout.files if file.path.startswith(f"{repository}blobs/")), None)
             kept = (
                 file
                 for file in layout.files
-                if file.path.startswith(snapshot) or not file.path.startswith(home)
+                if file.path.startswith(snapshot) or not file.path.startswith(repository)
             )
             layout.keep(kept, "Files of other revisions than main")
 
 
 def follow_card(layout: SourceLayout, context: Context) -> None:
-    """A repository's README.md may say which files make each configuration and split."""
+    """Keep the files that a repository's README.md lists for the chosen configuration, with their splits."""
     for card in layout.matching(r"README\.md"):
         if card.size > _MOST_CARD_BYTES:
             continue
         patterns, default = _read_card(context.files.read(card))
-        home = f"{folder_of(card)}/"
-        inside = [file.path for file in layout.files if patterns and file.path.startswith(home)]
+        folder = f"{folder_of(card)}/"
+        inside = [file.path for file in layout.files if patterns and file.path.startswith(folder)]
         configs: dict[str, dict[str, tuple[str, ...]]] = {}
         for config, split, pattern in patterns:
             matches = _compile_glob(pattern).match
             for path in inside:
-                if path != card.path and matches(path.removeprefix(home)):
-                    own = split or split_of(path.removeprefix(home)) or ""
-                    configs.setdefault(config, {})[path] = (own, config)
+                if path != card.path and matches(path.removeprefix(folder)):
+                    file_split = split or split_of(path.removeprefix(folder)) or ""
+                    configs.setdefault(config, {})[path] = (file_split, config)
         if not configs:
             continue
-        layout.is_a("a repository of the Hugging Face Hub")
+        layout.add_trait("a repository of the Hugging Face Hub")
         wanted = [word for word in (context.options.subset or "").split("/") if word in configs]
         chosen = wanted[:1] or ([default] if default in configs else list(configs))
         if not wanted and len(configs) > 1:
@@ -96,7 +96,7 @@ def follow_card(layout: SourceLayout, context: Context) -> None:
             file
             for file in layout.files
             if file.path in listed
-            or not file.path.startswith(home)
+            or not file.path.startswith(folder)
             or (has_media and (METADATA.search(file.path) or _is_unlisted(file.path, configs)))
         )
         layout.keep(kept, "Files that README.md does not list for this configuration")

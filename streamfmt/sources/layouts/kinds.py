@@ -40,7 +40,7 @@ def choose_format(layout: SourceLayout, context: Context) -> None:
                 "'video', give --format videos."
             )
         return
-    # Where no name fits the format, the names mean nothing.
+    # Keep the files whose names fit the format. If none does, the names are no guide, and all are kept.
     if videos:
         data = [file for file in data if file.named or names.medium(file.name) == "video"]
     elif any(layout.format_of(file) == kind for file in data):
@@ -51,9 +51,9 @@ def choose_format(layout: SourceLayout, context: Context) -> None:
 
 
 def _detect(data: Sequence[SourceFile], layout: SourceLayout, context: Context) -> str:
-    if indexed := {
-        layout.formats[file.path] for file in data if layout.formats and file.path in layout.formats
-    }:
+    """Return the format that most of the files have, or raise if the input mixes formats."""
+    indexed = {layout.formats[file.path] for file in data if file.path in layout.formats}
+    if indexed:
         data = [file for file in data if file.named or layout.format_of(file) in indexed]
     kinds = collections.Counter(layout.format_of(file) or "files" for file in data)
     (kind, count), *others = kinds.most_common()

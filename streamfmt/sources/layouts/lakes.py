@@ -25,7 +25,7 @@ def follow_delta(layout: SourceLayout, context: Context) -> None:
     logs = {folder_of(file).removesuffix("/_delta_log"): file for file in found}
     indexes = {}
     for table, file in logs.items():
-        layout.is_a("a Delta table")
+        layout.add_trait("a Delta table")
         log = context.files.in_folder(file.root, file.folder)  # a glob may have found only a part
         try:
             indexes[table] = _live_files(layout, log, context)
@@ -61,14 +61,15 @@ def _live_files(layout: SourceLayout, log: list[SourceFile], context: Context) -
     for path, added in sorted(live.items()):
         if added.get("deletionVector"):
             raise ValueError("it has deletion vectors")
-        files.append(file := layout.listed(log[0], f"../{unquote(path)}"))
+        file = layout.listed(log[0], f"../{unquote(path)}")
+        files.append(file)
         if dict(added.get("partitionValues") or {}).keys() - folder_values(file).keys():
             raise ValueError("its folders are not named for its partitions")
     return files
 
 
 def _actions(log: list[SourceFile], context: Context) -> Iterator[dict[str, Any]]:
-    """Yield those of the newest whole checkpoint, and of every commit since."""
+    """Yield the actions of a Delta log's newest complete checkpoint, and of every commit since."""
     commits = {int(file.basename[:20]): file for file in log if re.fullmatch(r"\d{20}\.json", file.basename)}
     checkpoints: dict[tuple[int, int], list[SourceFile]] = {}
     for file in log:
@@ -93,26 +94,26 @@ def refuse_iceberg(layout: SourceLayout, context: Context) -> None:
 
 
 def follow_spark(layout: SourceLayout, context: Context) -> None:
-    """Spark and Hive read nothing whose name starts with "_", such as a failed task's _temporary/."""
+    """Leave out what Spark and Hive would: names that start with "_", and a stream's uncommitted files."""
     if not any(layout.matching(r"_SUCCESS|part-\d{5}[^/]*|[^/]*\.parquet")):
         return
     private = [file for file in layout.files if not file.named and _PRIVATE.search(file.name)]
     if len(private) == len(layout.files) or any(names.medium(file.name) for file in private):
         return
     if private or any(map(folder_values, layout.files)):
-        layout.is_a("a table as Spark or Hive writes it")
+        layout.add_trait("a table as Spark or Hive writes it")
     layout.drop((file for file in private if not file.size), None)
     layout.drop(private, 'Files whose name or folder starts with "_"')
     logs = list(layout.matching(r"_spark_metadata/\d+(\.compact)?"))
     committed = {
         name for log in logs for name in re.findall(rb'"path":"[^"]*/([^"/]+)"', context.files.read(log))
     }
-    if homes := tuple({folder_of(log).removesuffix("_spark_metadata") for log in logs}):
+    if stream_folders := tuple({folder_of(log).removesuffix("_spark_metadata") for log in logs}):
         layout.drop(
             (
                 file
                 for file in layout.files
-                if file.path.startswith(homes) and file.basename.encode() not in committed
+                if file.path.startswith(stream_folders) and file.basename.encode() not in committed
             ),
             "Files that the log of Spark's stream does not list",
         )

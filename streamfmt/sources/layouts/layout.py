@@ -24,13 +24,16 @@ class SourceLayout:
         self.files: list[SourceFile] = []
         self.empty_folders: list[SourceFile] = []
         for file in found:
-            (self.files if file.basename else self.empty_folders).append(file)
+            if file.basename:
+                self.files.append(file)
+            else:
+                self.empty_folders.append(file)
         #: Each way in which the files are arranged, in words.
         self.traits: list[str] = []
         self.format = ""
         #: The other files, under a sentence's start that says why they are left out.
         self.left_out: dict[str, list[SourceFile]] = {}
-        #: The format and the subsets of each file of which an index tells them.
+        #: By path, the format and the subsets of the files that an index lists.
         self.formats: dict[str, str] = {}
         self.subsets: dict[str, tuple[str, ...]] = {}
         #: Whether the names of folders may be classes.
@@ -66,28 +69,29 @@ class SourceLayout:
             f"{folder_of(index)}/{copies[-1]} is missing, though {index} lists it. Fetch it, or {otherwise}."
         )
 
-    def is_a(self, trait: str) -> None:
+    def add_trait(self, trait: str) -> None:
+        """Record a phrase that describes the layout, for --dry-run to show."""
         if trait not in self.traits:
             self.traits.append(trait)
 
     def format_of(self, file: SourceFile) -> str | None:
         return (self.formats.get(file.path) if self.formats else None) or names.kind(file.name)
 
-    def keep(self, files: Iterable[SourceFile], others: str) -> None:
-        """Read only these files, and leave out the rest with the words `others`."""
+    def keep(self, files: Iterable[SourceFile], reason: str) -> None:
+        """Read only these files, and record the rest as left out for `reason`."""
         before, self.files = self.files, list(files)
         if before != self.files:
             kept = {file.path for file in self.files}
-            self.leave_out([file for file in before if file.path not in kept], others)
+            self.leave_out([file for file in before if file.path not in kept], reason)
 
     def drop(self, files: Iterable[SourceFile], reason: str | None) -> None:
-        """Do not read these files as data. With no reason they have served otherwise, and are not told."""
+        """Do not read these files as data. With no `reason`, as for an index, the user is not told."""
         if paths := {file.path for file in files}:
             if reason:
                 self.leave_out([file for file in self.files if file.path in paths], reason)
             self.files = [file for file in self.files if file.path not in paths]
 
-    def follow(self, indexes: dict[str, list[SourceFile]], format: str, others: str) -> None:
+    def follow(self, indexes: dict[str, list[SourceFile]], format: str, reason: str) -> None:
         """Below each folder, read only the files that its index lists, and in that order."""
         if not indexes:
             return
@@ -95,9 +99,12 @@ class SourceLayout:
         files: list[SourceFile] = []
         for file in self.files:
             owners = [folder for folder in _folders_above(file.path) if folder in indexes]
-            files += [listed for owner in owners for listed in waiting.pop(owner, ())] if owners else [file]
+            if not owners:
+                files.append(file)
+            for owner in owners:
+                files += waiting.pop(owner, ())
         self.formats |= {file.path: format for listed in indexes.values() for file in listed}
-        self.keep({file.path: file for file in files}.values(), others)
+        self.keep({file.path: file for file in files}.values(), reason)
 
     def leave_out(self, files: list[SourceFile], reason: str) -> None:
         if files:
@@ -117,5 +124,5 @@ def read_json(files: Files, file: SourceFile, key: str) -> Any:
 
 
 def _folders_above(path: str) -> Iterator[str]:
-    """Yield them from the top down."""
+    """Yield the path of each folder that holds `path`, from the top down."""
     return (path[: slash.start()] for slash in re.finditer("/", path))

@@ -1,4 +1,4 @@
-"""What lies among the data and is none: descriptions, unfinished work, placeholders and second copies."""
+"""Finds the files that are not data: descriptions, unfinished work, placeholders and second copies."""
 
 from __future__ import annotations
 
@@ -50,9 +50,8 @@ def note_gaps_and_copies(layout: SourceLayout, context: Context) -> None:
     series: dict[str, dict[int, set[str]]] = {}
     for file in layout.files:
         if "-of-" in file.name and (shard := subsets.SHARD.fullmatch(file.basename)):
-            series.setdefault(f"{folder_of(file)}/{shard[1]}", {}).setdefault(int(shard[3]), set()).add(
-                shard[2]
-            )
+            prefix, number, total = f"{folder_of(file)}/{shard[1]}", shard[2], int(shard[3])
+            series.setdefault(prefix, {}).setdefault(total, set()).add(number)
     for name, shards in series.items():
         total = max(shards)
         if len(shards) > 1:

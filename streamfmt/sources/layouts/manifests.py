@@ -58,7 +58,7 @@ def find_manifests(layout: SourceLayout, context: Context) -> None:
     for column in columns:
         taken = [other.target for other in layout.file_columns]
         layout.file_columns.append(column.targeted(rows[tables[0]], taken))
-    layout.is_a("a table that names files")
+    layout.add_trait("a table that names files")
     layout.format, layout.has_classes = kinds.pop(), False
     layout.media = [file for file in layout.files if file not in rows and not is_companion(file)]
     layout.files = [file for file in layout.files if file in rows or is_companion(file)]
@@ -91,7 +91,7 @@ def _metadata_rows(
     }
 
 
-def count_unnamed(layout: SourceLayout, reader: Reader[Any], context: Context) -> None:
+def leave_out_unnamed(layout: SourceLayout, reader: Reader[Any], context: Context) -> None:
     """Go through the tables, and leave out the files that no row names."""
     columns = layout.file_columns
 
@@ -115,18 +115,21 @@ def count_unnamed(layout: SourceLayout, reader: Reader[Any], context: Context) -
     used: list[SourceFile] = []
     unused: list[SourceFile] = []
     for file in layout.media:
-        (used if normalized(file.name) in named.get(file.root, ()) else unused).append(file)
+        if normalized(file.name) in named.get(file.root, ()):
+            used.append(file)
+        else:
+            unused.append(file)
     layout.media = used
     layout.leave_out(unused, "Files that no row names")
 
 
-def advise(layout: SourceLayout, context: Context) -> None:
+def note_unjoined_tables(layout: SourceLayout, context: Context) -> None:
     """Tell of a table that seems to name files, or to annotate them, and is not joined to them."""
     tables = [file for file in layout.files if _table_kind(file, layout) and not is_companion(file)]
     media = (file for file in layout.files if tables and names.medium(file.name))
     # A cell may lack the folder or the extension of its file. The media that were found show those.
     forms = list(dict.fromkeys((file.folder, file.name[file.name.rindex(".") :]) for file in media))
-    if not forms:  # a look at a row group is not worth a download
+    if not forms:  # with no media in sight, try one table, and only if it needs no large download
         tables = [file for file in tables[:1] if file.local or names.kind(file.name) in ("json", "csv")]
     tables.sort(key=lambda file: split_of(file.name) != "train")
     has_splits = len({split_of(file.name) for file in tables} - {None}) > 1

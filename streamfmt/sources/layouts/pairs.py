@@ -19,8 +19,8 @@ from streamfmt.sources.reader import AmbiguousInputError, Context
 _Attached = dict[SourceFile, dict[str, SourceFile]]  # the files that join each one, by their columns
 
 _FORMATS = {"image": ("images",), "audio": ("audio",), "video": ("videos", "files")}
-_OWN_COLUMNS = ("image", "audio", "data", "path")
-_SIDECAR_COLUMNS = {"txt": "text"} | {name: f"{name}_file" for name in (*_OWN_COLUMNS, "label")}
+_RESERVED_COLUMNS = ("image", "audio", "data", "path")
+_SIDECAR_COLUMNS = {"txt": "text"} | {name: f"{name}_file" for name in (*_RESERVED_COLUMNS, "label")}
 _NEVER_SIDECARS = ("csv", "parquet", "arrow", "webdataset", "mds")
 # Class folders may hold equal stems too, so only a folder's name suggests that it has partners.
 _INPUT_FOLDER = re.compile(r"inputs?|noisy|lr|low|blur(ry|red)?|rgb|leftImg8bit", re.IGNORECASE)
@@ -29,6 +29,10 @@ _MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt)\.\w+$", re.IGNORECAS
 
 
 def join_by_stem(layout: SourceLayout, context: Context) -> None:
+    """Attach to each leader the files that share its stem, and note the columns that they become.
+
+    The leaders are the files of the commonest medium. Each of them becomes one sample.
+    """
     media = collections.Counter(names.medium(file.name) for file in layout.files)
     del media[None]
     wanted = [medium for medium, _ in media.most_common() if layout.format in ("", *_FORMATS[str(medium)])]
@@ -79,7 +83,7 @@ def _join_masks(
     pairs = {file: masks[stem] for file, stem in stems if stem in masks}
     if len(pairs) * 2 <= len(leaders) - len(masks) or not pairs:
         return leaders
-    layout.is_a("images beside their masks")
+    layout.add_trait("images beside their masks")
     context.note("Most images have a mask beside them. If those are samples too, give --format images.")
     for file, mask in pairs.items():
         attached[file]["mask"] = mask
@@ -88,7 +92,7 @@ def _join_masks(
 
 
 def _join_sidecars(layout: SourceLayout, leaders: list[SourceFile], attached: _Attached) -> None:
-    """The sidecars of a.jpg are a.txt, a.jpg.json, a.original.txt and the like."""
+    """Attach each leader's sidecars. Those of a.jpg are a.txt, a.jpg.json, a.original.txt and the like."""
     others = [
         file
         for file in layout.files
@@ -102,12 +106,12 @@ def _join_sidecars(layout: SourceLayout, leaders: list[SourceFile], attached: _A
         while stem not in stems and (extension := names.split_extension(stem)[1]):
             stem, field = stem[: -len(extension)], extension + field
         for leader in stems.get(stem, ()) if field else ():
-            own = names.split_extension(leader.name)[1]
-            column = field.removeprefix(f"{own}.").lstrip(".")
+            leader_extension = names.split_extension(leader.name)[1]
+            column = field.removeprefix(f"{leader_extension}.").lstrip(".")
             if names.medium(f".{column.partition('.')[0]}"):
                 continue  # a.png.txt does not describe a.jpg
             attached[leader].setdefault(_SIDECAR_COLUMNS.get(column, column), file)
-            layout.is_a("files with sidecars")
+            layout.add_trait("files with sidecars")
 
 
 def _parallel_folders(layout: SourceLayout, leaders: list[SourceFile]) -> list[str]:
@@ -151,10 +155,10 @@ def _join_folders(
     keys: dict[str, list[SourceFile]] = {}
     for key, file in keyed.pop(folders[0]):
         keys.setdefault(key, []).append(file)
-    own = (*_OWN_COLUMNS, "video") if layout.format == "videos" else _OWN_COLUMNS
+    reserved = (*_RESERVED_COLUMNS, "video") if layout.format == "videos" else _RESERVED_COLUMNS
     for name, files in keyed.items():
         column = re.sub(r"(?<=[^s])s$", "", name.lower())
-        column = f"{name}_file" if column in own else column
+        column = f"{name}_file" if column in reserved else column
         for key, file in files:
             for leader in keys.get(key) or keys.get(_ROLE_SUFFIX.sub("", key)) or ():
                 if (other := attached[leader].setdefault(column, file)) is not file:
@@ -163,10 +167,10 @@ def _join_folders(
                     )
     leaders = list(itertools.chain.from_iterable(keys.values()))
     paired = {*leaders, *(file for others in attached.values() for file in others.values())}
-    homes = set(map(folder_of, leaders))  # their sidecars are yet to be joined
-    kept = (file for file in layout.files if file in paired or folder_of(file) in homes)
+    leader_folders = set(map(folder_of, leaders))  # their sidecars are yet to be joined
+    kept = (file for file in layout.files if file in paired or folder_of(file) in leader_folders)
     layout.keep(kept, f"Files with no partner in {folders[0]}/")
-    layout.is_a(f"the parallel folders {', '.join(folders)}")
+    layout.add_trait(f"the parallel folders {', '.join(folders)}")
     layout.has_classes = False
     if not context.options.pair:
         context.note(f"The folders {', '.join(folders)} are paired. If they are classes, give --labels top.")
@@ -174,7 +178,10 @@ def _join_folders(
 
 
 def _keyed(files: Sequence[SourceFile], folder: str) -> list[tuple[str, SourceFile]]:
-    """Return the files in folders of this name, each after its place less that folder and extension."""
+    """Return (key, file) for the files in folders of this name.
+
+    The key is the file's path without that folder and without its extension, so partners have equal keys.
+    """
     marker = f"/{folder.strip('/')}/"
     return [
         (names.split_extension(f"/{file.name}".replace(marker, "/", 1))[0], file)

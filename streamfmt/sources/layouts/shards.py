@@ -16,14 +16,15 @@ from streamfmt.sources.reader import Context
 
 
 def follow_mds(layout: SourceLayout, context: Context) -> None:
-    """An index lists each shard, plain or compressed. mosaic's cache leaves both."""
+    """Keep one copy of each shard that an MDS index lists. mosaic's cache has it plain and compressed."""
     indexes = {}
     for index in layout.matching(r"index\.json"):
         with contextlib.suppress(LookupError, TypeError):  # another program's index.json
             entries = read_json(context.files, index, "shards")
             if entries and all(entry["format"] == "mds" for entry in entries):
                 copies = [
-                    [one[key]["basename"] for key in ("raw_data", "zip_data") if one[key]] for one in entries
+                    [shard[key]["basename"] for key in ("raw_data", "zip_data") if shard[key]]
+                    for shard in entries
                 ]
                 shards = indexes[folder_of(index)] = [layout.listed(index, *names) for names in copies]
                 both = {layout.beside(index, name) for names in copies for name in names}
@@ -32,6 +33,7 @@ def follow_mds(layout: SourceLayout, context: Context) -> None:
 
 
 def follow_litdata(layout: SourceLayout, context: Context) -> None:
+    """Keep the chunks that a litdata index lists, each with that index attached."""
     indexes = {}
     for index in layout.matching(r"index\.json"):
         with contextlib.suppress(LookupError, TypeError):  # another program's index.json
@@ -44,7 +46,7 @@ def follow_litdata(layout: SourceLayout, context: Context) -> None:
 
 
 def pair_megatron(layout: SourceLayout, context: Context) -> None:
-    """Either file of a pair stands for both."""
+    """Replace each .bin or .idx file of Megatron's by the .bin file, with its index attached."""
     pairs: dict[str, SourceFile] = {}
     found = [
         *layout.matching(r"[^/]+\.idx"),
@@ -53,11 +55,7 @@ def pair_megatron(layout: SourceLayout, context: Context) -> None:
     for file in found or (layout.matching(r"[^/]+\.bin") if layout.format == "megatron" else ()):
         stem, extension = names.split_extension(file.basename)
         index = file if extension == ".idx" else context.files.beside(file, f"{stem}.idx")
-        if (
-            index
-            and context.files.read(index, FileRange(0, min(index.size, len(megatron.MAGIC))))
-            == megatron.MAGIC
-        ):
+        if index and _is_megatron_index(index, context):
             data = context.files.beside(file, f"{stem}.bin")
             if data is None:
                 raise NotFoundError(
@@ -69,8 +67,13 @@ def pair_megatron(layout: SourceLayout, context: Context) -> None:
         layout.formats |= dict.fromkeys(pairs, "megatron")
 
 
+def _is_megatron_index(file: SourceFile, context: Context) -> bool:
+    head = context.files.read(file, FileRange(0, min(file.size, len(megatron.MAGIC))))
+    return head == megatron.MAGIC
+
+
 def find_flat_tokens(layout: SourceLayout, context: Context) -> None:
-    """These have no index, so their names or their dtype must show them."""
+    """Mark .bin and .npy files as token ids if their names or dtype suggest it. They have no index."""
     if layout.format or layout.formats or context.options.split:
         return
     files = list(layout.matching(r"[^/]+\.(bin|npy)"))
@@ -97,13 +100,13 @@ def _seems_tokens(file: SourceFile, context: Context) -> bool:
 
 
 def follow_img2dataset(layout: SourceLayout, context: Context) -> None:
-    """Beside each numbered shard, a tar or a folder, lies a table of its downloads, failed ones too."""
+    """Leave out the download logs that img2dataset writes beside each numbered shard."""
     folders = None
     for stats in layout.matching(r"\d+_stats\.json"):
         folders = folders or set(map(folder_of, layout.files))
         shard = stats.basename.removesuffix("_stats.json")
         if layout.beside(stats, f"{shard}.tar") or f"{folder_of(stats)}/{shard}" in folders:
-            layout.is_a("downloaded by img2dataset")
+            layout.add_trait("downloaded by img2dataset")
             layout.has_classes = False
     if not layout.has_classes:
         layout.drop(layout.matching(r"\d+(_stats\.json|\.parquet)"), "The logs of img2dataset's downloads")

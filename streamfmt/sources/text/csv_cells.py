@@ -23,7 +23,8 @@ def _number(mark: str, other: str) -> str:
     )
 
 
-# The first that fits names a cell's look. Any other cell is "text": so are 007 and +4930123456.
+# A cell's look is the name of the first pattern that matches it.
+# Any other cell is "text": so are 007 and +4930123456.
 _LOOKS = {
     "int": "[1-9][0-9]{0,14}|0",
     "long": "[1-9][0-9]{15,999}",  # a float would lose digits
@@ -81,10 +82,10 @@ def parser(type_name: str, mark: str, nulls: Collection[str]) -> Callable[[str],
         return cell.translate(plain)
 
     conversions: dict[str, Callable[[str], Any]] = {
-        "int": lambda cell: _whole(digits(cell)),
+        "int": lambda cell: _parse_int(digits(cell)),
         "float": lambda cell: float(digits(cell)),
-        "decimal": lambda cell: _exact(digits(cell)),
-        "bool": _truth,
+        "decimal": lambda cell: _parse_decimal(digits(cell)),
+        "bool": _parse_bool,
         "date": datetime.date.fromisoformat,
         "datetime": datetime.datetime.fromisoformat,
     }
@@ -101,22 +102,26 @@ def parser(type_name: str, mark: str, nulls: Collection[str]) -> Callable[[str],
             return parse(cell)
 
     builtin = int if type_name == "int" else float
-    return (
-        parse_quickly if not nulls and (type_name == "int" or (type_name, mark) == ("float", ".")) else parse
-    )
+    builtin_fits = type_name == "int" or (type_name == "float" and mark == ".")
+    return parse_quickly if builtin_fits and not nulls else parse
 
 
-def _whole(text: str) -> int:
+def _parse_int(text: str) -> int:
     whole, _, fraction = text.partition(".")
     return int(text if fraction.strip("0") else whole)
 
 
-def _exact(text: str) -> decimal.Decimal:
+def _parse_decimal(text: str) -> decimal.Decimal:
     try:
         return decimal.Decimal(text)
     except decimal.InvalidOperation as error:
         raise ValueError(text) from error
 
 
-def _truth(cell: str) -> bool:
-    return ("false", "true", "0", "1", "no", "yes").index(cell.lower()) % 2 == 1
+def _parse_bool(cell: str) -> bool:
+    word = cell.lower()
+    if word in ("true", "1", "yes"):
+        return True
+    if word in ("false", "0", "no"):
+        return False
+    raise ValueError(cell)

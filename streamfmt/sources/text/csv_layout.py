@@ -1,14 +1,11 @@
-"""Finds a CSV file's delimiter, quoting and header from its first rows, and splits text into rows."""
+"""Finds a CSV file's delimiter, quoting and header from its first rows."""
 
 from __future__ import annotations
 
 import collections
-import csv
 import io
 import itertools
 import re
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +14,7 @@ from streamfmt.format.limits import MAX_COLUMNS
 from streamfmt.sources.options import ReadOptions
 from streamfmt.sources.reader import AmbiguousInputError, Bad
 from streamfmt.sources.text.csv_cells import is_number
-from streamfmt.sources.text.passages import after_last_line
+from streamfmt.sources.text.csv_dialect import Dialect
 
 _SAMPLE_ROWS = 200
 _DELIMITERS = ",;\t|"
@@ -29,69 +26,6 @@ _USUAL_NAME = re.compile(
 _YEAR = re.compile(r"\s*(?:1[89]|20|21)\d\d\s*")
 
 _Row = tuple[int, int, list[str]]  # first line, last line, cells
-
-
-@dataclass(frozen=True, slots=True)
-class Dialect:
-    """How rows and cells are marked."""
-
-    delimiter: str
-    quote: str | None
-    padded: bool = False  # a space follows each delimiter
-    escape: str | None = None  # before a quote or a delimiter, it makes that ordinary text
-
-    def rows(self, text: str, first_line: int) -> Iterator[tuple[int, int, list[str] | Bad]]:
-        """Yield each row's first and last line, and its cells."""
-        csv.field_size_limit(sys.maxsize)  # records were measured when the file was cut
-        lines = io.StringIO(text, newline="")
-        rows = csv.reader(
-            map(self._with_plain_escapes_doubled, lines) if self.escape else lines,
-            delimiter=self.delimiter,
-            quotechar=self.quote,
-            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
-            escapechar=self.escape,
-            skipinitialspace=self.padded,
-            strict=True,
-        )
-        line = first_line
-        while True:
-            row: list[str] | Bad
-            try:
-                row = next(rows)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                fault = "is never closed" if "end of data" in str(error) else "closes in the middle of a cell"
-                row = Bad(
-                    f"a quote {fault}. If quotes are ordinary text in this file, give --quote none; "
-                    "if a backslash stands before those that are, give --escape '\\'."
-                )
-            following = first_line + rows.line_num
-            yield line, following - 1, row
-            line = following
-
-    def _with_plain_escapes_doubled(self, line: str) -> str:
-        """`csv` would drop an escape before any character, as in C:\\data."""
-        if not self.escape or self.escape not in line:
-            return line
-        escape, marks = re.escape(self.escape), re.escape(f"{self.escape}{self.delimiter}{self.quote or ''}")
-        return re.sub(rf"({escape}[{marks}\r\n])|({escape})", r"\1\2\2", line)
-
-    def after_last_row(self, data: bytes) -> int:
-        """The boundary of rows. As for `csv`, a quote counts only at the start of a cell."""
-        end = after_last_line(data)
-        if not any(mark and mark.encode() in data for mark in (self.quote, self.escape)):
-            return end
-        delimiter, quote = re.escape(self.delimiter), re.escape(self.quote or "\0")
-        escape = re.escape(self.escape or "")
-        escaped = rf"|{escape}(?s:.)" if escape else ""
-        opening = (" *" if self.padded else "") + quote
-        rest = rf"(?:[^{delimiter}{escape}\r\n]++{escaped})*+"
-        quoted = rf"{opening}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}"
-        # After text that follows a closing quote, `csv` gives up on the line.
-        cell = rf"(?>{quoted}(?:[^{delimiter}\r\n][^\r\n]*)?|(?!{opening}){rest})"
-        match = re.compile(rf"(?>{cell}(?:{delimiter}{cell})*(?:\r\n?|\n))*".encode()).match(data, 0, end)
-        return match.end() if match else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,26 +51,26 @@ class _Trial(NamedTuple):
 def find_csv_layout(head: str, whole: bool, tabs: bool, options: ReadOptions) -> CsvLayout:
     """Return the layout of the file that starts with `head`. `tabs` is set for a file named as TSV."""
     hint = _EXCEL_HINT.match(head)
-    skipped = max((options.header_line or 1) - 1, bool(hint))
+    skipped = max((options.header_line or 1) - 1, 1 if hint else 0)
     text = "".join(itertools.islice(io.StringIO(head, newline=""), skipped, None))
     given = options.delimiter or (hint and hint[1])
     usual = "\t" if tabs else ","
-    tried = [_try(mark, text, skipped + 1, whole, options) for mark in given or _DELIMITERS]
+    tried = [_try_delimiter(mark, text, skipped + 1, whole, options) for mark in given or _DELIMITERS]
     dialect, rows, _ = tried[0] if given else _most_regular(tried, usual)
     if not rows:
         if options.header_line:
             raise OptionError(f"it has no header at line {options.header_line}, which --header-line names.")
         return CsvLayout(dialect, (), skipped)
     if options.header_line == 0 or (options.names and options.header_line is None):
-        return CsvLayout(dialect, _checked(options.names or [""] * len(rows[0][2]))[0], skipped)
+        return CsvLayout(dialect, _unique_names(options.names or [""] * len(rows[0][2]))[0], skipped)
     top = 0 if options.header_line else _find_header(rows)
     title = rows[0][2][0] if top else ""
-    names, renamed = _checked(options.names or rows[top][2])
+    names, renamed = _unique_names(options.names or rows[top][2])
     doubtful = not options.header_line and not _is_surely_header(names, rows[top + 1 :])
     return CsvLayout(dialect, names, rows[top][1], title, doubtful, renamed)
 
 
-def _try(mark: str, text: str, line: int, whole: bool, options: ReadOptions) -> _Trial:
+def _try_delimiter(mark: str, text: str, line: int, whole: bool, options: ReadOptions) -> _Trial:
     """Return the trial of the likeliest dialect with this delimiter."""
 
     def sample(dialect: Dialect) -> _Trial:
@@ -174,24 +108,25 @@ def _usual_width(rows: list[_Row]) -> tuple[float, int]:
 
 
 def _most_regular(tried: list[_Trial], usual: str) -> _Trial:
-    def merit(trial: _Trial) -> tuple[int, float, float, bool, int]:
+    def score(trial: _Trial) -> tuple[int, float, float, bool, int]:
         dialect, rows, faults = trial
         expected = dialect.delimiter == usual
-        table = rows[_below_title(rows) :]
+        table = rows[_count_title_rows(rows) :]
         if not table or len(table[0][2]) == 1:
-            return expected, 0, 0, False, 0
+            return int(expected), 0, 0, False, 0
         share, width = _usual_width(table)
         covered = share * len(table) / (len(rows) + faults)
         # A stray delimiter in the header alone does not make a table.
-        return 2 * (width > 1 or expected), covered, share, expected and usual == "\t", width
+        rank = 2 if width > 1 or expected else 0
+        return rank, covered, share, expected and usual == "\t", width
 
-    best, second = sorted(tried, key=merit, reverse=True)[:2]
-    if merit(best) == merit(second) and merit(best)[0] and len(best.rows) > 1:
+    best, second = sorted(tried, key=score, reverse=True)[:2]
+    if score(best) == score(second) and score(best)[0] and len(best.rows) > 1:
         raise AmbiguousInputError(
             f"its cells could be separated by {best.dialect.delimiter!r} or by "
             f"{second.dialect.delimiter!r}. Give --delimiter."
         )
-    if not merit(best)[1] and (other := next(filter(_may_have_a_title, tried), None)) and other is not best:
+    if not score(best)[1] and (other := next(filter(_may_have_a_title, tried), None)) and other is not best:
         raise AmbiguousInputError(
             f"it could be one column, or a title above cells separated by {other.dialect.delimiter!r}. "
             f"Give --delimiter {usual!r} for the first, or --header-line {other.rows[1][0]} for the second."
@@ -201,12 +136,13 @@ def _most_regular(tried: list[_Trial], usual: str) -> _Trial:
 
 def _may_have_a_title(trial: _Trial) -> bool:
     """Say if the rows below the first make a table, with no space after its delimiters as prose has."""
-    share, width = _usual_width(table := trial.rows[1:])
+    table = trial.rows[1:]
+    share, width = _usual_width(table)
     spaced = trial.dialect.padded or any(cell.startswith(" ") for _, _, cells in table for cell in cells[1:])
     return len(table) > 1 and share == 1 and width > 1 and not (spaced or any(map(is_number, table[0][2])))
 
 
-def _below_title(rows: list[_Row]) -> int:
+def _count_title_rows(rows: list[_Row]) -> int:
     """Return how many of the first rows are a title or remarks."""
     wide = [row for row in rows if "".join(row[2][1:]).strip()]
     _, width = _usual_width(wide)
@@ -254,7 +190,7 @@ def _is_sentence_above_header(rows: list[_Row]) -> bool:
 
 
 def _find_header(rows: list[_Row]) -> int:
-    top = _below_title(rows)
+    top = _count_title_rows(rows)
     line, _, header = rows[top]
     body = [cells for _, _, cells in rows[top + 1 :]]
     numbers = [(index, cell.strip()) for index, cell in enumerate(header) if is_number(cell)]
@@ -291,7 +227,7 @@ def _is_surely_header(names: tuple[str, ...], body: list[_Row]) -> bool:
     return numbers or any(map(_USUAL_NAME.fullmatch, names))
 
 
-def _checked(cells: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _unique_names(cells: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the names, with a number added to each repeated one, and those that got a number."""
     names = [" ".join(cell.strip().splitlines()) for cell in cells]
     if len(names) > MAX_COLUMNS:
@@ -299,9 +235,8 @@ def _checked(cells: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     taken, seen, renamed = set(names), set(), []
     for index, name in enumerate(names):
         if name and name in seen:
-            names[index] = next(
-                new for number in itertools.count(2) if (new := f"{name}_{number}") not in taken
-            )
+            numbered = (f"{name}_{number}" for number in itertools.count(2))
+            names[index] = next(candidate for candidate in numbered if candidate not in taken)
             taken.add(names[index])
             renamed.append(names[index])
         seen.add(name)

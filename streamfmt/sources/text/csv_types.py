@@ -20,22 +20,22 @@ _NEUTRAL = {"int": "int", "long": "int", "exponent": "float", "special": "float"
 #: For each decimal mark, the type of every look that is a number.
 _NUMBERS = {
     mark: _NEUTRAL
-    | {own: "float", f"three_after_{own}": "float"}
+    | {name: "float", f"three_after_{name}": "float"}
     | dict.fromkeys([f"three_after_{other}", f"grouped_by_{other}s", "grouped_by_spaces"], "int")
-    for mark, own, other in ((".", "point", "comma"), (",", "comma", "point"))
+    for mark, name, other in ((".", "point", "comma"), (",", "comma", "point"))
 }
 _CODE = re.compile(r"\s*[0+][0-9 ]+\s*")
 
 
 @dataclass
-class Census:
+class CellCounts:
     """The looks of one column's cells: how many of each, and the line and text of the first."""
 
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     examples: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, cells: Sequence[str], lines: Sequence[int], nulls: Collection[str]) -> Census:
+    def of(cls, cells: Sequence[str], lines: Sequence[int], nulls: Collection[str]) -> CellCounts:
         first = next((index for index, cell in enumerate(cells) if cell), 0)
         if not nulls and (name := look(cells[first])) in _UNIFORM:
             joined = "\n".join(cells) + "\n"
@@ -49,7 +49,7 @@ class Census:
         firsts = {name: looks.index(name) for name in counts}
         return cls(counts, {name: (lines[index], cells[index][:40]) for name, index in firsts.items()})
 
-    def extend(self, later: Census) -> None:
+    def extend(self, later: CellCounts) -> None:
         self.counts += later.counts
         self.examples = later.examples | self.examples
 
@@ -60,16 +60,16 @@ class Census:
         return any(looks <= numbers.keys() for numbers in _NUMBERS.values()) and bool(looks - {"special"})
 
 
-def decimal_mark(name: str, column: Census, around: set[str], delimiter: str) -> str:
-    """Return the decimal mark of a column, from its own cells or else from the marks `around` it."""
-    marks = shown_marks([column]) if column.numeric else {"."}
+def decimal_mark(name: str, column: CellCounts, file_marks: set[str], delimiter: str) -> str:
+    """Return a column's decimal mark, from its own cells or else from those of the file's other columns."""
+    marks = certain_marks([column]) if column.numeric else {"."}
     doubtful = [look for look in ("three_after_comma", "three_after_point") if look in column.counts]
     # Cells such as "1,2" may as well be lists.
     lists = marks == {","} and column.counts.keys() <= {"int", "comma", "three_after_comma"}
-    if lists and (delimiter == "," or "." in around):
+    if lists and (delimiter == "," or "." in file_marks):
         marks, doubtful = set(), ["comma"]
     elif not marks:
-        marks = around - {delimiter}
+        marks = file_marks - {delimiter}
         if doubtful == ["three_after_point"] and not marks and delimiter != ";":
             return "."
     if len(marks) == 1 or not doubtful:
@@ -81,7 +81,7 @@ def decimal_mark(name: str, column: Census, around: set[str], delimiter: str) ->
     )
 
 
-def shown_marks(columns: Iterable[Census]) -> set[str]:
+def certain_marks(columns: Iterable[CellCounts]) -> set[str]:
     """Return the decimal marks that cells in columns of numbers leave no doubt about."""
     looks = {name for column in columns if column.numeric for name in column.counts}
     return {
@@ -89,7 +89,7 @@ def shown_marks(columns: Iterable[Census]) -> set[str]:
     }
 
 
-def cell_types(column: Census, mark: str) -> collections.Counter[str]:
+def cell_types(column: CellCounts, mark: str) -> collections.Counter[str]:
     """Return how many cells are of each type. "long" is an int that no float holds."""
     types: collections.Counter[str] = collections.Counter()
     for name, count in column.counts.items():
@@ -105,7 +105,7 @@ def column_type(types: Collection[str]) -> str:
     return "str"
 
 
-def odd_cell(column: Census, mark: str) -> tuple[int, str] | None:
+def first_non_number(column: CellCounts, mark: str) -> tuple[int, str] | None:
     """Return the line and text of the first cell that is no float, unless it is a code such as 007."""
     odd = [
         example
@@ -115,7 +115,7 @@ def odd_cell(column: Census, mark: str) -> tuple[int, str] | None:
     return min(odd, default=None)
 
 
-def _cell_type(name: str, column: Census, mark: str) -> str:
+def _cell_type(name: str, column: CellCounts, mark: str) -> str:
     if name in ("bool", "long"):
         return name
     # On their own, these are as likely to be addresses, phone numbers and words.

@@ -14,7 +14,7 @@ from streamfmt.sources.reader import PIECE_BYTES, Bad
 from streamfmt.sources.text.encodings import UNDECODABLE
 
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limit."
-# A mark also starts a line where files were joined with `cat`.
+# A byte-order mark also starts a line where files were joined with `cat`.
 _PADDING = " \t\r\n\ufeff"
 
 _QUOTE = ord('"')
@@ -70,7 +70,7 @@ def marks(data: bytes) -> Iterator[tuple[int, bytes, bool]]:
 
 
 def after_last_item(data: bytes) -> int:
-    """The boundary of records that are the items of an array."""
+    """Return where the last whole item of an array ends in `data`, or 0. It is a `Boundary`."""
     codes, end = np.frombuffer(data, np.uint8), 0
     for positions, _ in _outer_marks(data):
         end = int(positions[codes[positions] == ord(",")].max(initial=end - 1)) + 1
@@ -78,7 +78,7 @@ def after_last_item(data: bytes) -> int:
 
 
 def after_last_value(data: bytes) -> int:
-    """The boundary of records that are objects and arrays in a row."""
+    """Return where the last whole object or array ends in `data`, or 0. It is a `Boundary`."""
     return max((int(positions.max(initial=-1)) + 1 for positions, _ in _outer_marks(data)), default=0)
 
 

@@ -40,7 +40,7 @@ def count_lines(data: bytes) -> int:
 
 
 def after_last_line(data: bytes) -> int:
-    """The boundary of records that are lines. A final CR may be the first half of CRLF."""
+    """Return where the last whole line ends, or 0. A final CR is no end, since it may be half of CRLF."""
     return max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
 
 
