@@ -17,7 +17,7 @@ import platformdirs
 from streamfmt.cache import entries
 from streamfmt.cache.entries import Content, Entry, Use
 from streamfmt.cache.locks import Handle
-from streamfmt.cache.space import EMPTY_SIZE, KEY, PATIENCE, Refusal, Space, disk_bytes
+from streamfmt.cache.space import EMPTY_SIZE, KEY, LOCK_TIMEOUT, Refusal, Space, disk_bytes
 from streamfmt.errors import OptionError, StorageError
 from streamfmt.options import format_size, parse_size
 from streamfmt.storage import retry
@@ -27,7 +27,7 @@ LARGEST_DEFAULT_LIMIT = 32 * 2**30
 
 #: Readers that share a cache move on to new blocks at nearly the same time. In a full cache, the first
 #: gives the others this many seconds to let go of the old ones.
-ROOM_PATIENCE = 2.0
+ROOM_TIMEOUT = 2.0
 
 
 class Usage(NamedTuple):
@@ -55,9 +55,9 @@ class Cache:
         self.is_writable = True
         self._limit = None if max_size is None else parse_size("max_cache_size", max_size, minimum=0)
         self._space = Space(self.folder)
-        # What was just in vain is not tried again before these times: a search for room, and a wait for it.
+        # After a failed search for room, or a failed wait for it, the next one is put off until these times.
         self._next_search = self._next_wait = 0.0
-        # If this process's own pins left no room, searching again is in vain until it has fewer.
+        # If this process's own pins left no room, it does not search again until it has fewer than this.
         self._pins_when_full = math.inf
 
     def __reduce__(self) -> tuple[type[Cache], tuple[str, int | None]]:
@@ -85,9 +85,10 @@ class Cache:
     def fetch(
         self, entry: Entry, download: Callable[[], bytes], use: Use | None = None, *, optional: bool = False
     ) -> Content | None:
-        """Return an entry: from the disk, from another's download, or from `download`.
+        """Return an entry: from the disk, from another process's download, or from `download`.
 
-        If it cannot be kept, return None, and download nothing. For an `optional` entry that is no trouble.
+        If it cannot be kept, return None, and download nothing. Lack of room is noted for a warning, unless
+        the entry is `optional`.
         """
         return self._fetch(entry, download, use, optional, early=False)
 
@@ -157,10 +158,10 @@ class Cache:
                 return data
 
     def _claim(self, entry: Entry, use: Use | None, optional: bool, early: bool) -> Handle | None:
-        """Return an entry's file, either whole or reserved and claimed, or None if there is no way."""
+        """Return an entry's file, either whole or reserved and claimed, or None if there is no room or time."""
         began = time.monotonic()
-        patience = 0 if optional or began < self._next_wait else ROOM_PATIENCE
-        while (waited := time.monotonic() - began) < PATIENCE + patience:
+        timeout = 0 if optional or began < self._next_wait else ROOM_TIMEOUT
+        while (waited := time.monotonic() - began) < LOCK_TIMEOUT + timeout:
             try:
                 if file := self._take_over(entry, wait=not early):
                     return file
@@ -169,12 +170,12 @@ class Cache:
             outcome = self._space.reserve(entry, self.limit, use, early=early)
             if isinstance(outcome, Handle):
                 return outcome
-            if outcome is Refusal.FULL or (outcome is Refusal.BUSY and waited >= patience):
-                if waited >= patience > 0:
-                    self._next_wait = time.monotonic() + PATIENCE
-                self._next_search = time.monotonic() + min(10 * (time.monotonic() - began), ROOM_PATIENCE)
-                by_own = outcome is Refusal.FULL and not optional
-                self._pins_when_full = entries.pin_count() if by_own else math.inf
+            if outcome is Refusal.FULL or (outcome is Refusal.BUSY and waited >= timeout):
+                if waited >= timeout > 0:
+                    self._next_wait = time.monotonic() + LOCK_TIMEOUT
+                self._next_search = time.monotonic() + min(10 * (time.monotonic() - began), ROOM_TIMEOUT)
+                full_of_own_pins = outcome is Refusal.FULL and not optional
+                self._pins_when_full = entries.pin_count() if full_of_own_pins else math.inf
                 self._note_refusal(entry, "is too full of blocks in use to take", optional)
                 return None
             if retry.is_cancelled():
@@ -188,8 +189,8 @@ class Cache:
             file = cleanup.enter_context(Handle(self._path(entry.key), os.O_RDWR))
             claimed = file.lock(fcntl.LOCK_EX)
             # Counted from the start of its download, a stopped process is waited for only once.
-            patience = min(PATIENCE, os.fstat(file.fd).st_ctime + PATIENCE - time.time())
-            if not claimed and not file.lock(fcntl.LOCK_SH, patience if wait else 0):
+            timeout = min(LOCK_TIMEOUT, os.fstat(file.fd).st_ctime + LOCK_TIMEOUT - time.time())
+            if not claimed and not file.lock(fcntl.LOCK_SH, timeout if wait else 0):
                 raise TimeoutError
             status = os.fstat(file.fd)
             usable = status.st_size == entry.size or (claimed and status.st_size == entry.size - 1)
@@ -220,26 +221,26 @@ class Cache:
 
 
 def _folder_in(cache_dir: str | os.PathLike[str] | None) -> str:
-    name, own = "cache_dir", f"streamfmt-blocks-{os.geteuid()}"
+    name, folder_name = "cache_dir", f"streamfmt-blocks-{os.geteuid()}"
     if cache_dir is None:
         name = "STREAMFMT_CACHE_DIR"
-        cache_dir = os.environ.get(name) or _default_parent(own)
+        cache_dir = os.environ.get(name) or _default_parent(folder_name)
     path = os.fspath(cache_dir) if isinstance(cache_dir, str | os.PathLike) else None
     if not isinstance(path, str) or not path or "://" in path or "\0" in path:
         # A URL may hold a password.
         shown = "a URL" if isinstance(path, str) and "://" in path else repr(cache_dir)
         raise OptionError(f"{name} is {shown}. Give the path of a folder on a local disk.")
-    return os.path.join(os.path.abspath(os.path.expanduser(path)), own)
+    return os.path.join(os.path.abspath(os.path.expanduser(path)), folder_name)
 
 
-def _default_parent(own: str) -> str:
+def _default_parent(folder_name: str) -> str:
     """Return a folder for this host alone: nodes often share a home, whose locks may not hold."""
     shared = platformdirs.user_cache_dir("streamfmt")
     parent = os.path.join(shared, socket.gethostname())
-    if os.path.isdir(old := os.path.join(shared, own)):  # where version 0.1 kept its cache
+    if os.path.isdir(old := os.path.join(shared, folder_name)):  # where version 0.1 kept its cache
         with contextlib.suppress(OSError):
             os.makedirs(parent, exist_ok=True)
-            os.rename(old, os.path.join(parent, own))
+            os.rename(old, os.path.join(parent, folder_name))
     return parent
 
 

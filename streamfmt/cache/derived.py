@@ -45,7 +45,7 @@ def make_once(cache: Cache, name: str, make: Callable[[], bytes], use: Use | Non
 
 
 def find_made(cache: Cache, name: str, use: Use | None = None) -> Content | None:
-    """Return what `make_once` has kept under a name, if it is still there and sound."""
+    """Return what `make_once` has kept under a name, or None if it is gone or damaged."""
     key = _key(name)
     if (record := cache.get(Entry(key, _RECORD.size), use)) is None:
         return None

@@ -21,7 +21,7 @@ from streamfmt.storage.maps import map_pages
 Content = mmap.mmap | bytes
 
 # Linux allows a process 65,530 maps by default, and the allocator needs some of them.
-_MOST_PINS = 30_000
+_MAX_PINS = 30_000
 
 # A modification time, in nanoseconds, is 16 bits of job and 44 of position. That is a date before 2007, so
 # the time of an ordinary write names no job.
@@ -64,13 +64,13 @@ def pin(file: Handle, folder: str, size: int, use: Use | None) -> Content | None
     status = os.fstat(file.fd)
     if status.st_size != size or status.st_nlink == 0 or status.st_uid != os.geteuid():
         return None
-    # A stray read leaves a job's forecast as it is.
-    stamp = (
-        status.st_mtime_ns if use is None else use.job % _JOBS * _POSITIONS + int(min(use.at, _POSITIONS - 1))
-    )
+    if use is None:  # a read outside any order keeps the next use that a job has recorded
+        stamp = status.st_mtime_ns
+    else:
+        stamp = use.job % _JOBS * _POSITIONS + int(min(use.at, _POSITIONS - 1))
     with contextlib.suppress(OSError):
         os.utime(file.fd, ns=(status.st_atime_ns, stamp))
-    if len(_pins) < _MOST_PINS:
+    if len(_pins) < _MAX_PINS:
         with contextlib.suppress(OSError):  # some filesystems cannot map
             content = map_pages(file.fd, 0, size)
             _pins[content] = Pin(folder, status.st_ino, size)
@@ -79,7 +79,7 @@ def pin(file: Handle, folder: str, size: int, use: Use | None) -> Content | None
 
 
 def next_use(status: os.stat_result, job: int) -> int | None:
-    """Return when that job needs a file next, if it was the last to say."""
+    """Return when a job needs a file next, or None if the recorded use is not that job's."""
     owner, position = divmod(status.st_mtime_ns, _POSITIONS)
     return position if owner == job % _JOBS else None
 

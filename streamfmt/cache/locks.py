@@ -28,8 +28,8 @@ class Handle:
             self.fd: int = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
             _handles.add(self)
 
-    def lock(self, mode: int, patience: float = 0) -> bool:
-        """Take an flock, unless that needs more than `patience` seconds: its holder may be stopped.
+    def lock(self, mode: int, timeout: float = 0) -> bool:
+        """Take an flock, unless that needs more than `timeout` seconds: its holder may be stopped.
 
         After a failure, close the handle. The lock may still be granted to it.
         """
@@ -37,24 +37,24 @@ class Handle:
             fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
             return True
         except BlockingIOError:
-            if patience <= 0:
+            if timeout <= 0:
                 return False
         # flock has no timeout, so another thread waits in it, on a descriptor of its own.
         granted: Future[None] = Future()
         waiter = threading.Thread(target=self._duplicate()._wait, args=(mode, granted), daemon=True)
         waiter.start()
-        for _ in range(math.ceil(patience / TICK)):
+        for _ in range(math.ceil(timeout / TICK)):
             if wait_for_any([granted]):
                 granted.result()
                 return True
         return False
 
     def _duplicate(self) -> Handle:
-        twin = copy.copy(self)
+        duplicate = copy.copy(self)
         with _opening:
-            twin.fd = os.dup(self.fd)
-            _handles.add(twin)
-        return twin
+            duplicate.fd = os.dup(self.fd)
+            _handles.add(duplicate)
+        return duplicate
 
     def _wait(self, mode: int, granted: Future[None]) -> None:
         try:

@@ -29,21 +29,23 @@ KEY = re.compile(r"[0-9a-f-]{1,200}")
 EMPTY_SIZE = 24 * 1024
 
 #: Seconds after which the holder of a lock or a claim is taken to be stopped.
-PATIENCE = 30.0
+LOCK_TIMEOUT = 30.0
 
 # Files that were renamed while pinned, and the accounts of version 0.1, which makes them anew if it must.
 _LEFTOVER = re.compile(r"ledger|gone-\d+-\d+")
 
 # Each eviction frees this part of the limit too, so that the files are seldom counted.
-_BATCH = 1 / 32
+_EXTRA_EVICTION_SHARE = 1 / 32
 # This part of the files, the most recently used, goes last: a slower worker or rank may still want them.
-_RECENT = 1 / 4
+_RECENT_SHARE = 1 / 4
 
 Files = dict[str, os.stat_result]
 
 # One thread of a process asks for the lock at a time. A fork waits for its turn too.
-_turn = threading.RLock()
-os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
+_thread_lock = threading.RLock()
+os.register_at_fork(
+    before=_thread_lock.acquire, after_in_parent=_thread_lock.release, after_in_child=_thread_lock.release
+)
 
 
 class Refusal(enum.Enum):
@@ -105,8 +107,12 @@ class Space:
             allowed = limit - disk_bytes(os.fstat(folder.fd)) - 3 * block - _cost(entry.size, block)
             used, refusal = _read_count(lock), None
             if used is None or used > allowed:
-                used, refusal = self._make_room(folder, allowed, int(limit * _BATCH), block, use, early)
-            os.pwrite(lock.fd, (used + (0 if refusal else _cost(entry.size, block))).to_bytes(8, "little"), 0)
+                used, refusal = self._make_room(
+                    folder, allowed, int(limit * _EXTRA_EVICTION_SHARE), block, use, early
+                )
+            if refusal is None:
+                used += _cost(entry.size, block)
+            os.pwrite(lock.fd, used.to_bytes(8, "little"), 0)
             return refusal or _create(folder, entry)
 
     def clear(self) -> list[os.stat_result]:
@@ -131,7 +137,7 @@ class Space:
         used, refusal = sum(costs.values()), Refusal.FULL
         if used <= allowed:
             return used, None
-        first, last = _victims(files, use, early)
+        first, last = _eviction_order(files, use, early)
         for names, goal in ((first, allowed - extra), (last, allowed)):
             for name in names:
                 status = files[name]
@@ -148,12 +154,12 @@ class Space:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[tuple[Handle, Handle]]:
         with (
-            _turn,
+            _thread_lock,
             self.open_folder() as folder,
             Handle(LOCK, os.O_RDWR | os.O_CREAT, folder) as lock,
-            _prompt_switching(),
+            _short_switch_interval(),
         ):
-            self._stalled = not lock.lock(fcntl.LOCK_EX, 0 if self._stalled else PATIENCE)
+            self._stalled = not lock.lock(fcntl.LOCK_EX, 0 if self._stalled else LOCK_TIMEOUT)
             if self._stalled:
                 raise TimeoutError("a stopped process holds its lock")
             yield folder, lock
@@ -165,12 +171,14 @@ def disk_bytes(status: os.stat_result) -> int:
 
 
 def _cost(size: int, block: int) -> int:
+    """Return the most disk space that a file of `size` bytes can take, given the disk's block size."""
     # A large file may need blocks that list its blocks.
     blocks = -(-size // block)
     return (blocks + (1 + blocks // 256 if blocks > 32 else 0)) * block
 
 
 def _read_count(lock: Handle) -> int | None:
+    """Return the count of used bytes in the lock file, or None if it is missing or predates this boot."""
     count = os.pread(lock.fd, 9, 0)
     # Nothing is synced, so a power cut may have kept any part of the last changes.
     booted = time.time() - time.monotonic()
@@ -179,22 +187,24 @@ def _read_count(lock: Handle) -> int | None:
     )
 
 
-def _victims(files: Files, use: Use | None, early: bool) -> tuple[list[str], list[str]]:
-    """Return the files that may give way, best first, and those that do so only if they must.
+def _eviction_order(files: Files, use: Use | None, early: bool) -> tuple[list[str], list[str]]:
+    """Return two lists of files: those to evict, best first, and recent ones to evict only if need be.
 
-    First goes what others left and what this job did not come back for, least recently used first. Then
-    goes what this job needs last.
+    First come the files of other jobs and those whose next use has passed, least recently used first. Then
+    come this job's files, beginning with the one that it needs last.
     """
     names = sorted(files, key=lambda name: files[name].st_ctime_ns)
-    recent = len(names) - int(len(names) * _RECENT)
-    others, own = [], {}
+    recent = len(names) - int(len(names) * _RECENT_SHARE)
+    others, next_uses = [], {}
     for name in names[:recent]:
         at = None if use is None else entries.next_use(files[name], use.job)
         if use is None or at is None or at < use.now:
             others.append(name)
         elif not early or at > use.at:
-            own[name] = at
-    return [*others, *sorted(own, key=own.__getitem__, reverse=True)], [] if early else names[recent:]
+            next_uses[name] = at
+    return [*others, *sorted(next_uses, key=next_uses.__getitem__, reverse=True)], [] if early else names[
+        recent:
+    ]
 
 
 def _create(folder: Handle, entry: Entry) -> Handle:
@@ -202,7 +212,7 @@ def _create(folder: Handle, entry: Entry) -> Handle:
         file = cleanup.enter_context(Handle(entry.key, os.O_RDWR | os.O_CREAT | os.O_EXCL, folder))
         cleanup.callback(os.unlink, entry.key, dir_fd=folder.fd)
         # Another process may be looking at the new file for an instant.
-        if not file.lock(fcntl.LOCK_EX, PATIENCE):
+        if not file.lock(fcntl.LOCK_EX, LOCK_TIMEOUT):
             raise TimeoutError("a stopped process holds one of its files")
         os.ftruncate(file.fd, entry.size - 1)
         cleanup.pop_all()
@@ -228,7 +238,7 @@ def _evict(folder: Handle, name: str, status: os.stat_result) -> bool:
 
 
 @contextlib.contextmanager
-def _prompt_switching() -> Iterator[None]:
+def _short_switch_interval() -> Iterator[None]:
     """Let this thread regain the GIL quickly, as every process of the machine may be waiting for it.
 
     Beside a thread that runs Python code, each system call would otherwise cost 5 ms.

@@ -47,7 +47,7 @@ class Projection(NamedTuple):
 
     @classmethod
     def of(cls, contents: Contents, keys: list[Key]) -> Projection:
-        """Return the way to read whole rows of these columns."""
+        """Return the projection that reads whole rows of these columns."""
         narrow: dict[int, dict[Key, ValueType]] = {}
         variable = []
         for key in keys:
@@ -81,7 +81,7 @@ class BlockBytes:
         #: Whether the block's own checksum has been found right, so that its frames need no check.
         self.verified = False
         #: The bytes that can still be checked frame by frame before it pays to check the whole block.
-        self.credit: float = len(buffers[0]) / 8 if whole else float("inf")
+        self.bytes_until_block_check: float = len(buffers[0]) / 8 if whole else float("inf")
 
     def slices(self, starts: NDArray[Any], sizes: NDArray[Any]) -> list[Data]:
         """Return some runs of bytes, each of which lies in one buffer."""
@@ -90,23 +90,26 @@ class BlockBytes:
         if not self.buffers:
             return [b""] * len(starts)
         origins = np.array(self.origins)
-        homes = origins.searchsorted(starts, "right") - 1
-        return frames.slices(map(self.buffers.__getitem__, homes.tolist()), starts - origins[homes], sizes)
+        buffer_numbers = origins.searchsorted(starts, "right") - 1
+        return frames.slices(
+            map(self.buffers.__getitem__, buffer_numbers.tolist()), starts - origins[buffer_numbers], sizes
+        )
 
     def view(self, start: int, size: int) -> memoryview:
         """Return a run of a whole block's bytes, with no copy."""
-        return memoryview(self.buffers[0])[start - self.origins[0] :][:size]
+        offset = start - self.origins[0]
+        return memoryview(self.buffers[0])[offset : offset + size]
 
     def checked_frames(self, table: FrameTable) -> list[Data]:
-        """Return some frames, if their checksums are right."""
+        """Return the bytes of some frames. A wrong checksum raises CorruptDataError."""
         if len(table) == len(self.buffers) == 1:  # as in most narrow columns, where arrays would take longest
             [(start, size, _, checksum)] = table.tolist()
             found = [self.buffers[0][start - self.origins[0] : start - self.origins[0] + size]]
-            sound = self.verified or frames.checksum(found[0]) & 0xFFFFFFFF == checksum
+            intact = self.verified or frames.checksum(found[0]) & 0xFFFFFFFF == checksum
         else:
             found = self.slices(table[:, START], table[:, STORED])
-            sound = self.verified or frames.checksums(found).tobytes() == table[:, CHECKSUM].tobytes()
-        if not sound:
+            intact = self.verified or frames.checksums(found).tobytes() == table[:, CHECKSUM].tobytes()
+        if not intact:
             raise CorruptDataError("checksum mismatch")
         return found
 
@@ -125,20 +128,22 @@ class Block:
             column = contents.columns.get(key)
             for kind in segment.types:
                 if column is None or kind.kind not in column.kinds:
-                    raise unlike_the_index(key)
-        #: For each group of fixed columns, by its width. A wide table would not want a `Segment` for each.
+                    raise index_mismatch(key)
+        #: The frames of each group of fixed columns, by its width. A `Segment` for each column would cost too
+        #: much in a table with many columns.
         self.narrow: dict[int, FrameRun] = {}
         self.segments = {key: segments[key] for key in projection.variable if key in segments}
         for group in projection.fixed:
-            own = [
-                self._fixed(segments.get(key), key, kind, group.width) for key, kind in group.types.items()
+            checked = [
+                self._check_fixed(segments.get(key), key, kind, group.width)
+                for key, kind in group.types.items()
             ]
-            self.narrow[group.width] = run_of(own)
+            self.narrow[group.width] = frames_of(checked)
         #: The bytes of all that is read of the block, if they are kept.
         self.data: BlockBytes | None = None
         #: Narrow groups and segments that were decoded, and that there was memory to keep.
         self.decoded: dict[int | Segment, bytes] = {}
-        #: When its reader lets go of it.
+        #: The time, as in `Forecast`, at which its reader closes it.
         self.until = 0.0
 
     def all_frames(self) -> FrameTable:
@@ -146,24 +151,24 @@ class Block:
         tables = [run.table for run in self.narrow.values()] + [s.frames for s in self.segments.values()]
         return np.concatenate([np.zeros((0, 4), np.uint32), *tables])
 
-    def _fixed(self, segment: Segment | None, key: Key, kind: ValueType, width: int) -> Segment:
+    def _check_fixed(self, segment: Segment | None, key: Key, kind: ValueType, width: int) -> Segment:
         if segment is None or segment.raw_size != width * self.rows or segment.types[0][:2] != kind[:2]:
-            raise unlike_the_index(key)
+            raise index_mismatch(key)
         return segment
 
 
-def has_sound_header(contents: Contents, number: int, data: Any) -> bool:
-    """Tell whether a block, or the header of one, has the header that the index vouches for."""
+def header_is_intact(contents: Contents, number: int, data: Any) -> bool:
+    """Tell whether `data`, a block or just its header, starts with a header that has the index's checksum."""
     _, _, size, _, checksum = contents.blocks.item(number)
     return bool(frames.checksum(data[:size]) == checksum)
 
 
-def is_sound(contents: Contents, number: int, data: Any) -> bool:
-    """Tell whether every byte of a whole block is right."""
+def block_is_intact(contents: Contents, number: int, data: Any) -> bool:
+    """Tell whether a whole block has the checksum that the index gives it."""
     return bool(frames.checksum(data) & 0xFFFFFFFF == contents.blocks["checksum"][number])
 
 
-def run_of(segments: Sequence[Segment]) -> FrameRun:
+def frames_of(segments: Sequence[Segment]) -> FrameRun:
     """Return all the frames of some segments."""
     if all(len(segment.checksums) == 4 for segment in segments):  # far quicker than a table for each
         rows = [(s.start, s.size, s.raw_size, int.from_bytes(s.checksums, "little")) for s in segments]
@@ -172,13 +177,13 @@ def run_of(segments: Sequence[Segment]) -> FrameRun:
     return FrameRun(np.concatenate([segment.frames for segment in segments]), codings)
 
 
-def unlike_the_index(key: Key) -> CorruptDataError:
-    """Return the fault of a segment that contradicts what the index says of its column."""
+def index_mismatch(key: Key) -> CorruptDataError:
+    """Return the error for a segment that contradicts what the index says of its column."""
     return CorruptDataError(f"the column {key!r} is not what the index says")
 
 
 class MemoryBudget:
-    """Memory that the open blocks of a process may keep between them."""
+    """Counts the memory that a process's open blocks hold in total, to keep it under a limit."""
 
     def __init__(self) -> None:
         self._used = 0
@@ -195,10 +200,10 @@ class MemoryBudget:
             if not self.has_room(size, limit):
                 return False
             self._used += size
-        weakref.finalize(owner, self._give_back, size).atexit = False
+        weakref.finalize(owner, self._release, size).atexit = False
         return True
 
-    def _give_back(self, size: int) -> None:
+    def _release(self, size: int) -> None:
         with self._lock:
             self._used -= size
 

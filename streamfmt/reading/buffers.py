@@ -18,7 +18,7 @@ from streamfmt.storage.files import OpenFile, read_parts
 Bytes = NDArray[np.uint8]
 
 _LARGEST_SLOT = 512
-_NOTHING = np.zeros(_LARGEST_SLOT, np.uint8)
+_ZEROS = np.zeros(_LARGEST_SLOT, np.uint8)
 
 
 class Buffer(NamedTuple):
@@ -38,7 +38,10 @@ class Buffer(NamedTuple):
 
 
 class Buffers:
-    """Some buffers, which stay alive as long as this does. A run is a buffer's number, a start and a size."""
+    """Some buffers, which stay alive as long as this does.
+
+    Its methods take runs of bytes as three arrays: each run's buffer number, its start and its size.
+    """
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         owners, addresses, sizes = zip(*buffers)
@@ -52,7 +55,7 @@ class Buffers:
     def hashed_slices(
         self, numbers: Ints, starts: Ints, sizes: Ints
     ) -> tuple[list[Data], NDArray[np.uint32]]:
-        """Return `slices` and their checksums. Each is hashed as it comes, from the processor's cache."""
+        """Return `slices` and their checksums. Each is hashed while it is still in the processor's cache."""
         owners = self._owners[numbers].tolist()
         if self._sizes[numbers].any():
             bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
@@ -68,7 +71,7 @@ class Buffers:
             return frames.join([bytes(run).ljust(width) for run in found]).reshape(-1, width)
         return _read(self._addresses[numbers] + starts, width).reshape(-1, width)
 
-    def spaced(self, numbers: Ints, starts: Ints, sizes: Ints, gap: int) -> tuple[Bytes, Ints]:
+    def padded(self, numbers: Ints, starts: Ints, sizes: Ints, gap: int) -> tuple[Bytes, Ints]:
         """Return the runs in one array, with at least `gap` spare bytes before each, and where each starts.
 
         NumPy copies only items of one size. So each run is copied in equal slots, and the last slot takes
@@ -78,15 +81,16 @@ class Buffers:
         counts = (sizes + gap + slot - 1) // slot
         ends = counts.cumsum() + 1  # an empty slot comes first
         places = (ends - counts) * slot
-        apart = np.flatnonzero(starts + counts * slot > self._sizes[numbers])
+        near_end = np.flatnonzero(starts + counts * slot > self._sizes[numbers])
         addresses = np.arange(0, ends[-1] * slot, slot)
         addresses[1:] += (self._addresses[numbers] + starts - places).repeat(counts)
-        addresses[0] = nothing = Buffer.of(_NOTHING).address
-        for row in apart.tolist():
-            addresses[ends[row] - counts[row] : ends[row]] = nothing
+        # Slots must not reach past a buffer, so a run near its end is zeros at first, and is copied below.
+        addresses[0] = zeros = Buffer.of(_ZEROS).address
+        for row in near_end.tolist():
+            addresses[ends[row] - counts[row] : ends[row]] = zeros
         copied = _read(addresses, slot)
         for place, data in zip(
-            places[apart].tolist(), self.slices(numbers[apart], starts[apart], sizes[apart])
+            places[near_end].tolist(), self.slices(numbers[near_end], starts[near_end], sizes[near_end])
         ):
             copied.data[place : place + len(data)] = data
         return copied, places
@@ -99,6 +103,8 @@ def _read(addresses: Ints, size: int) -> Bytes:
 
 
 class _Memory:
+    """Describes the whole address space to NumPy, for `_memory`."""
+
     def __init__(self, size: int) -> None:
         self.__array_interface__ = {
             "version": 3,

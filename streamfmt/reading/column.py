@@ -1,4 +1,4 @@
-"""The one form of values, from the decoder to the batch."""
+"""The values of one column, in the form that they keep from decompression until the batch is built."""
 
 from __future__ import annotations
 
@@ -36,14 +36,11 @@ class Column(NamedTuple):
 
     def part(self, start: int, stop: int) -> Column:
         """Return some of the rows."""
-        data = (
-            self.data[start:stop]
-            if isinstance(self.data, np.ndarray)
-            else [self.data[row] for row in range(start, stop)]
-        )
-        return Column(
-            data, self.lengths[start:stop], self.types, None if self.tags is None else self.tags[start:stop]
-        )
+        tags = None if self.tags is None else self.tags[start:stop]
+        if isinstance(self.data, np.ndarray):
+            return Column(self.data[start:stop], self.lengths[start:stop], self.types, tags)
+        data = [self.data[row] for row in range(start, stop)]
+        return Column(data, self.lengths[start:stop], self.types, tags)
 
     def joined(self) -> Bytes:
         """Return all the bytes, in writable memory that no other read shares."""
@@ -56,6 +53,8 @@ class Column(NamedTuple):
         objects = np.empty(len(self.tags), object)
         for tag in np.unique(self.tags).tolist():
             rows = np.flatnonzero(self.tags == tag)
-            own = values.decode_all(self.types[tag], [self.data[row] for row in rows.tolist()], plain=plain)
-            objects[rows] = np.fromiter(own, object, len(own))
+            decoded = values.decode_all(
+                self.types[tag], [self.data[row] for row in rows.tolist()], plain=plain
+            )
+            objects[rows] = np.fromiter(decoded, object, len(decoded))
         return list(objects)

@@ -13,7 +13,7 @@ from streamfmt import catalog
 from streamfmt.cache import Cache, Entry, Use
 from streamfmt.errors import CorruptDataError, NotFoundError
 from streamfmt.format.contents import Contents, chunk_path
-from streamfmt.reading.blocks import BlockBytes, FrameTable, has_sound_header, is_sound
+from streamfmt.reading.blocks import BlockBytes, FrameTable, block_is_intact, header_is_intact
 from streamfmt.storage.executors import Executor
 from streamfmt.storage.store import Store
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 #: For each store, a process has this many bytes of whole blocks in flight, and as many of ranges.
 IN_FLIGHT_BYTES = 32 << 20
-_MOST_REQUESTS = 32
+_MAX_REQUESTS = 32
 
 _executors: dict[object, Executor] = {}
 os.register_at_fork(after_in_child=_executors.clear)
@@ -54,7 +54,8 @@ class Downloader:
     def cached(self, part: BlockRange, use: Use | None) -> Any:
         """Return a part if the cache has it, and else None. It has yet to be checked."""
         content = self.cache.get(self._entry(part), use)
-        self._hits += content is not None
+        if content is not None:
+            self._hits += 1
         return content
 
     def into_cache(self, part: BlockRange, use: Use | None, readers: int) -> Future[Any]:
@@ -65,8 +66,8 @@ class Downloader:
         """Begin to download a part, and leave the cache out of it."""
         return self._submit(functools.partial(self._download, part), part, readers)
 
-    def anyhow(self, part: BlockRange, use: Use | None, readers: int) -> Future[Any]:
-        """Begin to get a part, which the cache keeps if it has room to spare."""
+    def cached_or_downloaded(self, part: BlockRange, use: Use | None, readers: int) -> Future[Any]:
+        """Begin to get a part from the cache, or else to download it. The cache keeps it if it has room."""
         return self._submit(
             lambda: self._through_cache(part, use, True) or self._download(part), part, readers
         )
@@ -81,7 +82,7 @@ class Downloader:
         self.cache.discard(self._entry(part).key)
 
     def counts(self) -> dict[str, float]:
-        """Return what this process has downloaded, and what the cache has spared it."""
+        """Return this process's counts of downloads, retries, and cache hits and misses."""
         return {
             "bytes_downloaded": self.store.bytes_read,
             "download_seconds": self.store.read_seconds,
@@ -99,7 +100,7 @@ class Downloader:
             identity, Executor(IN_FLIGHT_BYTES, "streamfmt-download")
         )
         # The more readers a machine has, the less each has in flight.
-        weight = max(part.size, IN_FLIGHT_BYTES / _MOST_REQUESTS) * math.sqrt(readers)
+        weight = max(part.size, IN_FLIGHT_BYTES / _MAX_REQUESTS) * math.sqrt(readers)
         return executor.submit(task, weight, background=background)
 
     def _through_cache(self, part: BlockRange, use: Use | None, optional: bool) -> Any:
@@ -111,7 +112,8 @@ class Downloader:
             return self._download(part)
 
         content = self.cache.fetch(self._entry(part), download, use, optional=optional)
-        self._hits += content is not None and not downloaded
+        if content is not None and not downloaded:
+            self._hits += 1
         return content
 
     def _entry(self, part: BlockRange) -> Entry:
@@ -133,8 +135,9 @@ class Downloader:
         try:
             if part.frames is not None:
                 BlockBytes([memoryview(data)], [part.start]).checked_frames(part.frames)
-            elif not has_sound_header(self.contents, part.number, data) or (
-                part.size == self.block(part.number).size and not is_sound(self.contents, part.number, data)
+            elif not header_is_intact(self.contents, part.number, data) or (
+                part.size == self.block(part.number).size
+                and not block_is_intact(self.contents, part.number, data)
             ):
                 raise CorruptDataError("checksum mismatch")
         except CorruptDataError as error:

@@ -1,4 +1,4 @@
-"""The second step of a read: gets the wanted frames of each block at hand, and checks them."""
+"""The second step of a read: gets the wanted frames of each block, and checks them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,14 @@ from streamfmt.format.frames import RAW, START, STORED
 from streamfmt.format.types import MISSING
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import plan
-from streamfmt.reading.blocks import FixedColumns, FrameRun, FrameTable, MemoryBudget, is_sound, run_of
+from streamfmt.reading.blocks import (
+    FixedColumns,
+    FrameRun,
+    FrameTable,
+    MemoryBudget,
+    block_is_intact,
+    frames_of,
+)
 from streamfmt.reading.buffers import Buffer, Bytes
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.gather import ColumnPiece, FetchedRows
@@ -42,33 +49,41 @@ _decoded = MemoryBudget()
 def fetch(
     source: BlockSource, requests: list[BlockRequest], count: int, forecast: Forecast | None
 ) -> FetchedRows:
-    """Return the `count` items that some requests want."""
-    found = []
+    """Return the `count` items that some requests want, still compressed.
+
+    A block whose copy in the cache is damaged is fetched again.
+    """
+    results = []
     for tries_left in reversed(range(_TRIES)):
         damaged = []
         with contextlib.closing(source.open(requests, forecast)) as blocks:
             for opened in blocks:
                 raise_if_cancelled()
                 try:
-                    found.append(_BlockFetch(source, opened, forecast).run())
+                    results.append(_BlockFetch(source, opened, forecast).run())
                 except CorruptDataError as error:
                     if not source.discard(opened, forecast) or not tries_left:
                         raise source.damaged(opened.block.number, error) from error
                     damaged.append(opened.request)
                 del opened
-        if not (requests := damaged):
+        if not damaged:
             break
-    return FetchedRows(source, count, *zip(*found))
+        requests = damaged
+    return FetchedRows(source, count, *zip(*results))
 
 
 class _BlockFetch:
-    """Takes what one request wants of its block. Damage raises a CorruptDataError that does not name it."""
+    """Takes what one request wants out of its block.
+
+    Damage raises CorruptDataError, to which the caller adds the block's name.
+    """
 
     def __init__(self, source: BlockSource, opened: OpenedBlock, forecast: Forecast | None) -> None:
         self._source, self._forecast = source, forecast
         self._request, self._block, self._data = opened
 
     def run(self) -> tuple[int, Values, list[Bytes], list[ColumnPiece]]:
+        """Return the block's number, the wanted values, the fixed columns' arrays, and the other columns."""
         projection, block = self._source.projection, self._block
         values = plan.values_of(self._source.contents, block, self._request, projection.keys)
         fixed = [self._fixed(group, values.rows) for group in projection.fixed]
@@ -80,11 +95,12 @@ class _BlockFetch:
         )
 
     def _fixed(self, group: FixedColumns, rows: Ints) -> Bytes:
-        """Return [columns, rows, width]."""
-        content = self._content(group.width, self._block.narrow[group.width])
+        """Return the bytes of a group's values in some rows, as an array of [columns, rows, width]."""
+        content = self._decompressed(group.width, self._block.narrow[group.width])
         return np.ndarray((len(group.types), self._block.rows, group.width), np.uint8, content).take(rows, 1)
 
     def _piece(self, segment: Segment | None, values: Values) -> ColumnPiece:
+        """Return where the wanted values of one column lie, and how they are to be decompressed."""
         if segment is None:
             return ColumnPiece([MISSING], None, _NO_BYTES, 0, np.zeros((len(values.rows), 4), np.uint32))
         types, decoder = segment.types, self._source.decoder(segment.coding)
@@ -96,12 +112,12 @@ class _BlockFetch:
             return ColumnPiece(types, tags, *self._checked(table), decoder)
         starts, lengths = plan.value_bytes(segment, values)
         if plan.is_narrow(segment, values):
-            content = self._block.decoded.get(segment) or self._content(segment, run_of([segment]))
+            content = self._block.decoded.get(segment) or self._decompressed(segment, frames_of([segment]))
             if segment not in self._block.decoded:
                 content = b"".join(frames.slices(itertools.repeat(content), starts, lengths))
                 starts = lengths.cumsum() - lengths
             return ColumnPiece(types, tags, Buffer.of(content), 0, _as_frames(starts, lengths))
-        if decoder is None and self._data.verified and self._may_stay(lengths):
+        if decoder is None and self._data.verified and self._may_stay_in_block(lengths):
             return ColumnPiece(types, tags, *self._data.first, _as_frames(starts + segment.start, lengths))
         numbers, within = plan.covering_frames(segment, starts, lengths)
         table = segment.frames.take(numbers, 0)
@@ -111,7 +127,7 @@ class _BlockFetch:
             )
         buffer, origin, table = self._checked(table)
         if decoder is not None:
-            return ColumnPiece(types, tags, buffer, origin, table, decoder, spread=(within, lengths))
+            return ColumnPiece(types, tags, buffer, origin, table, decoder, byte_runs=(within, lengths))
         starts = starts + segment.start if buffer is self._data.first[0] else within
         return ColumnPiece(types, tags, buffer, origin, _as_frames(starts, lengths))
 
@@ -123,21 +139,21 @@ class _BlockFetch:
         if self._data.in_file:
             return True
         large = segment.size >= _FRAME_COST_BYTES / 2 * len(segment.raw_sizes)
-        return self._source.is_local and large and self._may_stay(table[:, STORED])
+        return self._source.is_local and large and self._may_stay_in_block(table[:, STORED])
 
     def _checked(self, table: FrameTable) -> tuple[Buffer, int, FrameTable]:
         """Check some frames. Return a buffer that has them, its place in the block, and their table."""
         data = self._data
         if data.whole and not data.verified:
             # Once an eighth of a block is wanted, one check of all of it costs less than one for each frame.
-            data.credit -= int(table[:, STORED].sum()) + _FRAME_COST_BYTES * len(table)
-            if data.credit <= 0:
+            data.bytes_until_block_check -= int(table[:, STORED].sum()) + _FRAME_COST_BYTES * len(table)
+            if data.bytes_until_block_check <= 0:
                 # If that fails, the frames are still checked, since the damage may lie in other columns.
-                data.verified = is_sound(
+                data.verified = block_is_intact(
                     self._source.contents, self._block.number, data.view(0, self._block.size)
                 )
-                data.credit = float("inf")
-        if self._may_stay(table[:, STORED]):
+                data.bytes_until_block_check = float("inf")
+        if self._may_stay_in_block(table[:, STORED]):
             if not data.verified:
                 data.checked_frames(table)
             return *data.first, table
@@ -145,24 +161,24 @@ class _BlockFetch:
         table[:, START] = table[:, STORED].cumsum() - table[:, STORED]
         return Buffer.of(copied), 0, table
 
-    def _may_stay(self, sizes: NDArray[Any]) -> bool:
+    def _may_stay_in_block(self, sizes: NDArray[Any]) -> bool:
         """Tell whether frames of these sizes may wait in their block, and need not be copied out of it."""
         block, forecast = self._block, self._forecast
         if not self._data.whole or self._data is not block.data:
             return False
         if forecast is None:
             return True
-        # A few rows do not keep a block that its reader is done with.
+        # A block that its reader has finished with is not kept open for the sake of a few rows.
         return forecast.roomy and (block.until > forecast.end or 8 * int(sizes.sum()) >= block.size)
 
-    def _content(self, name: int | Segment, run: FrameRun) -> bytes:
+    def _decompressed(self, name: int | Segment, run: FrameRun) -> bytes:
         """Return all that some frames hold. The block keeps it, if there is memory for that."""
         content = self._block.decoded.get(name)
         if content is None:
             parts = self._data.checked_frames(run.table)
             for coding in set(run.codings):
                 if decoder := self._source.decoder(coding):
-                    places = [place for place, own in enumerate(run.codings) if own == coding]
+                    places = [place for place, used in enumerate(run.codings) if used == coding]
                     contents = decoder.decompress_all(
                         [parts[place] for place in places], run.table[places, RAW]
                     )

@@ -18,8 +18,8 @@ _LATE_SECONDS = 1.0
 # In random access, this many reads in a row from one block look like a scan.
 _SCAN_READS = 4
 
-# All that this process has read by index. They compete for their caches.
-_indexed: weakref.WeakValueDictionary[int, RandomAccess] = weakref.WeakValueDictionary()
+# The datasets that this process has read by index. They compete for room in their caches.
+_randomly_accessed: weakref.WeakValueDictionary[int, RandomAccess] = weakref.WeakValueDictionary()
 
 
 class RandomAccess:
@@ -30,16 +30,19 @@ class RandomAccess:
         self._streak = (-1, 0)  # the block of the latest reads, and their number
 
     def fits(self, memory: int) -> bool:
-        """Tell whether all that is read by index can stay. If not, whole blocks would evict each other.
+        """Tell whether the cache can hold every dataset that this process reads by index.
 
-        `memory` is the bytes that may stay where the cache cannot be written.
+        If it cannot, whole blocks would evict each other. Where the cache cannot be written, they must fit in
+        `memory` bytes instead.
         """
-        _indexed[id(self)] = self
-        rivals = (reference() for reference in _indexed.valuerefs())  # a copy, which no thread can disturb
+        _randomly_accessed[id(self)] = self
+        datasets = (
+            reference() for reference in _randomly_accessed.valuerefs()
+        )  # a copy, which no thread can disturb
         sizes = {
-            rival._contents.fingerprint: rival._contents.stored_bytes
-            for rival in rivals
-            if rival is not None and rival._cache.folder == self._cache.folder
+            dataset._contents.fingerprint: dataset._contents.stored_bytes
+            for dataset in datasets
+            if dataset is not None and dataset._cache.folder == self._cache.folder
         }
         limit = self._cache.limit
         return sum(sizes.values()) < (limit if self._cache.is_writable else min(limit, memory))
@@ -47,23 +50,27 @@ class RandomAccess:
     def is_scan(self, requests: list[BlockRequest]) -> bool:
         """Count a read, and tell whether the latest ones have kept to one block."""
         block, reads = self._streak
-        self._streak = block, reads = requests[-1].number, reads + 1 if block == requests[0].number else 1
+        reads = reads + 1 if block == requests[0].number else 1
+        self._streak = requests[-1].number, reads
         return reads >= _SCAN_READS
 
 
 def is_behind(contents: Contents, state: TableState, forecast: Forecast | None) -> bool:
-    """Tell whether the blocks under way will be late, on a link that could keep up with the trainers."""
+    """Tell whether the blocks that are being downloaded will be late, although the link is fast enough.
+
+    Only then does it help to fetch their rows by range.
+    """
     if forecast is None or forecast.demand == math.inf:
         return False
     sizes = contents.blocks["size"]
     done = int(sizes[[number for number, future in state.downloads.items() if future.done()]].sum())
     pending = int(sizes[list(state.downloads)].sum()) - done
-    # At best, all that is in flight arrives just now.
+    # This is the highest rate possible: it supposes that all the bytes in flight arrive just now.
     rate = (state.arrived + done + downloads.IN_FLIGHT_BYTES) / (time.monotonic() - state.busy_since + 1e-6)
     return pending > _LATE_SECONDS * rate and forecast.demand < rate
 
 
-def is_few(contents: Contents, request: BlockRequest) -> bool:
+def wants_few_rows(contents: Contents, request: BlockRequest) -> bool:
     """Tell whether a request is for so little of its block that ranges would be much quicker."""
     rows = int(contents.blocks["rows"][request.number])
     return len(request.items) <= min(plan.MANY_RANGES, rows / 4)

@@ -1,4 +1,4 @@
-"""What a reader that follows an order knows of its blocks' future, and the blocks that it keeps open."""
+"""Hints on when a reader needs each block, and the blocks that it keeps open between fetches."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class TableState:
     #: Whole blocks that were asked for and are not yet open: those that rows need, and those that will be.
     downloads: dict[int, Future[Any]] = field(default_factory=dict)
     preloads: dict[int, Future[Any]] = field(default_factory=dict)
-    #: Since when some download has always been under way, and the bytes that have arrived in that time.
+    #: When the current unbroken stretch of downloading began, and the bytes that have arrived since.
     busy_since: float = 0.0
     arrived: int = 0
 
@@ -68,7 +68,8 @@ class Forecast:
     readers: int = 1
     #: The bytes a second that the machine's trainers would take if they never had to wait.
     demand: float = math.inf
-    #: Whether the cache can spare blocks whose rows wait to be gathered. If not, the rows are copied out.
+    #: Whether the cache has room to keep blocks open until their rows are gathered. If not, the rows are
+    #: copied out at once.
     roomy: bool = True
     open_blocks: OpenBlocks | None = None
 

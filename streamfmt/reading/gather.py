@@ -30,11 +30,11 @@ class ColumnPiece(NamedTuple):
     buffer: Buffer
     #: Where the buffer starts, as the table counts.
     origin: int
-    #: One frame for each value, unless they are `spread`.
+    #: One frame for each value, unless there are `byte_runs`.
     table: FrameTable
     decoder: Decompressor | None = None
     #: For values that share frames or span several: their starts in the frames' content, and their lengths.
-    spread: tuple[Ints, Ints] | None = None
+    byte_runs: tuple[Ints, Ints] | None = None
     #: Whether the frames have yet to be checked, which is then done as they are gathered.
     unchecked: bool = False
 
@@ -51,9 +51,9 @@ class FetchedRows:
         fixed: Sequence[list[Bytes]],
         pieces: Sequence[list[ColumnPiece]],
     ) -> None:
-        """The last four have an entry for each block."""
+        """`blocks`, `values`, `fixed` and `pieces` each have one entry for each block."""
         self._source, self._blocks, self._values = source, blocks, values
-        items = np.concatenate([own.items for own in values])
+        items = np.concatenate([part.items for part in values])
         self._firsts: Ints | None = None  # [items + 1], into the values, unless each item is one
         if len(items) == count:
             order = np.empty_like(items)
@@ -64,7 +64,7 @@ class FetchedRows:
         self._order = order  # where each value stands in the blocks' values, taken one after another
         self._fixed = [np.concatenate(arrays, axis=1) for arrays in zip(*fixed)]
         self._columns = {
-            key: _Frames(own, order) for key, own in zip(source.projection.variable, zip(*pieces))
+            key: _ColumnFrames(part, order) for key, part in zip(source.projection.variable, zip(*pieces))
         }
         sizes = sum((column.sizes for column in self._columns.values()), np.zeros(len(order), np.int64))
         self.sizes: Ints = sizes if self._firsts is None else np.add.reduceat(sizes, self._firsts[:-1])
@@ -72,7 +72,7 @@ class FetchedRows:
 
     def documents(self) -> tuple[Ints, NDArray[Any]]:
         """For runs of elements, return how many documents each item touches, and their lengths within it."""
-        found = [documents_of(*own.runs) for own in self._values if own.runs]
+        found = [documents_of(*values.runs) for values in self._values if values.runs]
         items, counts, lengths = map(np.concatenate, zip(*found))
         order = items.argsort()
         return counts[order], lengths[ranges((counts.cumsum() - counts)[order], counts[order])]
@@ -91,20 +91,21 @@ class FetchedRows:
             columns[key] = self._gather(column, start, stop)
         return columns
 
-    def _gather(self, column: _Frames, start: int, stop: int) -> Column:
+    def _gather(self, column: _ColumnFrames, start: int, stop: int) -> Column:
+        """Return some values of one column. If one is damaged, the error names its block."""
         try:
             return column.gather(slice(start, stop))
         except CorruptDataError as error:
             if stop - start > 1:  # one at a time, to name the block
                 for value in range(start, stop):
                     self._gather(column, value, value + 1)
-            ends = np.cumsum([len(own.items) for own in self._values])
+            ends = np.cumsum([len(values.items) for values in self._values])
             raise self._source.damaged(
                 self._blocks[ends.searchsorted(self._order[start], "right")], error
             ) from error
 
 
-class _Frames:
+class _ColumnFrames:
     """One column's pieces, joined: a table of all their frames, and which of those hold each value."""
 
     def __init__(self, pieces: Sequence[ColumnPiece], order: Ints) -> None:
@@ -119,8 +120,8 @@ class _Frames:
         # One entry a value, in the order of delivery:
         self._types, self._tags = _join_types(pieces, order)
         self._first, self._starts = order, None
-        if any(piece.spread for piece in pieces):
-            self._spread(pieces, order)
+        if any(piece.byte_runs for piece in pieces):
+            self._locate_values(pieces, order)
         else:
             self.sizes = self._lengths = self._table[:, RAW].astype(np.int64)[order]
 
@@ -138,17 +139,17 @@ class _Frames:
         starts = edges[numbers.searchsorted(first)] + self._starts[rows]
         return Column(_values_in(contents, edges, starts, lengths), lengths, self._types, tags)
 
-    def _spread(self, pieces: Sequence[ColumnPiece], order: Ints) -> None:
+    def _locate_values(self, pieces: Sequence[ColumnPiece], order: Ints) -> None:
         """Note each value's length, its first frame and the end of its frames, and its start in the first."""
         edges = np.concatenate([[0], self._table[:, RAW].cumsum(dtype=np.int64)])
         firsts = np.cumsum([0, *(len(piece.table) for piece in pieces)]).tolist()
-        spreads = [
-            (edges[first] + piece.spread[0], piece.spread[1])
-            if piece.spread
+        byte_runs = [
+            (edges[first] + piece.byte_runs[0], piece.byte_runs[1])
+            if piece.byte_runs
             else (edges[first:last], piece.table[:, RAW])
             for piece, first, last in zip(pieces, firsts, firsts[1:])
         ]
-        starts, lengths = (np.concatenate(own, dtype=np.int64) for own in zip(*spreads))
+        starts, lengths = (np.concatenate(arrays, dtype=np.int64) for arrays in zip(*byte_runs))
         first = (edges.searchsorted(starts, "right") - 1).clip(0, len(self._table))
         ends = np.where(lengths, edges.searchsorted(starts + lengths), first)
         self._first, self._ends, self._starts = first[order], ends[order], (starts - edges[first])[order]
@@ -162,32 +163,35 @@ class _Frames:
             return self._decode(self._decoders[0], table, pieces)
         contents = np.full(len(numbers), b"", object)
         for number, decoder in enumerate(self._decoders):
-            if len(own := np.flatnonzero(filled & (self._decoder_of[pieces] == number))):
-                contents[own] = np.fromiter(self._decode(decoder, table[own], pieces[own]), object, len(own))
+            if len(chosen := np.flatnonzero(filled & (self._decoder_of[pieces] == number))):
+                contents[chosen] = np.fromiter(
+                    self._decode(decoder, table[chosen], pieces[chosen]), object, len(chosen)
+                )
         return list(contents)
 
     def _decode(self, decoder: Decompressor | None, table: FrameTable, pieces: Ints) -> Sequence[Any] | Bytes:
+        """Return the contents of some frames that share a decoder, and check those that are unchecked."""
         starts, sizes = table[:, START] - self._origins[pieces], table[:, STORED].astype(np.int64)
         unchecked = self._unchecked[pieces]
         # A few frames are not worth the arrays below, and a large one is best copied straight into its bytes.
-        together = len(sizes) >= 16 and sizes.sum() < LARGE_FRAME_BYTES * len(sizes)
-        if together and decoder:
-            copied, places = self._buffers.spaced(pieces, starts, sizes, frames.MAGIC_BYTES)
+        in_bulk = len(sizes) >= 16 and sizes.sum() < LARGE_FRAME_BYTES * len(sizes)
+        if in_bulk and decoder:
+            copied, places = self._buffers.padded(pieces, starts, sizes, frames.MAGIC_BYTES)
             if unchecked.any():
-                _compare(
+                _check_checksums(
                     frames.checksums(frames.slices(itertools.repeat(copied.data), places, sizes)),
                     table,
                     unchecked,
                 )
             return decoder.decompress_within(copied, table[:, RAW], places, sizes)
-        if together and sizes.min() == sizes.max():
+        if in_bulk and sizes.min() == sizes.max():
             rows = self._buffers.rows(pieces, starts, int(sizes[0]))
             if unchecked.any():
-                _compare(frames.checksums(rows), table, unchecked)
+                _check_checksums(frames.checksums(rows), table, unchecked)
             return rows
         if unchecked.any():
             found, checksums = self._buffers.hashed_slices(pieces, starts, sizes)
-            _compare(checksums, table, unchecked)
+            _check_checksums(checksums, table, unchecked)
         else:
             found = self._buffers.slices(pieces, starts, sizes)
         return decoder.decompress(found, table[:, RAW]) if decoder else found
@@ -203,18 +207,21 @@ def _values_in(contents: Sequence[Any] | Bytes, edges: Ints, starts: Ints, lengt
     return frames.slices(itertools.repeat(frames.join(contents).data), starts, lengths)
 
 
-def _compare(checksums: NDArray[np.uint32], table: FrameTable, unchecked: NDArray[np.bool_]) -> None:
+def _check_checksums(checksums: NDArray[np.uint32], table: FrameTable, unchecked: NDArray[np.bool_]) -> None:
     if (unchecked & (checksums != table[:, CHECKSUM])).any():
         raise CorruptDataError("checksum mismatch")
 
 
 def _join_types(pieces: Sequence[ColumnPiece], order: Ints) -> tuple[list[ValueType], Ints | None]:
-    tag_of = {kind: tag for tag, kind in enumerate(dict.fromkeys(kind for p in pieces for kind in p.types))}
+    """Return the types of all the pieces, and each value's place among them, or None if there is one type."""
+    tag_of = {
+        kind: tag for tag, kind in enumerate(dict.fromkeys(kind for each in pieces for kind in each.types))
+    }
     if len(tag_of) == 1:
         return list(tag_of), None
     tags = []
     for piece in pieces:
-        own = np.array([tag_of[kind] for kind in piece.types])
-        count = len(piece.spread[1] if piece.spread else piece.table)
-        tags.append(own.repeat(count) if piece.tags is None else own[piece.tags])
+        joined_tags = np.array([tag_of[kind] for kind in piece.types])
+        count = len(piece.byte_runs[1] if piece.byte_runs else piece.table)
+        tags.append(joined_tags.repeat(count) if piece.tags is None else joined_tags[piece.tags])
     return list(tag_of), np.concatenate(tags)[order]

@@ -17,7 +17,7 @@ from streamfmt import catalog
 from streamfmt.errors import AccessError, CorruptDataError, StorageError
 from streamfmt.format.contents import chunk_path
 from streamfmt.format.frames import Data
-from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, BlockBytes, FrameTable, has_sound_header
+from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, BlockBytes, FrameTable, header_is_intact
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.plan import BlockRequest
 from streamfmt.reading.source import BlockSource, OpenedBlock
@@ -60,11 +60,12 @@ class LocalSource(BlockSource):
         except CorruptDataError as error:
             raise self.damaged(block.number, error) from error
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _reset(self) -> None:
+        super()._reset()
         self._files: weakref.WeakValueDictionary[int, OpenFile] = weakref.WeakValueDictionary()  # by chunk
 
     def _load(self, request: BlockRequest) -> Block:
+        """Return a block with its bytes: copied if it is small, and else mapped or left in its open file."""
         chunk, start = self.contents.place_of(request.number)
         _, size, header_size, _, _ = self.contents.blocks.item(request.number)
         may_stay_open = chunk in self._files or OpenFile.may_open()
@@ -72,16 +73,19 @@ class LocalSource(BlockSource):
         head = file[start : start + (size if size < _SMALLEST_MAP else header_size)]
         if file.size < start + size:
             raise self.damaged(request.number, "the file is cut short")
-        if not has_sound_header(self.contents, request.number, head):
+        if not header_is_intact(self.contents, request.number, head):
             raise self.damaged(request.number, "checksum mismatch")
         block = self._parse(request.number, head[:header_size])
         if len(head) == size:
             block.data = BlockBytes([head], [0], whole=True)
             return block
-        for segment in block.segments.values() if request.whole else ():
-            if segment.size >= _SMALLEST_MAP:  # or else a cold disk would be read a page at a time
-                file.will_need(start + segment.start, segment.size)
-        large = (own for own in block.segments.values() if own.size >= LARGE_FRAME_BYTES * len(own.raw_sizes))
+        if request.whole:
+            for segment in block.segments.values():
+                if segment.size >= _SMALLEST_MAP:  # or else a cold disk would be read a page at a time
+                    file.will_need(start + segment.start, segment.size)
+        large = (
+            each for each in block.segments.values() if each.size >= LARGE_FRAME_BYTES * len(each.raw_sizes)
+        )
         if 2 * sum(segment.size for segment in large) < size or not may_stay_open:
             with contextlib.suppress(OSError):
                 region = map_pages(file.descriptor, start, size)

@@ -16,10 +16,11 @@ from streamfmt.format.contents import Contents
 from streamfmt.format.frames import START, STORED
 from streamfmt.format.rows import Key
 from streamfmt.order.permutation import Ints, ranges
-from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, FrameTable, Projection, unlike_the_index
+from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Block, FrameTable, Projection, index_mismatch
 from streamfmt.reading.forecast import Forecast
 
-#: So many ranges in one block cost more than the bytes between them, if they are small or a caller waits.
+#: From this many ranges in one block, it is cheaper to download the bytes between them too, if the ranges are
+#: small or a caller is waiting.
 MANY_RANGES = 16
 
 
@@ -57,7 +58,7 @@ class ByteRange(NamedTuple):
 
 
 class DownloadBytes(NamedTuple):
-    """For each of some blocks, what is downloaded."""
+    """Estimates of the bytes that reading some blocks downloads, with one entry for each block."""
 
     #: For any row at all: the header, and the narrow columns, whose values share their frames.
     first: NDArray[np.float64]
@@ -65,7 +66,7 @@ class DownloadBytes(NamedTuple):
     by_range: NDArray[np.float64]
     #: In all, if the block is read whole.
     whole: NDArray[np.float64]
-    #: What the whole block then takes in the cache, which holds another format's decoded.
+    #: What the whole block then takes in the cache. Another format's data is kept there decoded.
     kept: NDArray[np.float64]
 
 
@@ -73,17 +74,20 @@ def by_block(blocks: Ints, wanted: Ints, forecast: Forecast | None) -> list[Bloc
     """Return one request for each block that some items lie in, in stored order."""
     if len(blocks) == 1 and forecast is None:  # as for ds[i], where the arrays below would take longest
         return [BlockRequest(blocks.item(), np.zeros(1, np.int64), wanted, False, 0, 0)]
-    near = blocks - blocks.min()
-    order = near.astype(np.min_scalar_type(near.max())).argsort(kind="stable")  # narrow ints sort fastest
+    relative = blocks - blocks.min()
+    order = relative.astype(np.min_scalar_type(relative.max())).argsort(
+        kind="stable"
+    )  # narrow ints sort fastest
     blocks, wanted = blocks[order], wanted[order]
     firsts = np.flatnonzero(np.diff(blocks, prepend=-1))
     parts = list(itertools.starmap(slice, itertools.pairwise([*firsts.tolist(), len(order)])))
     hints: Any = [itertools.repeat(False), itertools.repeat(0), itertools.repeat(0)]
     if forecast is not None:
-        own = forecast.whole[order]
-        whole = np.logical_or.reduceat(own, firsts)
-        # The times of a stray row say nothing about a block that is read whole. Else the last row's count.
-        last = np.maximum.reduceat(np.arange(len(order)) + len(order) * own, firsts) % len(order)
+        row_is_whole = forecast.whole[order]
+        whole = np.logical_or.reduceat(row_is_whole, firsts)
+        # A block takes the times of its last row that wants it whole, or of its last row if none does. Adding
+        # len(order) makes the rows that want it whole win the maximum.
+        last = np.maximum.reduceat(np.arange(len(order)) + len(order) * row_is_whole, firsts) % len(order)
         hints = [whole.tolist(), forecast.until[order[last]].tolist(), forecast.again[order[last]].tolist()]
     items, wants = map(order.__getitem__, parts), map(wanted.__getitem__, parts)
     return list(map(BlockRequest, blocks[firsts].tolist(), items, wants, *hints))
@@ -103,13 +107,13 @@ def values_of(contents: Contents, block: Block, request: BlockRequest, keys: Seq
         return Values(request.items, np.zeros_like(low), low, high - low, wanted)
     filled = np.flatnonzero(np.diff(edges))
     changes = np.any([tags[filled[1:]] != tags[filled[:-1]] for tags in varied], axis=0)
-    heads = filled[np.concatenate([[True], changes])]
-    edges = np.append(edges[heads], edges[-1])
+    run_starts = filled[np.concatenate([[True], changes])]
+    edges = np.append(edges[run_starts], edges[-1])
     first, counts = _touched(edges, low, high)
     runs = ranges(first, counts)
     begins: Ints = np.maximum(low.repeat(counts), edges[runs])
     ends = np.minimum(high.repeat(counts), edges[runs + 1])
-    return Values(request.items.repeat(counts), heads[runs], begins - edges[runs], ends - begins, wanted)
+    return Values(request.items.repeat(counts), run_starts[runs], begins - edges[runs], ends - begins, wanted)
 
 
 def documents_of(items: Ints, edges: NDArray[np.uint32], low: Ints, high: Ints) -> tuple[NDArray[Any], ...]:
@@ -127,7 +131,7 @@ def parallel_segments(contents: Contents, block: Block, keys: Sequence[Key]) -> 
     for key in keys:
         segment = block.segments.get(key)
         if segment is None or segment.element_starts[-1] != contents.elements[key][block.number]:
-            raise unlike_the_index(key)
+            raise index_mismatch(key)
         if segments and (unequal := segment.element_starts != segments[0].element_starts).any():
             index = contents.blocks["rows"][: block.number].sum(dtype=np.int64) + unequal.argmax() - 1
             raise UnequalLengthsError(key, f"sample {index}")
@@ -136,7 +140,7 @@ def parallel_segments(contents: Contents, block: Block, keys: Sequence[Key]) -> 
 
 
 class UnequalLengthsError(ColumnError):
-    """Its arguments are a column that does not run beside the first, and where."""
+    """A column's lengths differ from the first column's. The arguments are its key, and the sample."""
 
 
 def is_narrow(segment: Segment, values: Values) -> bool:
@@ -177,10 +181,10 @@ def wanted_frames(block: Block, values: Values) -> FrameTable:
     return np.concatenate([np.zeros((0, 4), np.uint32), *tables])
 
 
-def byte_ranges(table: FrameTable, gap: float = 0, *, awaited: bool = False) -> list[ByteRange]:
-    """Return the ranges that hold some frames. Those up to `gap` bytes apart share one.
+def byte_ranges(table: FrameTable, gap: float = 0, *, blocking: bool = False) -> list[ByteRange]:
+    """Return the ranges that hold some frames. Frames up to `gap` bytes apart share a range.
 
-    Many ranges become one if they are small, or if they are `awaited`: a caller stands still meanwhile.
+    Many ranges become one if they are small, or if the read is `blocking`, so that a caller waits for it.
     """
     table = table[table[:, STORED] > 0]
     if not len(table):
@@ -190,7 +194,7 @@ def byte_ranges(table: FrameTable, gap: float = 0, *, awaited: bool = False) -> 
     ends = starts + table[:, STORED]
     cuts = (np.flatnonzero(starts[1:] - ends[:-1] > gap) + 1).tolist()
     small = 4 * np.median(table[:, STORED]) < LARGE_FRAME_BYTES and len(table) < 4 * len(cuts)
-    if len(cuts) >= MANY_RANGES and (awaited or small):
+    if len(cuts) >= MANY_RANGES and (blocking or small):
         cuts = []
     return _ranges_between(table, cuts)
 
@@ -210,7 +214,7 @@ def stored_share(contents: Contents, keys: Sequence[Key]) -> float:
 
 
 def is_selective(contents: Contents, keys: Sequence[Key]) -> bool:
-    """Tell whether these columns are downloaded apart from the others, as they are if that saves half."""
+    """Tell whether to download only these columns and not whole blocks: that must save half the bytes."""
     return stored_share(contents, keys) < 0.5
 
 

@@ -15,9 +15,9 @@ from streamfmt.errors import CorruptDataError
 from streamfmt.format.frames import Data
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import downloads, plan
-from streamfmt.reading.blocks import Block, BlockBytes, FrameTable, MemoryBudget, Projection, has_sound_header
+from streamfmt.reading.blocks import Block, BlockBytes, FrameTable, MemoryBudget, Projection, header_is_intact
 from streamfmt.reading.downloads import BlockRange, Downloader
-from streamfmt.reading.fetch_modes import RandomAccess, is_behind, is_few
+from streamfmt.reading.fetch_modes import RandomAccess, is_behind, wants_few_rows
 from streamfmt.reading.forecast import Forecast, TableState
 from streamfmt.reading.plan import BlockRequest
 from streamfmt.reading.source import BlockSource, OpenedBlock
@@ -27,7 +27,7 @@ from streamfmt.storage.executors import wait_for_any
 MEMORY_BYTES = 256 << 20
 
 # Blocks that are downloaded before their time, or kept open by random access, take this part of a cache.
-_SPARE = 1 / 8
+_SPARE_CACHE_SHARE = 1 / 8
 
 # A block that fits nowhere is read again and again, so there requests matter more than bytes.
 _UNCACHED_GAP_BYTES = 128 << 10
@@ -55,15 +55,18 @@ class RemoteSource(BlockSource):
             fits = self._random_access.fits(MEMORY_BYTES)
             whole = self._random_access.is_scan(requests) or fits
             requests = [request._replace(whole=whole) for request in requests]
-            room = max(self._cache.limit * (1 if fits else _SPARE), 1)
+            room = max(self._cache.limit * (1 if fits else _SPARE_CACHE_SHARE), 1)
         for opened in self._open(requests, forecast):
             self._keep(opened.block, opened.request, forecast, room)
             yield opened
             del opened  # it may be the last pin on a block that the next download needs the room of
 
     def headers(self, numbers: list[int]) -> list[Block]:
-        begun = [self._downloader.anyhow(self._downloader.header(number), None, 1) for number in numbers]
-        return [self._with_header(number, _result(future)) for number, future in zip(numbers, begun)]
+        started = [
+            self._downloader.cached_or_downloaded(self._downloader.header(number), None, 1)
+            for number in numbers
+        ]
+        return [self._parse_header(number, _result(future)) for number, future in zip(numbers, started)]
 
     def read_frames(self, block: Block, table: FrameTable) -> list[Data]:
         downloader, whole = self._downloader, self._downloader.block(block.number)
@@ -72,23 +75,23 @@ class RemoteSource(BlockSource):
                 return BlockBytes([content], [0]).checked_frames(table)
             except CorruptDataError:
                 downloader.discard(whole)
-        parts = [BlockRange(block.number, *own) for own in plan.frame_ranges(table)]
-        begun = [downloader.anyhow(part, None, 1) for part in parts]
-        return [frame for part, future in zip(parts, begun) for frame in self._frames_in(part, future)]
+        parts = [BlockRange(block.number, *byte_range) for byte_range in plan.frame_ranges(table)]
+        started = [downloader.cached_or_downloaded(part, None, 1) for part in parts]
+        return [frame for part, future in zip(parts, started) for frame in self._frames_in(part, future)]
 
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
         if self._selective:
             return
-        state, room = self._state(forecast), self._cache.limit * _SPARE * share
+        state, room = self._state(forecast), self._cache.limit * _SPARE_CACHE_SHARE * share
         earlier, state.preloads = state.preloads, {}
-        for number, at in zip(blocks.tolist(), forecast.again.tolist()):
+        for number, next_use in zip(blocks.tolist(), forecast.again.tolist()):
             if number not in state.blocks and number not in state.downloads:
-                part, use = self._downloader.block(number), Use(forecast.job, forecast.now, at)
+                part, use = self._downloader.block(number), Use(forecast.job, forecast.now, next_use)
                 room -= part.size
                 if room < 0:
                     break
-                begun = earlier.pop(number, None)
-                state.preloads[number] = begun or self._downloader.preload(part, use, forecast.readers)
+                started = earlier.pop(number, None)
+                state.preloads[number] = started or self._downloader.preload(part, use, forecast.readers)
         state.preloads.update({number: future for number, future in earlier.items() if not future.done()})
 
     def discard(self, opened: OpenedBlock, forecast: Forecast | None) -> bool:
@@ -127,10 +130,10 @@ class RemoteSource(BlockSource):
         for number in [number for number, future in state.downloads.items() if future.done()]:
             state.arrived += self._downloader.block(number).size
             del state.downloads[number]  # it came too late for an earlier fetch, and is in the cache now
-        # Blocks that are done with make room for the new ones, so all that is at hand comes first.
+        # Blocks that are open or cached come first, since closing them makes room for the new ones.
         missing = []
         for request in requests:
-            if opened := self._at_hand(request, state, forecast):
+            if opened := self._open_if_cached(request, state, forecast):
                 yield opened
             else:
                 missing.append(request)
@@ -146,30 +149,31 @@ class RemoteSource(BlockSource):
         yield from self._by_range([request._replace(whole=False) for request in late], state, forecast)
         yield from self._by_range(uncached, state, forecast, _UNCACHED_GAP_BYTES)
 
-    def _at_hand(
+    def _open_if_cached(
         self, request: BlockRequest, state: TableState, forecast: Forecast | None
     ) -> OpenedBlock | None:
+        """Return a request with its block if that is open or in the cache, and else None."""
         block = state.blocks.get(request.number)
         if block is not None and block.data is not None:
             return OpenedBlock(request, block, block.data)
         if request.number in state.downloads:
             return None
         use = _use(request, forecast) if request.whole else None
-        return self._with_all(
+        return self._open_whole(
             request, state, self._downloader.cached(self._downloader.block(request.number), use)
         )
 
-    def _with_all(self, request: BlockRequest, state: TableState, content: Any) -> OpenedBlock | None:
-        """Return a request with all of its block's bytes, unless the cache gave none, or damaged ones."""
+    def _open_whole(self, request: BlockRequest, state: TableState, content: Any) -> OpenedBlock | None:
+        """Return a request with its whole block, or None if `content` is None or its header is damaged."""
         if content is None:
             return None
-        if not has_sound_header(self.contents, request.number, content):
+        if not header_is_intact(self.contents, request.number, content):
             self._downloader.discard(self._downloader.block(request.number))
             return None
         header = content[: self._downloader.header(request.number).size]
         block = state.blocks.get(request.number) or self._parse(request.number, header)
         data = BlockBytes([content], [0], whole=True)
-        # A block that only lends a few rows is not worth its room.
+        # A block from which only a few rows are read is not worth keeping open.
         if request.whole and self._may_keep(data):
             block.data = data
         return OpenedBlock(request, block, data)
@@ -189,20 +193,25 @@ class RemoteSource(BlockSource):
     def _collect_whole(
         self, requests: list[BlockRequest], state: TableState, forecast: Forecast | None
     ) -> Generator[OpenedBlock, None, tuple[list[BlockRequest], list[BlockRequest]]]:
-        """Yield blocks as they arrive. Return the requests for those that are late, and that fit nowhere."""
+        """Yield whole blocks as they arrive.
+
+        Return two lists of requests that must be fetched by range instead: those whose blocks are late, and
+        those whose blocks fit neither in the cache nor in memory.
+        """
         waiting = {state.downloads[request.number]: request for request in requests}
         late, uncached, in_memory = [], [], 0
         while waiting:
             if is_behind(self.contents, state, forecast):
-                for future, own in list(waiting.items()):
-                    if not future.done() and is_few(self.contents, own):
+                for future, pending in list(waiting.items()):
+                    if not future.done() and wants_few_rows(self.contents, pending):
                         late.append(waiting.pop(future))
             arrived = wait_for_any(waiting) if waiting else set()
             while arrived:
-                request = waiting.pop(future := arrived.pop())
+                future = arrived.pop()
+                request = waiting.pop(future)
                 part = self._downloader.block(request.number)
                 del state.downloads[part.number]
-                if opened := self._with_all(request, state, future.result()):
+                if opened := self._open_whole(request, state, future.result()):
                     state.arrived += part.size
                     yield opened
                 elif _memory.has_room(in_memory + part.size, MEMORY_BYTES):
@@ -227,35 +236,36 @@ class RemoteSource(BlockSource):
             for request in requests
             if known[request.number] is None
         }
-        begun: deque[tuple[BlockRequest, Block, list[BlockRange], list[Future[Any]]]] = deque()
-        ahead = 0
+        started: deque[tuple[BlockRequest, Block, list[BlockRange], list[Future[Any]]]] = deque()
+        in_flight = 0
         for request in requests:
-            block = known[request.number] or self._with_header(
+            block = known[request.number] or self._parse_header(
                 request.number, _result(headers[request.number])
             )
             if request.whole:
                 ranges = plan.byte_ranges(block.all_frames())
             else:
                 values = plan.values_of(self.contents, block, request, self.projection.keys)
-                ranges = plan.byte_ranges(plan.wanted_frames(block, values), gap, awaited=forecast is None)
-            parts = [BlockRange(block.number, *own) for own in ranges]
-            begun.append((request, block, parts, [self._get(part, request, forecast) for part in parts]))
-            ahead += sum(part.size for part in parts)
-            while begun and (ahead > downloads.IN_FLIGHT_BYTES or request is requests[-1]):
-                ahead -= sum(part.size for part in begun[0][2])
-                yield self._with_ranges(*begun.popleft())
+                ranges = plan.byte_ranges(plan.wanted_frames(block, values), gap, blocking=forecast is None)
+            parts = [BlockRange(block.number, *byte_range) for byte_range in ranges]
+            started.append((request, block, parts, [self._get(part, request, forecast) for part in parts]))
+            in_flight += sum(part.size for part in parts)
+            while started and (in_flight > downloads.IN_FLIGHT_BYTES or request is requests[-1]):
+                in_flight -= sum(part.size for part in started[0][2])
+                yield self._open_ranges(*started.popleft())
 
     def _get(self, part: BlockRange, request: BlockRequest, forecast: Forecast | None) -> Future[Any]:
-        return self._downloader.anyhow(part, _use(request, forecast), _readers(forecast))
+        return self._downloader.cached_or_downloaded(part, _use(request, forecast), _readers(forecast))
 
-    def _with_header(self, number: int, content: Any) -> Block:
-        if not has_sound_header(self.contents, number, content):
+    def _parse_header(self, number: int, content: Any) -> Block:
+        """Return the block that a header describes. A damaged copy from the cache is downloaded again."""
+        if not header_is_intact(self.contents, number, content):
             part = self._downloader.header(number)
             self._downloader.discard(part)
             content = _result(self._downloader.into_memory(part, 1))
         return self._parse(number, content[:])
 
-    def _with_ranges(
+    def _open_ranges(
         self, request: BlockRequest, block: Block, parts: list[BlockRange], futures: list[Future[Any]]
     ) -> OpenedBlock:
         data = BlockBytes(list(map(_result, futures)), [part.start for part in parts])
@@ -264,7 +274,7 @@ class RemoteSource(BlockSource):
         return OpenedBlock(request, block, data)
 
     def _may_keep(self, data: BlockBytes) -> bool:
-        """Tell whether bytes may stay open: what is not in the cache counts against the memory."""
+        """Tell whether bytes may stay open. Those outside the cache are charged to the memory budget."""
         size = sum(len(buffer) for buffer in data.buffers if isinstance(buffer, bytes))
         return not size or _memory.take(data, size, MEMORY_BYTES)
 

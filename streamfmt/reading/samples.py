@@ -47,7 +47,7 @@ class Schema:
 
 
 def check_columns(columns: Any, known: Sequence[Key] | None, where: str) -> list[Key]:
-    """Return the chosen columns, each once, if they are all known."""
+    """Return the chosen columns without repeats. One that is not `known` raises ColumnError."""
     if isinstance(columns, str | bytes) or not isinstance(columns, Iterable):
         raise ColumnError(f"columns={columns!r} is not a list. Give a list of names, such as [{columns!r}].")
     keys = [key.item() if isinstance(key, np.generic) else key for key in columns]
@@ -56,15 +56,18 @@ def check_columns(columns: Any, known: Sequence[Key] | None, where: str) -> list
     for key in keys:
         if known is not None and (type(key) not in (str, int) or key not in known):
             listed = ", ".join(map(repr, known[:30])) + (", ..." if len(known) > 30 else "")
-            have = (
+            advice = (
                 f"Its columns are {listed}." if known else "Its samples are not dicts, so leave columns out."
             )
-            raise ColumnError(f"{where} has no column {key!r}.{suggest(key, known)} {have}")
+            raise ColumnError(f"{where} has no column {key!r}.{suggest(key, known)} {advice}")
     return list(dict.fromkeys(keys))
 
 
 class Samples:
-    """Gathered columns of some rows. With `plain`, decoding a value is as `values.decode` has it."""
+    """The gathered columns of some rows, from which samples or a batch's columns are built.
+
+    The methods' `plain` is passed on to `values.decode`.
+    """
 
     def __init__(self, schema: Schema, columns: Mapping[Key, Column], *, open_images: bool = True) -> None:
         self._form, self.columns, self._open_images = schema.form, columns, open_images
@@ -100,11 +103,9 @@ class Samples:
             return sample
         if form == "value":
             return sample.get(None)
-        keys = (
-            sorted(sample, key=lambda key: key if isinstance(key, int) else -1)
-            if self._form == "mixed"
-            else sample
-        )
+        keys = list(sample)
+        if self._form == "mixed":
+            keys.sort(key=lambda key: key if isinstance(key, int) else -1)
         return tuple(sample[key] for key in keys)
 
     def objects(self, key: Key, *, plain: bool = False) -> list[Any]:

@@ -43,7 +43,7 @@ class BlockSource(ABC):
         self.store, self.contents, self.projection = store, contents, projection
         self._decoders: dict[Coding, frames.Decompressor | None] = {None: None, "": frames.PLAIN}
         self._columns: dict[Key, BlockSource] = {}
-        self._forget()
+        self._reset()
         _SOURCES.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ class BlockSource(ABC):
         """Keep a block open while it is wanted. Random access keeps up to `room` bytes of blocks."""
         state = self._state(forecast)
         if forecast is None:
-            # Its clock counts the bytes that it has opened.
+            # Random access has no order to tell the time by, so it uses the count of bytes opened so far.
             room = min(room, _RECENT_BYTES)
             if block.number not in state.blocks:
                 self._opened += max(block.size, room / _RECENT_BLOCKS)
@@ -128,17 +128,17 @@ class BlockSource(ABC):
         else:
             state.blocks.pop(block.number, None)
 
-    def _forget(self) -> None:
-        """Start with no open block. A forked child so drops its parent's pins on the cache."""
+    def _reset(self) -> None:
+        """Start with no open block. In a forked child, that drops the pins inherited from its parent."""
         self._recent, self._opened = TableState(), 0.0
 
 
 _SOURCES: weakref.WeakSet[BlockSource] = weakref.WeakSet()
 
 
-def _forget_inherited() -> None:
+def _reset_inherited() -> None:
     for source in list(_SOURCES):
-        source._forget()
+        source._reset()
 
 
-os.register_at_fork(after_in_child=_forget_inherited)
+os.register_at_fork(after_in_child=_reset_inherited)

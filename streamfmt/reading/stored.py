@@ -23,12 +23,12 @@ from streamfmt.lazy import cached_property
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import plan
 from streamfmt.reading.blocks import LARGE_FRAME_BYTES, Projection
+from streamfmt.reading.bundles import BundleDownloader
 from streamfmt.reading.downloads import Downloader
 from streamfmt.reading.fetch import fetch
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.gather import FetchedRows
 from streamfmt.reading.local import LocalSource
-from streamfmt.reading.pages import PagedDownloader
 from streamfmt.reading.remote import RemoteSource
 from streamfmt.reading.samples import Schema
 from streamfmt.reading.source import BlockSource
@@ -42,13 +42,14 @@ _VALUE_BYTES = 48
 # A column's share of the stored bytes varies from block to block, so no less than this is assumed.
 _SMALLEST_SHARE = 1 / 16
 
-# Values that wait in a map or a file count this much, if their block has many and so is open anyway.
-_MAPPED = 1 / 16
+# A value that waits in a map or a file counts as this share of its size, if its block has many rows and so is
+# open anyway.
+_MAPPED_SHARE = 1 / 16
 
 _HEADERS_AT_A_TIME = 256
 
-# Their length is the number of their stored bytes.
-_RUNS_OF_BYTES = ("str", "bytes", "bytearray", "image", "none", "missing")
+# For these kinds, a value's length is the number of its stored bytes.
+_BYTE_STRING_KINDS = ("str", "bytes", "bytearray", "image", "none", "missing")
 
 
 class StoredTable:
@@ -96,7 +97,7 @@ class StoredTable:
     def in_pages(self, page_bytes: int) -> StoredTable:
         """Return the same table, whose blocks are downloaded with their neighbours if they are tiny."""
         table = copy.copy(self)
-        table._downloader = self._downloader and PagedDownloader(self._downloader, page_bytes)
+        table._downloader = self._downloader and BundleDownloader(self._downloader, page_bytes)
         table._project(self._source.projection)
         return table
 
@@ -140,7 +141,7 @@ class StoredTable:
         share = max(_SMALLEST_SHARE, plan.stored_share(self.contents, keys)) if keys else 0.0
         sizes = self.contents.blocks["size"][blocks] * share
         if not copied:
-            sizes *= np.where(self.contents.blocks["rows"][blocks] * _MAPPED > 1, _MAPPED, 1)
+            sizes *= np.where(self.contents.blocks["rows"][blocks] * _MAPPED_SHARE > 1, _MAPPED_SHARE, 1)
         counted: Ints = sizes.astype(np.int64)
         return counted
 
@@ -180,6 +181,7 @@ class StoredTable:
         return self._downloader.counts() if self._downloader else {}
 
     def _project(self, projection: Projection) -> None:
+        """Set the columns that are read, and make the source that opens their blocks."""
         columns = [self.contents.columns[key] for key in projection.keys]
         self.gains_from_threads = any(
             column.stored_bytes < 0.95 * column.raw_bytes
@@ -209,7 +211,7 @@ def value_lengths(segment: Segment | RawSegment) -> Ints:
     for tag, kind in enumerate(segment.types):
         rows = segment.tags == tag if len(segment.types) > 1 else slice(None)
         shape = (None,) if kind.kind == "ints" else kind.shape
-        if kind.kind in _RUNS_OF_BYTES:
+        if kind.kind in _BYTE_STRING_KINDS:
             lengths[rows] = segment.lengths[rows]
         elif kind.dtype is None or not shape:
             lengths[rows] = -1

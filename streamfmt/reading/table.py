@@ -1,4 +1,4 @@
-"""What datasets and the loader know of stored data."""
+"""The `Table` protocol, through which datasets and the loader see all stored data."""
 
 from __future__ import annotations
 
@@ -93,4 +93,4 @@ class Table(Protocol):
         """Begin to download blocks that are needed soon, in order, into this share of the spare cache."""
 
     def counts(self) -> dict[str, float]:
-        """Return what this process has downloaded so far, and what the cache has spared it."""
+        """Return this process's counts of downloads, retries, and cache hits and misses."""

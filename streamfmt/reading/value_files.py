@@ -31,7 +31,7 @@ _LARGE_VALUE_BYTES = 2 << 20
 _KEPT_BYTES = 4 << 20
 
 # What is fetched ahead is this share of what has been read in one run, so little of it is ever wasted.
-_AHEAD_SHARE = 1 / 4
+_READ_AHEAD_SHARE = 1 / 4
 
 # In a dict, the entries before "bytes" are looked for within this many bytes.
 _DICT_HEAD_BYTES = 16 << 10
@@ -110,7 +110,7 @@ class ValueFile(io.BufferedIOBase):
         self._run = began, high
         numbers = self._covering(low, high)
         if not all(number in self._kept for number in numbers):
-            ahead = min(int((low - began) * _AHEAD_SHARE), _KEPT_BYTES // 2)
+            ahead = min(int((low - began) * _READ_AHEAD_SHARE), _KEPT_BYTES // 2)
             self._fetch([n for n in self._covering(low, min(high + ahead, end)) if n not in self._kept])
         parts = []
         for number in numbers:
@@ -150,7 +150,7 @@ def open_stored(source: BlockSource, number: int, row: int, key: Key) -> BinaryI
     file = ValueFile(source, block, int(segment.value_starts[row]), int(segment.lengths[row]))
     if kind.kind in ("bytes", "bytearray", "image"):
         return cast(BinaryIO, file)
-    if kind.kind == "dict" and (place := _place_of_bytes(file.peek(_DICT_HEAD_BYTES))):
+    if kind.kind == "dict" and (place := _find_bytes_entry(file.peek(_DICT_HEAD_BYTES))):
         return cast(BinaryIO, file.part(*place))
     return _in_memory(kind, file.read())
 
@@ -175,7 +175,7 @@ def _in_memory(kind: ValueType, data: bytes) -> BinaryIO | None:
     return None if kind in (MISSING, NONE) else as_file(values.decode(kind, data, open_images=False))
 
 
-def _place_of_bytes(head: bytes) -> tuple[int, int] | None:
+def _find_bytes_entry(head: bytes) -> tuple[int, int] | None:
     """Return the start and size of a large entry "bytes" in a stored dict, given its first bytes."""
     unpacker = msgpack.Unpacker()
     unpacker.feed(head)

@@ -36,7 +36,7 @@ class Findings:
     sizes: dict[str, int] = field(default_factory=dict)
     #: By file: words that follow its name, such as "is missing".
     faults: dict[str, str] = field(default_factory=dict)
-    #: By file: a sound file that holds what it should.
+    #: By file: an intact file from which it can be restored.
     copies: dict[str, str] = field(default_factory=dict)
     #: The versions that need a file with a fault.
     spoiled: list[int] = field(default_factory=list)
@@ -52,24 +52,24 @@ class _ChunkCheck(NamedTuple):
 
 def verify(store: Store, version: int | None = None) -> Findings:
     """Check one version, or all that are kept. Damage is a finding; a store that is down is an error."""
-    return _Check(store).run(None if version is None else check_int("version", version, 1))
+    return _Verifier(store).run(None if version is None else check_int("version", version, 1))
 
 
-class _Check:
+class _Verifier:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._found = Findings()
         self._decoders: dict[Coding, frames.Decompressor] = {"": frames.PLAIN}
         # By name and records, so that a chunk is read once however many versions share it.
         self._chunks: dict[tuple[str, bytes], _ChunkCheck] = {}
-        self._blind = False  # whether some version's chunks are unknown
+        self._has_unknown_chunks = False  # because some version's table cannot be read
 
     def run(self, only: int | None) -> Findings:
         found = self._found
         roots = self._read_roots(only)
         for root in filter(None, roots.values()):
             self._read_index(root)
-        if only is None and (self._blind or None in roots.values()):
+        if only is None and (self._has_unknown_chunks or None in roots.values()):
             self._add_listed_chunks()
         chunks = list(self._chunks.values())
         largest = max((chunk.size for chunk in chunks), default=1)
@@ -154,7 +154,7 @@ class _Check:
         with self._checking(root.table_path, root.table_size):
             contents = parse_table(root, catalog.read_whole(self._store, root.table_path, root.table_size))
         if contents is None:
-            self._blind = True
+            self._has_unknown_chunks = True
             return
         dictionaries = frozenset(root.dictionaries)
         for number, (first, last) in enumerate(itertools.pairwise(contents.chunk_starts.tolist())):
@@ -164,7 +164,7 @@ class _Check:
                 self._chunks[key] = _ChunkCheck(name, size, blocks.copy(), dictionaries)
 
     def _add_listed_chunks(self) -> None:
-        """Note the chunks that a lost index may have named. Their names alone can still vouch for them."""
+        """Note the chunks that a lost index may have named. They can be checked, as each name is a hash."""
         named = {name for name, _ in self._chunks}
         with contextlib.suppress(AccessError):
             for entry in self._store.list("chunks"):

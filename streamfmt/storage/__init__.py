@@ -1,1 +1,1 @@
-"""Access to files and object stores, retries, and the block cache."""
+"""Access to files and object stores, with retries."""

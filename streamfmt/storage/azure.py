@@ -11,7 +11,7 @@ from fsspec.asyn import sync_wrapper
 _POLL_SECONDS = 0.25
 
 
-class FileSystem(AzureBlobFileSystem):  # type: ignore[misc]
+class CorrectedAzureFileSystem(AzureBlobFileSystem):  # type: ignore[misc]
     protocol = ("abfs", "az", "abfss", "streamfmtaz")
 
     def stop_retrying(self) -> None:

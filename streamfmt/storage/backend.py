@@ -24,22 +24,23 @@ class ListedFile(NamedTuple):
 
 
 class Backend(abc.ABC):
-    """One store's way to its files, in one process. Names have been checked."""
+    """Reaches one store's files from one process. The store has already checked the names that it passes."""
 
     def __init__(self, location: Location, retry_seconds: float) -> None:
         self.location = location
-        self.policy = Policy(retry_seconds, self.judge)
+        self.policy = Policy(retry_seconds, self.classify)
 
-    def judge(self, error: Exception, attempt: Attempt) -> Exception:
-        """Return a Transient, or one of our errors that gives the cause."""
-        if self.location.has_worked and failures.is_failed_look_up(error):
+    def classify(self, error: Exception, attempt: Attempt) -> Exception:
+        """Return a Transient if the request is worth retrying, and else one of our errors with the cause."""
+        if self.location.has_worked and failures.is_credential_lookup_failure(error):
             return Transient(failures.describe(error, self.location.scrub))
-        return failures.judge(error, self.location.scrub, remote=self.location.local_root is None)
+        return failures.classify(error, self.location.scrub, remote=self.location.local_root is None)
 
     def run(self, verb: str, name: str, request: Callable[[Attempt], T]) -> T:
         """Run one request about one file under the retry policy."""
         result = self.policy.run(f"{verb} {self.location.show(name)}", request)
-        self.location.has_worked |= verb != "open"
+        if verb != "open":
+            self.location.has_worked = True
         return result
 
     @abc.abstractmethod
@@ -92,7 +93,7 @@ class Draft(abc.ABC):
 
     @abc.abstractmethod
     def discard(self) -> None:
-        """Free what it takes, unless it is published. Any thread may call it."""
+        """Free the draft's memory or disk space, unless it is published. Any thread may call it."""
 
 
 class _MemoryDraft(Draft):

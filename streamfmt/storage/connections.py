@@ -35,7 +35,7 @@ def close_only_here(filesystem: Any) -> None:
         filesystem.close_session = lambda *session: close(*session) if os.getpid() == owner else None
 
 
-def _abandon_inherited() -> None:
+def _leak_inherited() -> None:
     global _shared, _lock
     # Collecting them, even as the interpreter exits, would wait for an event loop that no longer runs, and
     # take the parent's sockets out of the poller that both processes share.
@@ -44,4 +44,4 @@ def _abandon_inherited() -> None:
     fsspec.asyn.reset_lock()  # fsspec's own hook, where it has one, keeps a lock that may be held
 
 
-os.register_at_fork(after_in_child=_abandon_inherited)
+os.register_at_fork(after_in_child=_leak_inherited)

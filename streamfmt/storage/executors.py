@@ -93,7 +93,7 @@ class Executor:
 
 
 def wait_for_any(futures: Iterable[Future[T]]) -> set[Future[T]]:
-    """Return the futures that are done, which after a short wait may be none. It heeds cancellation."""
+    """Wait briefly, and return the futures that are done, if any. It raises if the work was cancelled."""
     raise_if_cancelled()
     return concurrent.futures.wait(futures, retry.TICK, concurrent.futures.FIRST_COMPLETED).done
 
@@ -153,6 +153,6 @@ def _pop_done(queue: deque[Future[T]]) -> Future[T]:
 
 
 def raise_if_cancelled() -> None:
-    """End work that nobody wants any longer."""
+    """Raise StorageError if an event of `retry.cancel_on` has been set."""
     if retry.is_cancelled():
         raise StorageError("The request was cancelled.")

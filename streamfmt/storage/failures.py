@@ -1,4 +1,4 @@
-"""Tells the failures that may pass from those that cannot, whichever library raised them."""
+"""Tells transient failures from permanent ones, whichever library raised them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from streamfmt.errors import AccessError, MissingExtraError, NotFoundError, Opti
 from streamfmt.storage.retry import Transient
 
 _NETWORK_LIBRARIES = re.compile(r"aiobotocore|aiohttp|azure|botocore|google|httpx\d*|requests|urllib3")
-_PASSING_ON_DISK = (errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)  # from a network filesystem
-_LASTING = (errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP, errno.EFBIG, errno.EINVAL)
+_TRANSIENT_ON_DISK = (errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)  # from a network filesystem
+_PERMANENT = (errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP, errno.EFBIG, errno.EINVAL)
 _REFUSAL = re.compile("Credential|Authentication|Signing")  # in the class names of Google, Azure and SSH
 # What the libraries call a bucket that is not there, in a class name or an error code.
 _NO_BUCKET = re.compile("(Bucket|Container|Repository|Revision)NotFound")
 # What Google's and Azure's libraries raise if they cannot get a token.
-_FAILED_LOOK_UP = (
+_CREDENTIAL_LOOKUP_ERRORS = (
     "ClientAuthenticationError",
     "CredentialUnavailableError",
     "DefaultCredentialsError",
@@ -38,7 +38,7 @@ class BucketNotFoundError(Exception):
 
 
 class NoBucketError(NotFoundError):
-    """Not just a file or a folder is missing, but all that would hold it."""
+    """The bucket, container or repository itself is missing, and not just a file in it."""
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -72,13 +72,15 @@ def status_of(error: BaseException) -> int:
     return 0
 
 
-def is_failed_look_up(error: BaseException) -> bool:
+def is_credential_lookup_failure(error: BaseException) -> bool:
     """Tell whether no credentials could be had, as opposed to the store refusing them."""
-    return any(type(inner).__name__ in _FAILED_LOOK_UP and not status_of(inner) for inner in causes(error))
+    return any(
+        type(inner).__name__ in _CREDENTIAL_LOOKUP_ERRORS and not status_of(inner) for inner in causes(error)
+    )
 
 
-def judge_status(status: int, cause: str) -> Exception:
-    """Return what an HTTP error status means."""
+def classify_status(status: int, cause: str) -> Exception:
+    """Return a Transient for an HTTP error status that is worth retrying, and else one of our errors."""
     if status in (404, 410):
         return NotFoundError(f"there is no such file ({cause}). Check the URL.")
     if status in (401, 403, 407):
@@ -93,7 +95,7 @@ def judge_status(status: int, cause: str) -> Exception:
     return StorageError(f"the store refused the request ({cause}). Check the URL and storage_options.")
 
 
-def judge(error: Exception, scrub: Callable[[str], str], remote: bool) -> Exception:
+def classify(error: Exception, scrub: Callable[[str], str], remote: bool) -> Exception:
     """Return a Transient, or one of our errors with the cause and the way out as its message."""
     cause = describe(error, scrub)
     code = error.errno if isinstance(error, OSError) else None
@@ -108,16 +110,16 @@ def judge(error: Exception, scrub: Callable[[str], str], remote: bool) -> Except
     # fsspec reports a server that is down or refuses as a missing file, with the real error as the cause.
     wrapped = error.__cause__ if isinstance(error, FileNotFoundError) else None
     if isinstance(wrapped, Exception) and (_is_from_network(wrapped) or status_of(wrapped)):
-        return judge(wrapped, scrub, remote)
+        return classify(wrapped, scrub, remote)
     if status := status_of(error):
-        return judge_status(status, cause)
+        return classify_status(status, cause)
     if isinstance(error, FileNotFoundError):
         return NotFoundError("there is no such file. Check the path.")
     if isinstance(error, NotADirectoryError):
         return NotFoundError("a part of that path is a file, not a folder. Check the path.")
     if code == errno.EROFS:
         return AccessError("the filesystem is read-only. Write elsewhere.")
-    refused = _REFUSAL.search(type(error).__name__) or is_failed_look_up(error)
+    refused = _REFUSAL.search(type(error).__name__) or is_credential_lookup_failure(error)
     if isinstance(error, PermissionError) or (remote and refused):
         check = "the credentials in storage_options" if remote else "its permissions, and its folder's"
         return AccessError(f"access was refused ({cause}). Check {check}.")
@@ -129,8 +131,8 @@ def judge(error: Exception, scrub: Callable[[str], str], remote: bool) -> Except
         return AccessError("this kind of store does not allow that. It may be read-only.")
     if isinstance(error, ValueError | TypeError | KeyError):
         return OptionError(f"{cause}. Check the URL and storage_options.")
-    broke = isinstance(error, OSError | EOFError) and code not in _LASTING
-    if code in _PASSING_ON_DISK or (remote and (broke or _is_from_network(error))):
+    broke = isinstance(error, OSError | EOFError) and code not in _PERMANENT
+    if code in _TRANSIENT_ON_DISK or (remote and (broke or _is_from_network(error))):
         return Transient(cause)
     return StorageError(f"{cause}.")
 

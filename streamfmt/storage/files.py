@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 
 from streamfmt.errors import StorageError
 
-_MOST_OPEN = 256
+_MAX_OPEN = 256
 # The rest of a process's descriptors are left to the program.
 _SHARE_OF_THE_LIMIT = 8
 
-_MOST_PARTS = 1024  # that one call may write, on Linux and macOS
+_MAX_PARTS = 1024  # that one call may write, on Linux and macOS
 
 _open: weakref.WeakSet[OpenFile] = weakref.WeakSet()
 
@@ -31,16 +31,16 @@ class OpenFile:
 
     @staticmethod
     def may_open() -> bool:
-        """Tell whether this process has less than its share of them open."""
+        """Tell whether this process may keep another file open, within its share of the descriptors."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return len(_open) < (_MOST_OPEN if limit < 0 else min(_MOST_OPEN, limit // _SHARE_OF_THE_LIMIT))
+        return len(_open) < (_MAX_OPEN if limit < 0 else min(_MAX_OPEN, limit // _SHARE_OF_THE_LIMIT))
 
     def __getitem__(self, part: slice) -> bytes:
         """Return those bytes, or as many of them as the file has."""
         return next(read_parts([self], [part.start], [part.stop - part.start]))
 
     def will_need(self, start: int, size: int) -> None:
-        """Have the kernel read these bytes ahead, unless they seem to be in memory: asking is slow."""
+        """Ask the kernel to read these bytes ahead. That is slow, so it is skipped if they seem cached."""
         with contextlib.suppress(OSError, AttributeError):  # only Linux has this flag
             os.preadv(self.descriptor, [bytearray(1)], start + size // 2, os.RWF_NOWAIT)
             return
@@ -62,7 +62,7 @@ def write_parts(descriptor: int, parts: Sequence[bytes | memoryview], start: int
     left = list(filter(len, parts))
     while left:
         if hasattr(os, "pwritev"):
-            written = os.pwritev(descriptor, left[:_MOST_PARTS], start)
+            written = os.pwritev(descriptor, left[:_MAX_PARTS], start)
         else:
             written = os.pwrite(descriptor, left[0], start)
         if written == 0:

@@ -15,14 +15,17 @@ from streamfmt.storage.location import Location
 class _Cloud(NamedTuple):
     package: str
     extra: str | None
-    module: str  # in this package. Its `FileSystem` also answers to a protocol of our own, the last.
+    #: The module in this package, and the class in it, that correct the package's filesystem. The last of
+    #: the class's protocols is one that only streamfmt uses.
+    module: str
+    class_name: str
 
 
 _CLOUDS = {
-    **dict.fromkeys(("s3", "s3a"), _Cloud("s3fs", None, "s3_filesystem")),
-    **dict.fromkeys(("gs", "gcs"), _Cloud("gcsfs", "gcs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), _Cloud("adlfs", "azure", "azure")),
-    "hf": _Cloud("huggingface_hub", "hf", "hub"),
+    **dict.fromkeys(("s3", "s3a"), _Cloud("s3fs", None, "s3_filesystem", "CorrectedS3FileSystem")),
+    **dict.fromkeys(("gs", "gcs"), _Cloud("gcsfs", "gcs", "gcs", "CorrectedGCSFileSystem")),
+    **dict.fromkeys(("az", "abfs", "abfss"), _Cloud("adlfs", "azure", "azure", "CorrectedAzureFileSystem")),
+    "hf": _Cloud("huggingface_hub", "hf", "hub", "CorrectedHubFileSystem"),
 }
 
 
@@ -66,10 +69,13 @@ def _links(location: Location) -> list[str]:
 
 
 def _corrected(protocol: str) -> str:
-    """Return the protocol under which fsspec finds our subclass of a filesystem, which others never get."""
+    """Return the protocol under which fsspec finds our subclass of a filesystem.
+
+    It is a protocol of our own, so that other users of fsspec never get the subclass.
+    """
     cloud = _CLOUDS.get(protocol)
     if cloud is None or not fsspec.get_filesystem_class(protocol).__module__.startswith(cloud.package):
         return protocol  # such as one for which the user has registered another library
-    corrected = importlib.import_module(f"{__package__}.{cloud.module}").FileSystem
+    corrected = getattr(importlib.import_module(f"{__package__}.{cloud.module}"), cloud.class_name)
     fsspec.register_implementation(corrected.protocol[-1], corrected, clobber=True)
     return str(corrected.protocol[-1])

@@ -12,7 +12,7 @@ from gcsfs.core import GCSFileSystem
 from streamfmt.storage.failures import BucketNotFoundError
 
 
-class FileSystem(GCSFileSystem):  # type: ignore[misc]
+class CorrectedGCSFileSystem(GCSFileSystem):  # type: ignore[misc]
     protocol = ("gs", "gcs", "streamfmtgs")
 
     def stop_retrying(self) -> None:

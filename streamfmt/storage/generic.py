@@ -41,12 +41,12 @@ class GenericBackend(Backend):
             self._opened = connections.shared((self.location.root, self.location.options), connect)
         return self._opened
 
-    def judge(self, error: Exception, attempt: Attempt) -> Exception:
+    def classify(self, error: Exception, attempt: Attempt) -> Exception:
         if any(type(inner).__module__.startswith("botocore.") for inner in (error, error.__cause__)):
             from streamfmt.storage import s3_failures  # S3 is a link of the chain
 
-            return s3_failures.judge(error, self.location.scrub)
-        return super().judge(error, attempt)
+            return s3_failures.classify(error, self.location.scrub)
+        return super().classify(error, attempt)
 
     def filesystem(self) -> Any:
         return self._open()[0]
@@ -63,7 +63,7 @@ class GenericBackend(Backend):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(operation(self.filesystem(), path))
-                except Exception as error:  # noqa: BLE001 - judged by the thread that waits
+                except Exception as error:  # noqa: BLE001 - classified by the thread that waits
                     # Raising it again on another thread may replace its context, which holds the reason.
                     error.__cause__ = error.__cause__ or error.__context__
                     future.set_exception(error)
@@ -101,7 +101,7 @@ class GenericBackend(Backend):
 
         def upload(filesystem: Any, path: str) -> None:
             mode = "overwrite" if replace else "create"
-            if _keeps_objects(filesystem):
+            if _is_object_store(filesystem):
                 filesystem.pipe_file(path, content, mode=mode)
                 return
             temporary = f"{path}.{secrets.token_hex(8)}.tmp"
@@ -156,14 +156,14 @@ class GenericBackend(Backend):
         origin, _ = source.path(name), self.path(name)
         ours, theirs = self.filesystem(), source.filesystem()
         same_server = type(ours) is type(theirs) and ours.storage_options == theirs.storage_options
-        if not same_server or not _keeps_objects(ours):
+        if not same_server or not _is_object_store(ours):
             return False
         verb = f"copy {source.location.show(name)} to"
         self._request(verb, name, _UNKNOWN_SIZE, lambda filesystem, path: filesystem.cp_file(origin, path))
         return True
 
 
-def _keeps_objects(filesystem: Any) -> bool:
+def _is_object_store(filesystem: Any) -> bool:
     """Tell whether a filesystem is an object store, in which a file appears whole and needs no folder."""
     while wrapped := vars(filesystem).get("fs"):  # the next link of a chain
         filesystem = wrapped

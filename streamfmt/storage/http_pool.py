@@ -98,10 +98,10 @@ class _WatchedSocket:
             connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(TICK * 1e6)))
 
     def makefile(self, mode: str) -> io.BufferedReader[Any]:
-        return io.BufferedReader(_Answer(self._socket, self.attempt))
+        return io.BufferedReader(_ResponseStream(self._socket, self.attempt))
 
 
-class _Answer(io.RawIOBase):
+class _ResponseStream(io.RawIOBase):
     """The bytes of one answer. Waiting for them ends when the attempt has stalled or is cancelled."""
 
     def __init__(self, connected: Any, attempt: Attempt) -> None:

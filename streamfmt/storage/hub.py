@@ -12,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from streamfmt.storage import ranges
 
 
-class FileSystem(HfFileSystem):
+class CorrectedHubFileSystem(HfFileSystem):
     protocol = ("hf", "streamfmthf")  # type: ignore[assignment]
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> Any:

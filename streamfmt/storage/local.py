@@ -40,7 +40,7 @@ class LocalBackend(Backend):
 
     def read(self, name: str, start: int, end: int | None, limit: int | None) -> bytes | None:
         def request(_: Attempt) -> bytes | None:
-            with open(self.path(name), "rb", opener=_open_at_once) as file:
+            with open(self.path(name), "rb", opener=_open_nonblocking) as file:
                 size = os.fstat(file.fileno()).st_size
                 count = (size if end is None else min(end, size)) - start
                 if limit is not None and count > limit:
@@ -169,7 +169,7 @@ def _sync_once(descriptor: int, shown: str) -> None:
         ) from None
 
 
-def _open_at_once(path: str, flags: int) -> int:
+def _open_nonblocking(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # a named pipe in a dataset must not hang its reader
 
 

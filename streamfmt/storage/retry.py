@@ -30,7 +30,7 @@ _jitter = random.SystemRandom()  # has no state to share with a forked child, or
 
 
 class Transient(Exception):
-    """A failure that may pass. Its message is the cause, in words that hold no secret."""
+    """A failure that is worth retrying. Its message is the cause, in words that hold no secret."""
 
     def __init__(self, cause: str, silent_for: float = 0.0) -> None:
         super().__init__(cause)
@@ -60,7 +60,7 @@ def check_retry_seconds(value: object) -> float:
 
 
 def stall_seconds(retry_seconds: float) -> float:
-    """Return how long a request may make no progress. An only try gets the longest time."""
+    """Return how long a request may make no progress. With retries off, the one try gets the longest time."""
     return min(max(retry_seconds / 4, _SHORTEST_STALL), _LONGEST_STALL) if retry_seconds else _LONGEST_STALL
 
 
@@ -111,12 +111,12 @@ class Policy:
 
     _last_notice = float("-inf")  # shared, so that 64 failing requests log one line
 
-    def __init__(self, seconds: float, judge: Callable[[Exception, Attempt], Exception]) -> None:
-        """`judge` turns a library's error into a Transient, or into our error with only the cause."""
+    def __init__(self, seconds: float, classify: Callable[[Exception, Attempt], Exception]) -> None:
+        """`classify` turns a library's error into a Transient, or into our error with only the cause."""
         self.seconds = seconds
         self.stall = stall_seconds(seconds)
         self.retries = 0
-        self._judge = judge
+        self._classify = classify
         self._lock = threading.Lock()
 
     def count_retry(self) -> None:
@@ -136,7 +136,7 @@ class Policy:
             except StreamfmtError:
                 raise
             except Exception as error:  # noqa: BLE001 - a back end may raise anything
-                verdict = error if isinstance(error, Transient) else self._judge(error, attempt)
+                verdict = error if isinstance(error, Transient) else self._classify(error, attempt)
             # Raised outside the handler: the library's error may hold a secret, and must not be chained.
             if not isinstance(verdict, Transient):
                 raise naming(type(verdict)(f"Could not {what}: {verdict}"), "storage_options")

@@ -128,12 +128,14 @@ class S3Backend(Backend):
                 )
 
         # The first try at a range is direct. Any other try goes through s3fs.
-        direct_tries = iter([end])
+        tries = 0
 
         def request(attempt: Attempt) -> bytes | None:
+            nonlocal tries
             connection = self._connect()
-            if (stop := next(direct_tries, None)) is not None and connection.direct is not None:
-                data = connection.direct.read(self.path(name), get_object, start, stop, attempt)
+            tries += 1
+            if tries == 1 and end is not None and connection.direct is not None:
+                data = connection.direct.read(self.path(name), get_object, start, end, attempt)
                 if data is not None:
                     return data
             return self._send(get, attempt)
@@ -157,7 +159,7 @@ class S3Backend(Backend):
             return True
         if status == _EXISTS and not replace:
             return False
-        raise self._dropped(name, status)
+        raise self._dropped_upload_error(name, status)
 
     def upload(self) -> Upload:
         return _StreamUpload(self)
@@ -169,11 +171,12 @@ class S3Backend(Backend):
         return {**given, _MARK: secrets.token_hex(16)}
 
     def _has_arrived(self, name: str, status: int, metadata: _Fields) -> bool:
+        """Tell whether this upload is stored: it succeeded, or an earlier try of it did and left its mark."""
         if status == _OK:
             return True
         return metadata[_MARK] in self._call("write", name, "head_object").fields.get("Metadata", {}).values()
 
-    def _dropped(self, name: str, status: int) -> StorageError:
+    def _dropped_upload_error(self, name: str, status: int) -> StorageError:
         message = (
             f"Could not write {self.location.show(name)}: the store dropped the upload (HTTP {status}). "
             "Check storage_options, and run it again."
@@ -222,8 +225,8 @@ class S3Backend(Backend):
         verb = f"copy {source.location.show(name)} to"
         return self._call(verb, name, "copy_object", CopySource=origin).status == _OK
 
-    def judge(self, error: Exception, attempt: Attempt) -> Exception:
-        verdict, connection = s3_failures.judge(error, self.location.scrub), self._connection
+    def classify(self, error: Exception, attempt: Attempt) -> Exception:
+        verdict, connection = s3_failures.classify(error, self.location.scrub), self._connection
         if not isinstance(verdict, AccessError):
             return verdict
         with contextlib.suppress(Exception):  # the refusal itself says more than a failed look-up
@@ -241,9 +244,8 @@ class _Multipart:
 
     def __init__(self, backend: S3Backend, name: str, metadata: _Fields) -> None:
         self._backend, self._name = backend, name
-        self._id = backend._call("write", name, "create_multipart_upload", Metadata=metadata).fields[
-            "UploadId"
-        ]
+        reply = backend._call("write", name, "create_multipart_upload", Metadata=metadata)
+        self._id = reply.fields["UploadId"]
         self._parts: list[_Fields] = []
         self._status = 0
 
@@ -288,7 +290,7 @@ class _StreamUpload(Upload):
         self._multipart.send(memoryview(self._unsent))
         status = self._multipart.complete({})
         if not self._backend._has_arrived("", status, self._metadata):
-            raise self._backend._dropped("", status)
+            raise self._backend._dropped_upload_error("", status)
 
     def discard(self) -> None:
         if self._multipart is not None:
@@ -312,7 +314,8 @@ class _RequestBody(io.RawIOBase):
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        piece = self._data[self._position :][: None if size is None or size < 0 else size]
+        end = None if size is None or size < 0 else self._position + size
+        piece = self._data[self._position : end]
         self._position += len(piece)
         self._attempt.progress()
         return bytes(piece)

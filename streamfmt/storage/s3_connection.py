@@ -16,18 +16,18 @@ from fsspec.asyn import sync
 
 from streamfmt.storage import connections
 from streamfmt.storage.s3_direct import DirectReader
-from streamfmt.storage.s3_filesystem import FileSystem
+from streamfmt.storage.s3_filesystem import CorrectedS3FileSystem
 
 
 class S3Connection:
     def __init__(self, options: dict[str, Any], stall: float, *, direct: bool) -> None:
         """A request may be silent for `stall` seconds. `direct` asks for a `DirectReader` too."""
-        backstop = 3 * stall  # botocore's own limit, for the requests whose progress we cannot watch
+        library_timeout = 3 * stall  # botocore's own limit, for the requests whose progress we cannot watch
         options = {**fsspec.config.conf.get("s3", {}), **options}
         config = {
             "max_pool_connections": connections.POOL_SIZE,
-            "connect_timeout": round(backstop),
-            "read_timeout": round(backstop),
+            "connect_timeout": round(library_timeout),
+            "read_timeout": round(library_timeout),
             "user_agent": "streamfmt",  # botocore would compose its own anew for each request
             "response_checksum_validation": "when_required",  # our own checksums cover what is read
         }
@@ -48,11 +48,11 @@ class S3Connection:
         self.filesystem = self._connect()
         self.direct = DirectReader(self.filesystem) if direct else None
         self._lock = threading.Lock()
-        self._looked = float("-inf")
-        self._renewed = float("-inf")
+        self._looked_up_at = float("-inf")
+        self._renewed_at = float("-inf")
 
     def _connect(self) -> Any:
-        filesystem = FileSystem(**self._options)
+        filesystem = CorrectedS3FileSystem(**self._options)
         filesystem.retries = 1
         connections.close_only_here(filesystem)
         if filesystem.session is None:  # the user's own session may serve other clients
@@ -67,13 +67,13 @@ class S3Connection:
         if not self.can_rotate:
             return False
         with self._lock:
-            if self._looked < since:  # requests that fail together look once
+            if self._looked_up_at < since:  # requests that fail together look once
                 fresh = self._connect()
                 if sync(fresh.loop, _credentials, fresh) != sync(fresh.loop, _credentials, self.filesystem):
-                    self.filesystem, self._renewed = fresh, time.monotonic()
+                    self.filesystem, self._renewed_at = fresh, time.monotonic()
                     self.direct = self.direct and DirectReader(fresh)
-                self._looked = time.monotonic()
-            return self._renewed >= since
+                self._looked_up_at = time.monotonic()
+            return self._renewed_at >= since
 
 
 # It keeps botocore's parsed description of S3, which a forked worker then need not read again.

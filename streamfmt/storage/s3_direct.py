@@ -28,7 +28,7 @@ VARIABLE = "STREAMFMT_S3_TRANSPORT"
 # Settings of the connection itself, which only s3fs's own client can honour.
 _S3FS_ONLY = ("client_cert", "connector_args", "http_session_cls", "proxies", "proxies_config")
 
-_MOST_REFUSALS = 64  # in a row; a rotation of keys refuses all the requests that are in flight
+_MAX_REFUSALS = 64  # in a row; a rotation of keys refuses all the requests that are in flight
 _SIGNATURE_SECONDS = 30  # shorter than the time by which botocore renews credentials early
 
 _signing = contextvars.ContextVar("signing", default=False)
@@ -46,7 +46,7 @@ class DirectReader:
         self._filesystem = filesystem
         endpoint = filesystem.s3.meta.endpoint_url
         proxied = endpoint.partition(":")[0] in get_environ_proxies(endpoint)
-        self._suits = not proxied and not any(filesystem.config_kwargs.get(name) for name in _S3FS_ONLY)
+        self._is_usable = not proxied and not any(filesystem.config_kwargs.get(name) for name in _S3FS_ONLY)
         self._pool = HttpPool(_tls_context(filesystem) if endpoint.startswith("https") else None)
         self._signed: dict[str, Any] = {}
         self._signed_at = 0.0
@@ -57,7 +57,7 @@ class DirectReader:
 
         `get_object(filesystem)` is the coroutine with which s3fs would fetch the whole object at `path`.
         """
-        if not self._suits or self._refusals >= _MOST_REFUSALS:
+        if not self._is_usable or self._refusals >= _MAX_REFUSALS:
             return None
         if time.time() > self._signed_at + _SIGNATURE_SECONDS:
             self._signed, self._signed_at = {}, time.time()
@@ -69,7 +69,7 @@ class DirectReader:
         try:
             data = self._pool.read(request.url, request.headers, start, end, attempt)
         except failures.StatusError as error:
-            if isinstance(failures.judge_status(error.status, str(error)), Transient):
+            if isinstance(failures.classify_status(error.status, str(error)), Transient):
                 raise
             signed.pop(path, None)
             self._refusals += 1
@@ -102,11 +102,11 @@ def _tls_context(filesystem: Any) -> ssl.SSLContext:
     verify = filesystem.client_kwargs.get("verify")
     if verify is None:
         verify = filesystem.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-    return _trusting(verify if verify is False else get_cert_path(verify or True))
+    return _context_trusting(verify if verify is False else get_cert_path(verify or True))
 
 
 @functools.cache
-def _trusting(certificates: Any) -> ssl.SSLContext:
+def _context_trusting(certificates: Any) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if certificates is False:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

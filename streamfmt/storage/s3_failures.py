@@ -12,8 +12,14 @@ from streamfmt.storage import failures
 from streamfmt.storage.retry import Transient
 
 _STALE_KEY = ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired")
-# Spoiled on the way, whatever their status says.
-_PASSING = ("BadDigest", "IncompleteBody", "InternalError", "RequestTimeout", "XAmzContentSHA256Mismatch")
+# The request was damaged on its way, so these are retried whatever their status is.
+_TRANSIENT_CODES = (
+    "BadDigest",
+    "IncompleteBody",
+    "InternalError",
+    "RequestTimeout",
+    "XAmzContentSHA256Mismatch",
+)
 _THROTTLED = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _NO_KEY = (
     boto.NoCredentialsError,
@@ -27,18 +33,20 @@ _BAD_OPTION = (boto.ParamValidationError, boto.ProfileNotFound, boto.ConfigParse
 
 def outcome(error: BaseException) -> int:
     """Return the HTTP status behind an error of s3fs if it is about the object itself, else 0."""
-    status, code, _ = _answer(error)
-    return 0 if code in (*_PASSING, *_STALE_KEY, "NoSuchBucket") or _THROTTLED.search(code) else status
+    status, code, _ = _error_response(error)
+    return (
+        0 if code in (*_TRANSIENT_CODES, *_STALE_KEY, "NoSuchBucket") or _THROTTLED.search(code) else status
+    )
 
 
 def is_stale_key(error: BaseException) -> bool:
     """Tell whether the credentials are gone or out of date, rather than short of a permission."""
-    return isinstance(error, _NO_KEY) or _answer(error)[1] in _STALE_KEY
+    return isinstance(error, _NO_KEY) or _error_response(error)[1] in _STALE_KEY
 
 
-def judge(error: Exception, scrub: Callable[[str], str]) -> Exception:
+def classify(error: Exception, scrub: Callable[[str], str]) -> Exception:
     """Return a Transient, or one of our errors with the cause and the way out as its message."""
-    status, code, message = _answer(error)
+    status, code, message = _error_response(error)
     if status:
         words = f"HTTP {status} {'' if code == str(status) else code}".strip()
         cause = scrub(f"{words}: {message}" if message else words).rstrip(".")
@@ -62,12 +70,12 @@ def judge(error: Exception, scrub: Callable[[str], str]) -> Exception:
         return failures.NoBucketError(
             "the bucket does not exist. Create it, or check the URL and the endpoint."
         )
-    if code in _PASSING or 0 < status < 300:
+    if code in _TRANSIENT_CODES or 0 < status < 300:
         return Transient(cause)
-    return failures.judge_status(status, cause) if status else failures.judge(error, scrub, remote=True)
+    return failures.classify_status(status, cause) if status else failures.classify(error, scrub, remote=True)
 
 
-def _answer(error: BaseException) -> tuple[int, str, str]:
+def _error_response(error: BaseException) -> tuple[int, str, str]:
     """Return the HTTP status, code and message behind an error; the status is 0 if there was no answer."""
     for inner in (error, error.__cause__):
         if isinstance(inner, boto.ClientError):

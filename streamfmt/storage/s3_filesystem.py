@@ -11,7 +11,7 @@ _AWS = re.compile(r"\.(amazonaws\.com|api\.aws)\b")
 _CHECKSUMS = "request_checksum_calculation"
 
 
-class FileSystem(S3FileSystem):  # type: ignore[misc]
+class CorrectedS3FileSystem(S3FileSystem):  # type: ignore[misc]
     protocol = ("s3", "s3a", "streamfmts3")
 
     def __init__(self, *arguments: Any, **options: Any) -> None:

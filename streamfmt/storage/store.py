@@ -73,7 +73,7 @@ class Store:
 
     @property
     def service(self) -> tuple[str, str]:
-        """Is equal for the stores of one bucket or host that are reached in one way. It may hold a secret."""
+        """A key that the stores of one bucket or host share if their options match. It may hold a secret."""
         return "/".join(self.url.split("/")[:3]), repr(self.storage_options)
 
     @property

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Upload(abc.ABC):
-    """Unlike a `Draft`, it knows its name from the start, so no store needs it whole in memory."""
+    """A file that is being written. Unlike a `Draft`, its name is known, so it need not wait in memory."""
 
     @abc.abstractmethod
     def add(self, data: memoryview) -> None:
@@ -29,7 +29,7 @@ class Upload(abc.ABC):
 
     @abc.abstractmethod
     def discard(self) -> None:
-        """Free what it takes, unless it is published."""
+        """Delete what has been written, unless it is published."""
 
 
 class FilesystemUpload(Upload):
@@ -39,18 +39,18 @@ class FilesystemUpload(Upload):
         from streamfmt.storage.filesystems import open_filesystem
 
         self._backend = backend
-        with self._explained():
+        with self._translated_errors():
             self._filesystem, self._path = open_filesystem(backend.location, skip_instance_cache=True)
             folder = posixpath.dirname(self._path)
             self._temporary = posixpath.join(folder, f".{os.urandom(8).hex()}.tmp")
             self._file: Any = self._filesystem.open(self._temporary, "wb")
 
     def add(self, data: memoryview) -> None:
-        with self._explained():
+        with self._translated_errors():
             self._file.write(data)
 
     def publish(self) -> None:
-        with self._explained():
+        with self._translated_errors():
             self._file.close()
         # mv would take the name for a pattern.
         self._backend.run("write", "", lambda _: self._filesystem.cp_file(self._temporary, self._path))
@@ -62,7 +62,7 @@ class FilesystemUpload(Upload):
             self._filesystem.rm_file(self._temporary)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         """Turn whatever a filesystem raises into our error, with no secret."""
         location = self._backend.location
         try:

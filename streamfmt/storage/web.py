@@ -39,8 +39,10 @@ class WebBackend(Backend):
     def _connect(self) -> Any:
         async def get_client(**options: Any) -> aiohttp.ClientSession:
             # aiohttp's own default would end any transfer after five minutes.
-            backstop = 3 * self.policy.stall
-            options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=backstop, sock_read=backstop))
+            library_timeout = 3 * self.policy.stall
+            options.setdefault(
+                "timeout", aiohttp.ClientTimeout(sock_connect=library_timeout, sock_read=library_timeout)
+            )
             if "connector" not in options:
                 options["connector"] = aiohttp.TCPConnector(limit=connections.POOL_SIZE)
             # Normalising the escapes of a URL, also of one that we are sent to, would break its signature.

@@ -107,7 +107,7 @@ def test_a_waiter_sleeps_in_the_lock_and_does_not_poll_it(tmp_path, start, monke
 
 
 def test_a_killed_downloaders_space_comes_back(tmp_path, start, monkeypatch):
-    monkeypatch.setattr(cache_module, "ROOM_PATIENCE", 0)
+    monkeypatch.setattr(cache_module, "ROOM_TIMEOUT", 0)
     cache = Cache(tmp_path, "1MB")
     victim = start_stuck_download(start, cache, entry(1, 900_000))
     assert cache.clear().files == 0
@@ -121,7 +121,7 @@ def test_a_killed_downloaders_space_comes_back(tmp_path, start, monkeypatch):
 def test_a_stalled_downloader_is_waited_for_only_once(tmp_path, start, monkeypatch):
     cache, waits = Cache(tmp_path, "1MB"), []
     start_stuck_download(start, cache, entry(1))
-    monkeypatch.setattr(cache_module, "PATIENCE", 0.3)
+    monkeypatch.setattr(cache_module, "LOCK_TIMEOUT", 0.3)
     assert not fetch(cache, entry(1))
     time.sleep(0.3)
     monkeypatch.setattr(threading.Thread, "start", waits.append)
@@ -134,8 +134,8 @@ def test_a_process_stopped_with_the_folders_lock_is_waited_for_only_once(tmp_pat
     fetch(cache, entry(1))
     with open(Path(cache.folder, "lock")) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for patience in (0.05, 10**6):
-            monkeypatch.setattr(space_module, "PATIENCE", patience)
+        for timeout in (0.05, 10**6):
+            monkeypatch.setattr(space_module, "LOCK_TIMEOUT", timeout)
             assert [bool(fetch(cache, entry(n))) for n in (1, 2)] == [True, False]
     assert "stopped process" in cache.trouble
     wait_until(lambda: fetch(cache, entry(2)))

@@ -58,7 +58,7 @@ def read(urls, seed, **options):
 def test_a_store_gives_what_a_disk_gives_through_any_cache(places, monkeypatch, seed):
     chance = random.Random(-1 - seed)
     monkeypatch.setattr(remote_source, "MEMORY_BYTES", chance.choice([0, 50_000, 1 << 30]))
-    monkeypatch.setattr(cache, "ROOM_PATIENCE", 0.01)
+    monkeypatch.setattr(cache, "ROOM_TIMEOUT", 0.01)
     local, remote = zip(*places)
     limit = chance.choice([0, 30_000, 100_000, 160_000, 300_000, 1 << 30])
     np.testing.assert_equal(read(remote, seed, max_cache_size=limit), read(local, seed))

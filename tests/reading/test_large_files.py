@@ -55,7 +55,7 @@ def test_every_column_comes_back(tmp_path, compression, compressible, workers):
 
 def test_chunks_past_the_share_of_descriptors_are_mapped(tmp_path, monkeypatch):
     gc.collect()
-    monkeypatch.setattr(files, "_MOST_OPEN", len(files._open) + 2)
+    monkeypatch.setattr(files, "_MAX_OPEN", len(files._open) + 2)
     dataset = stored(tmp_path / "d")
     assert [dataset[n]["file"] for n in range(COUNT)] == [sample(n)["file"] for n in range(COUNT)]
     assert len(open_chunks(tmp_path)) == 2

@@ -46,7 +46,7 @@ def limit_memory(monkeypatch, size, span_bytes):
 def test_read_ahead_does_not_overflow_a_cache_that_holds_the_open_blocks(
     remote, proxy, fresh_cache, monkeypatch, workers, batch_size
 ):
-    monkeypatch.setattr(cache, "ROOM_PATIENCE", 60)  # a loaded machine may hold a worker up
+    monkeypatch.setattr(cache, "ROOM_TIMEOUT", 60)  # a loaded machine may hold a worker up
     limit = int(1.3 * LANES * remote.block_bytes)
     dataset = remote.open(proxy, max_cache_size=limit)
     loader = sf.StreamingDataLoader(
