@@ -158,7 +158,7 @@ class Cache:
                 return data
 
     def _claim(self, entry: Entry, use: Use | None, optional: bool, early: bool) -> Handle | None:
-        """Return an entry's file, either whole or reserved and claimed, or None if there is no room or time."""
+        """Return an entry's file, whole or else reserved and claimed, or None if it cannot be had."""
         began = time.monotonic()
         timeout = 0 if optional or began < self._next_wait else ROOM_TIMEOUT
         while (waited := time.monotonic() - began) < LOCK_TIMEOUT + timeout:
