@@ -27,7 +27,9 @@ def weighted_classes(view: View, key: Key, power: float) -> tuple[dict[str, View
     codes, values = groups(view, key, MOST_CLASSES)
     counts = np.bincount(codes)
     members = np.split(codes.argsort(kind="stable"), counts.cumsum()[:-1])
-    names = list(map(str if len(set(map(str, values))) == len(values) else repr, values))
+    names = [str(value) for value in values]
+    if len(set(names)) < len(names):  # such as 1 and "1"
+        names = [repr(value) for value in values]
     # Machines may differ in the last digit of a power, and all ranks need the same weights.
     weights = [float(f"{count ** float(power):.12g}") for count in counts.tolist()]
     return dict(zip(names, map(view.picked, members))), weights

@@ -42,7 +42,8 @@ class SampleSequence(torch.utils.data.Dataset[Any]):
         return notebook_view(self._mixture)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker, ours or torch's, has not run the lines that registered them.
+        # The codecs travel with the dataset, because a spawned worker has not run the code that
+        # registered them.
         registered = pickling.dumps_by_name(codecs.registered(), "A codec", "Define it in a module")
         return {**vars(self), _CODECS: registered}
 
@@ -53,7 +54,9 @@ class SampleSequence(torch.utils.data.Dataset[Any]):
 
 def address(mixture: Mixture, indices: Ints) -> tuple[Ints, Ints]:
     """Return the source of each sample, and its index there."""
-    return (np.zeros_like(indices), indices) if mixture.recipe is None else mixture.recipe.unshuffled(indices)
+    if mixture.recipe is None:
+        return np.zeros_like(indices), indices
+    return mixture.recipe.unshuffled(indices)
 
 
 def fetch(mixture: Mixture, sources: Ints, indices: Ints) -> list[Any]:
@@ -61,7 +64,7 @@ def fetch(mixture: Mixture, sources: Ints, indices: Ints) -> list[Any]:
     if not len(indices):
         return []
     window = mixture.read(sources, indices, _draw_seeds(mixture, len(indices)))
-    # One of a stock loader's workers speaks for all.
+    # Of the workers of torch's DataLoader only the first warns, so that the warning appears once.
     if not getattr(torch.utils.data.get_worker_info(), "id", 0):
         warn_of(mixture.troubles())
     return list(map(window.sample, range(len(indices))))
@@ -87,13 +90,13 @@ def check_index(index: Any, length: int) -> Ints:
 
 
 def check_indices(indices: Any, length: int) -> Ints:
-    """Return indices, counted from the start, as an array of their own."""
+    """Return indices, counted from the start, as a new array."""
     textual = isinstance(indices, str | bytes)
     if textual or not isinstance(indices, Iterable) or getattr(indices, "ndim", 1) != 1:
         raise OptionError(f"{indices!r:.60} is not a list of indices. Give a flat list or array of ints.")
     if isinstance(indices, torch.Tensor):
         indices = indices.numpy(force=True)
-    elif isinstance(indices, range) and indices[1:]:
+    elif isinstance(indices, range) and indices[1:]:  # len() would overflow on a huge range
         check_index(indices[-1], length)
         return (check_index(indices[0], length) + np.arange(len(indices)) * indices.step) % length
     listed = indices if isinstance(indices, np.ndarray) else list(indices)

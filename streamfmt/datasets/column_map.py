@@ -15,7 +15,7 @@ Transform = Callable[[Any], Any]
 class ColumnMap(dict[Any, Transform]):
     """A function for each of some columns: a dict's keys, or a tuple's places. It is called with a sample."""
 
-    #: Whether the index showed these columns. A sample that lacks one is then passed on without it.
+    #: Whether the keys were checked against the dataset's index. If so, a sample may lack some of them.
     checked = False
 
     def __call__(self, sample: Any) -> Any:
@@ -36,21 +36,23 @@ class ColumnMap(dict[Any, Transform]):
 
 
 def by_column(functions: Iterable[Transform]) -> bool:
-    """Tell whether all these functions keep a sample's form."""
+    """Tell whether all these functions are `ColumnMap`s, which keep a sample's form and keys."""
     return all(isinstance(function, ColumnMap) for function in functions)
 
 
 def check_transform(name: str, transform: Any, schema: Schema | None, *, optional: bool = True) -> Any:
     """Return a function of a sample, given one or a dict of them by column.
 
-    `schema` is the form of the samples that it will get, if the index can tell.
+    `schema` is the form of the samples that it will get, or None if that is unknown.
     """
     if callable(transform) or not isinstance(transform, Mapping):
         return check_callable(name, transform, optional)
-    mapped = ColumnMap({key: check_callable(f"{name}[{key!r}]", fn, False) for key, fn in transform.items()})
-    mapped.checked = not mapped
-    if mapped and schema is not None and schema.columns and schema.form in ("dict", "tuple", "value"):
+    column_map = ColumnMap(
+        {key: check_callable(f"{name}[{key!r}]", fn, False) for key, fn in transform.items()}
+    )
+    column_map.checked = not column_map
+    if column_map and schema is not None and schema.columns and schema.form in ("dict", "tuple", "value"):
         keys = [key for key in schema.keys if key is not None]
-        check_columns(mapped, range(len(keys)) if schema.form == "tuple" else keys, "The dataset")
-        mapped.checked = True
-    return mapped
+        check_columns(column_map, range(len(keys)) if schema.form == "tuple" else keys, "The dataset")
+        column_map.checked = True
+    return column_map

@@ -30,7 +30,7 @@ _NOT_SETTABLE = {
     "weights": "Give a schedule, or make a new mixture and load the loader's state with strict=False.",
     "epoch_size": "Make a new mixture.",
 }
-_ELSEWHERE = {
+_KEYWORD_ADVICE = {
     **LOADER_KEYWORDS,
     "transform": _NOT_SETTABLE["transform"],
     "iterate_over_all": 'Give epoch_size="all_exhausted" or "first_exhausted".',
@@ -39,7 +39,7 @@ _ELSEWHERE = {
 
 
 class CombinedStreamingDataset(SampleSequence):
-    """Datasets interleaved by counting, so that every stretch of training has their exact shares.
+    """Datasets interleaved by weight. The shares are exact in every part of training, not left to chance.
 
     >>> mix = sf.CombinedStreamingDataset({"web": web, "code": code}, weights={"web": 0.7, "code": 0.3})
 
@@ -54,7 +54,7 @@ class CombinedStreamingDataset(SampleSequence):
         source_key: Add each sample's source, by name or number, under this key.
     """
 
-    @explain_keywords(_ELSEWHERE)
+    @explain_keywords(_KEYWORD_ADVICE)
     def __init__(
         self,
         datasets: Iterable[SampleSequence] | Mapping[str, SampleSequence],
@@ -67,7 +67,9 @@ class CombinedStreamingDataset(SampleSequence):
         if type(self).__getitem__ is not CombinedStreamingDataset.__getitem__:
             raise OptionError("The loader would bypass a mixture's own __getitem__. Use mix.map(fn) instead.")
         names, sources = _check_sources(datasets)
-        views, names, weights = flatten(sources, names, _in_order(weights, names), run_length, source_key)
+        views, names, weights = flatten(
+            sources, names, _weights_as_lists(weights, names), run_length, source_key
+        )
         recipe = Recipe(list(map(len, views)), weights, epoch_size, run_length, names)
         self._mixture = Mixture(views, recipe, names, source_key)
         self._warned = False
@@ -88,14 +90,14 @@ class CombinedStreamingDataset(SampleSequence):
         if _is_pair(index):
             return _fetch_pairs(self._mixture, [index])[0]
         position = check_index(index, len(self))
-        self._warn()
+        self._warn_of_indexing()
         return fetch(self._mixture, *address(self._mixture, position))[0]
 
     def __getitems__(self, indices: Iterable[int] | Sequence[Pair]) -> list[Any]:
         """Return many samples at once: of the unshuffled epoch, or those of a list of pairs."""
         if isinstance(indices, list | tuple) and all(map(_is_pair, indices)):
             return _fetch_pairs(self._mixture, indices)
-        self._warn()
+        self._warn_of_indexing()
         return fetch(self._mixture, *address(self._mixture, check_indices(indices, len(self))))
 
     def map(self, fn: Transform | Mapping[Any, Transform]) -> CombinedStreamingDataset:
@@ -129,7 +131,7 @@ class CombinedStreamingDataset(SampleSequence):
             raise OptionError(f"Setting a mixture's {name} would have no effect. {_NOT_SETTABLE[name]}")
         super().__setattr__(name, value)
 
-    def _warn(self) -> None:
+    def _warn_of_indexing(self) -> None:
         recipe = self._mixture.recipe
         if not self._warned and recipe is not None and not recipe.covers_all:
             self._warned = True
@@ -143,7 +145,7 @@ class CombinedStreamingDataset(SampleSequence):
 
 
 class _NoSuchView(OptionError, AttributeError):
-    """A mixture lacks a view that its sources have."""
+    """Raised for a method that only a single dataset has. As an AttributeError, it suits `hasattr`."""
 
 
 def _refuse(view: str) -> NoReturn:
@@ -159,7 +161,9 @@ def _is_pair(index: object) -> bool:
 
 def _fetch_pairs(mixture: Mixture, pairs: Sequence[Any]) -> list[Any]:
     sources = [_source_number(mixture, label) for label, _ in pairs]
-    indices = [check_index(own, len(mixture.views[source]))[0] for source, (_, own) in zip(sources, pairs)]
+    indices = [
+        check_index(index, len(mixture.views[source]))[0] for source, (_, index) in zip(sources, pairs)
+    ]
     return fetch(mixture, np.array(sources), np.array(indices))
 
 
@@ -171,6 +175,7 @@ def _source_number(mixture: Mixture, label: Any) -> int:
 
 
 def _check_sources(datasets: Any) -> tuple[list[str] | None, list[Mixture]]:
+    """Return the names of the datasets, if they came in a dict, and what each of them reads."""
     if isinstance(datasets, SampleSequence | str | Set) or not isinstance(datasets, Iterable):
         raise OptionError(
             f"datasets={datasets!r} is not allowed. Give a list or a dict of StreamingDatasets."
@@ -194,21 +199,23 @@ def _check_sources(datasets: Any) -> tuple[list[str] | None, list[Mixture]]:
     return names, [source._mixture for source in sources]
 
 
-def _in_order(weights: Any, names: list[str] | None) -> Any:
+def _weights_as_lists(weights: Any, names: list[str] | None) -> Any:
     """Return weights, or a schedule of them, with lists in place of dicts by name."""
     if not isinstance(weights, Mapping):
         return weights
-    phases = any(phase is None or isinstance(phase, Mapping | list | tuple) for phase in weights.values())
-    if phases or not any(isinstance(key, str) for key in weights):
-        return {start: _in_order(phase, names) for start, phase in weights.items()}
+    is_schedule = any(
+        phase is None or isinstance(phase, Mapping | list | tuple) for phase in weights.values()
+    )
+    if is_schedule or not any(isinstance(key, str) for key in weights):
+        return {start: _weights_as_lists(phase, names) for start, phase in weights.items()}
     for key in weights:
         if key not in (names or ()):
             known = f"The sources are {names}." if names else "Give the datasets as a dict to name them."
             raise OptionError(
                 f"The weights name {key!r}, which is no source.{suggest(key, names or ())} {known}"
             )
-    if lacking := [name for name in names or () if name not in weights]:
-        raise OptionError(f"The source {lacking[0]!r} has no weight. Give it one, or 0 to leave it out.")
+    if missing := [name for name in names or () if name not in weights]:
+        raise OptionError(f"The source {missing[0]!r} has no weight. Give it one, or 0 to leave it out.")
     return [weights[name] for name in names or ()]
 
 

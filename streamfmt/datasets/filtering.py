@@ -25,8 +25,8 @@ def matching(view: View, predicate: Callable[[Any], object], columns: Iterable[s
     if columns is not None and not view.maps and view.getitem is None:
         view = replace(view, transform=None, decoders={})
     view = only_columns(view, columns)
-    verdicts = replace(view, maps=(*view.maps, predicate, bool))
-    return np.flatnonzero(np.fromiter(scan(Mixture([verdicts])), bool, len(view)))
+    judged = replace(view, maps=(*view.maps, predicate, bool))
+    return np.flatnonzero(np.fromiter(scan(Mixture([judged])), bool, len(view)))
 
 
 def matching_batches(view: View, predicate: Callable[[Any], object], columns: Iterable[str] | None) -> Ints:
@@ -36,7 +36,7 @@ def matching_batches(view: View, predicate: Callable[[Any], object], columns: It
         for rows in windows:
             batch = batch_of(rows)
             try:
-                accepted[rows.indices] = _verdicts(predicate(batch), len(rows))
+                accepted[rows.indices] = _as_mask(predicate(batch), len(rows))
             except Exception as error:
                 raise blame(
                     error, f"{rows.name_of(0)} starts a batch on which the predicate failed"
@@ -45,13 +45,17 @@ def matching_batches(view: View, predicate: Callable[[Any], object], columns: It
     return np.flatnonzero(accepted)
 
 
-def _verdicts(returned: Any, count: int) -> NDArray[np.bool_]:
-    own = returned.numpy(force=True) if isinstance(returned, torch.Tensor) else returned
-    verdicts = np.asarray(list(own) if isinstance(own, Iterator) else own)
-    # Numbers could be indices, or scores that lack their comparison.
-    if verdicts.dtype != bool or verdicts.shape not in ((count,), (count, 1)):
+def _as_mask(returned: Any, count: int) -> NDArray[np.bool_]:
+    """Return what a batched predicate returned as a mask of `count` bools, or refuse it."""
+    if isinstance(returned, torch.Tensor):
+        returned = returned.numpy(force=True)
+    elif isinstance(returned, Iterator):
+        returned = list(returned)
+    mask = np.asarray(returned)
+    # Numbers are refused, because they could be indices, or scores whose comparison was forgotten.
+    if mask.dtype != bool or mask.shape not in ((count,), (count, 1)):
         raise OptionError(
-            f"it returned {verdicts.dtype} of shape {verdicts.shape} for a batch of {count}. "
+            f"it returned {mask.dtype} of shape {mask.shape} for a batch of {count}. "
             'With batched=True, return one bool for each row, such as batch["label"] == 3.'
         )
-    return verdicts.reshape(count)
+    return mask.reshape(count)

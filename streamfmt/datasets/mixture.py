@@ -32,7 +32,7 @@ _warned_folders: set[str] = set()
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """Some sources, and how they are mixed."""
+    """The sources of a dataset, and the recipe by which they are mixed."""
 
     views: Sequence[View]
     recipe: Recipe | None = None
@@ -81,13 +81,13 @@ class Mixture:
 
     @cached_property
     def leaders(self) -> Ints:
-        """For each source, the first that reads the same table in the same way.
+        """Each source's leader: the first source that reads the same table in the same way.
 
-        Their rows are read together, so that the classes of `balance` open a block once between them.
+        Sources with one leader are read together, so the classes of `balance` open each block only once.
         """
-        firsts: dict[Any, int] = {}
-        ways = [(view.table, view.open_images, id(view.getitem), id(view.decoders)) for view in self.views]
-        return np.array([firsts.setdefault(way, source) for source, way in enumerate(ways)])
+        leader_of: dict[Any, int] = {}
+        keys = [(view.table, view.open_images, id(view.getitem), id(view.decoders)) for view in self.views]
+        return np.array([leader_of.setdefault(key, source) for source, key in enumerate(keys)])
 
     @cached_property
     def caches(self) -> dict[Cache, Table]:
@@ -95,7 +95,10 @@ class Mixture:
         return {table.cache: table for table in _innermost(self.tables) if table.cache is not None}
 
     def schema_of(self, views: Sequence[View]) -> Schema:
-        """Return the form of a batch of these sources. A column is a tensor only if it is in all alike."""
+        """Return the schema of a batch of these sources.
+
+        A column becomes a tensor only if every source has it, with the same dtype and shape.
+        """
         schemas = [view.schema for view in views]
         form = schemas[0].form if len({schema.form for schema in schemas}) == 1 else "mixed"
         columns: dict[Key, ValueType | None] = {}
@@ -113,7 +116,7 @@ class Mixture:
 
     def labelled(self, sample: Any, source: int) -> Any:
         """Return a sample with its source under `source_key`, if there is one."""
-        return sample if self.source_key is None else _labelled(sample, self.source_key, self.label(source))
+        return sample if self.source_key is None else add_label(sample, self.source_key, self.label(source))
 
     def name_of(self, source: int, index: int) -> str:
         """Return a sample's name in messages."""
@@ -135,24 +138,25 @@ class Mixture:
         forecast: Forecast | None = None,
         open_blocks: Sequence[OpenBlocks] = (),
     ) -> FetchedMixture:
-        """Fetch these samples, remote sources side by side. A forecast comes with each source's blocks."""
+        """Fetch these samples, from remote sources in parallel.
 
+        A `forecast` needs `open_blocks`, which has an entry for each source.
+        """
         stored = self.stored_rows(sources, indices)
 
-        def fetch_own(group: tuple[int, Ints]) -> Fetched | None:
-            source, rows = group
-            view, own = (
-                self.views[source],
-                forecast and replace(forecast[rows], open_blocks=open_blocks[source]),
-            )
-            table = view.prefetched
-            return None if table is None else table.fetch(stored[rows], own)
+        def fetch_group(group: tuple[int, Ints]) -> Fetched | None:
+            leader, rows = group
+            group_forecast = forecast and replace(forecast[rows], open_blocks=open_blocks[leader])
+            table = self.views[leader].prefetched
+            return None if table is None else table.fetch(stored[rows], group_forecast)
 
         groups = self.by_leader(sources)
-        fetched = list((in_parallel if self.caches and len(groups) > 1 else map)(fetch_own, groups))
-        return FetchedMixture(
-            self, sources, indices, {source: (rows, own) for (source, rows), own in zip(groups, fetched)}
-        )
+        if self.caches and len(groups) > 1:
+            results = list(in_parallel(fetch_group, groups))
+        else:
+            results = list(map(fetch_group, groups))
+        parts = {leader: (rows, fetched) for (leader, rows), fetched in zip(groups, results)}
+        return FetchedMixture(self, sources, indices, parts)
 
     def preload(
         self,
@@ -160,7 +164,10 @@ class Mixture:
         forecast: Forecast,
         open_blocks: Sequence[OpenBlocks],
     ) -> None:
-        """Begin to download the blocks that each source needs after the forecast's end, given their times."""
+        """Begin to download the blocks that are needed after the forecast's end, the earliest first.
+
+        Each item of `upcoming` is a source, some of its blocks, and the time at which each is needed.
+        """
         by_leader = defaultdict(list)
         for source, blocks, times in upcoming:
             by_leader[self.leaders.item(source)].append((blocks, times, [self.shares[source]]))
@@ -168,10 +175,13 @@ class Mixture:
             blocks, times, shares = map(np.concatenate, zip(*listed))
             later = np.flatnonzero(times >= forecast.end)
             later = later[times[later].argsort(kind="stable")]
-            firsts = later[np.sort(np.unique(blocks[later], return_index=True)[1])]
-            own = replace(forecast, again=times[firsts].astype(float), open_blocks=open_blocks[leader])
+            _, first_uses = np.unique(blocks[later], return_index=True)
+            firsts = later[np.sort(first_uses)]
+            leader_forecast = replace(
+                forecast, again=times[firsts].astype(float), open_blocks=open_blocks[leader]
+            )
             if (table := self.views[leader].prefetched) is not None:
-                table.preload(blocks[firsts], own, min(1.0, shares.sum()))
+                table.preload(blocks[firsts], leader_forecast, min(1.0, shares.sum()))
 
     def stored_rows(self, sources: Ints, indices: Ints) -> Ints:
         """Return each sample's row in its source's table."""
@@ -192,7 +202,7 @@ class Mixture:
         return window.decode(indices.tolist() if seeds is None else seeds, DecodeThreads(0))
 
     def counts(self) -> Counter[str]:
-        """Return this process's downloads so far."""
+        """Return this process's counts so far, such as bytes downloaded and cache hits."""
         total: Counter[str] = Counter()
         for table in self.caches.values():
             total.update(table.counts())
@@ -239,12 +249,12 @@ class FetchedMixture:
         return Window(self._mixture, self._sources[start:stop], self._indices[start:stop], parts)
 
 
-def warn_of(troubles: Mapping[str, str]) -> None:
+def warn_of(problems: Mapping[str, str]) -> None:
     """Warn, once for each cache, that it cannot keep what is being read."""
-    for folder in troubles.keys() - _warned_folders:
+    for folder in problems.keys() - _warned_folders:
         _warned_folders.add(folder)
         warnings.warn(
-            f"{troubles[folder]} Reading goes on from memory, and may download more. It helps to raise "
+            f"{problems[folder]} Reading goes on from memory, and may download more. It helps to raise "
             "max_cache_size, to choose a cache_dir with room, or to lower shuffle_blocks.",
             StreamfmtWarning,
             stacklevel=3,
@@ -252,12 +262,16 @@ def warn_of(troubles: Mapping[str, str]) -> None:
 
 
 def _innermost(tables: Iterable[Table]) -> Iterator[Table]:
-    """Yield the tables that read a store themselves. A zipped or packed one lists its own as `inner`."""
+    """Yield the tables that read a store themselves. A zipped or packed table wraps those in its `inner`."""
     for table in tables:
-        yield from _innermost(table.inner) if hasattr(table, "inner") else [table]
+        if hasattr(table, "inner"):
+            yield from _innermost(table.inner)
+        else:
+            yield table
 
 
-def _labelled(sample: Any, key: str, label: str | int) -> dict[Any, Any]:
+def add_label(sample: Any, key: str, label: str | int) -> dict[Any, Any]:
+    """Return a copy of a dict sample that has its source's label under `key`."""
     if not isinstance(sample, Mapping):
         raise ColumnError(f"source_key needs samples that are dicts, not {type(sample).__name__}. Use map.")
     if key in sample:

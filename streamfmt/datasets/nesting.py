@@ -9,7 +9,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from streamfmt.datasets.mixture import Mixture, _labelled
+from streamfmt.datasets.mixture import Mixture, add_label
 from streamfmt.datasets.view import View
 from streamfmt.errors import ColumnError, OptionError
 from streamfmt.order.recipe import Recipe
@@ -27,7 +27,10 @@ class Flattened(NamedTuple):
 def flatten(
     sources: Sequence[Mixture], names: list[str] | None, weights: Any, run_length: Any, source_key: str | None
 ) -> Flattened:
-    """Return a mixture's sources with each inner mixture replaced by its own. `weights` are in order."""
+    """Return a mixture's sources, with each inner mixture replaced by the sources that it mixes.
+
+    `weights` is None, a list in the order of `sources`, or a schedule of such lists.
+    """
     if all(source.recipe is None for source in sources):
         return Flattened([source.views[0] for source in sources], names, weights)
     labels: Sequence[str | int] = names or range(len(sources))
@@ -43,15 +46,18 @@ def flatten(
             views.append(_inner_view(source, number, label, source_key))
             joined.append(f"{label}/{source.label(number)}")
         shares.append(source.recipe.shares())
-    if twice := [name for name, count in Counter(joined).items() if count > 1]:
-        raise OptionError(f"Two sources are called {twice[0]!r} once their names are joined. Rename one.")
+    if duplicates := [name for name, count in Counter(joined).items() if count > 1]:
+        raise OptionError(
+            f"Two sources are called {duplicates[0]!r} once their names are joined. Rename one."
+        )
     if weights is not None or any(source.recipe and not source.recipe.each_once for source in sources):
         outer = parse_schedule(weights, list(map(len, sources)), [f"source {label!r}" for label in labels])
         weights = {
-            start: [weight * share for weight, own in zip(phase, shares) for share in own]
+            start: [weight * share for weight, inner in zip(phase, shares) for share in inner]
             for start, phase in outer
         }
-    return Flattened(views, joined if names or any(source.names for source in sources) else None, weights)
+    named = names or any(source.names for source in sources)
+    return Flattened(views, joined if named else None, weights)
 
 
 def _check_inner(label: str | int, recipe: Recipe, run_length: int) -> None:
@@ -74,10 +80,10 @@ def _check_inner(label: str | int, recipe: Recipe, run_length: int) -> None:
 
 
 def _inner_view(inner: Mixture, number: int, label: str | int, outer_key: str | None) -> View:
-    """Return a source of an inner mixture, which also does to its samples what that mixture would."""
+    """Return a source of an inner mixture, with that mixture's `source_key` and maps added to its own."""
     view, maps = inner.views[number], inner.maps
     if inner.source_key is not None and inner.source_key != outer_key:
-        maps = (functools.partial(_labelled, key=inner.source_key, label=inner.label(number)), *maps)
+        maps = (functools.partial(add_label, key=inner.source_key, label=inner.label(number)), *maps)
     elif inner.source_key is not None and maps:
         raise ColumnError(
             f"Source {label!r} is a mixture whose map gets source_key={outer_key!r}, which the outer one "

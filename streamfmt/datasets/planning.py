@@ -21,16 +21,16 @@ from streamfmt.reading import StoredTable
 
 _TOKENS = "tokens"
 
-# Up to these bounds every step of every node is played through; past them, an even sample.
+# Up to these bounds every step of every node is simulated. Past them, evenly spaced nodes and steps are.
 _MOST_NODES = 8
-_MOST_POSITIONS = 1 << 23  # over all the nodes that are played
+_MOST_POSITIONS = 1 << 23  # over all the nodes that are simulated
 _MOST_ROWS = 1 << 21
-_MOST_STRETCHES = 32
-_MOST_CALLS = 2048  # the order is asked once for each source, node and stretch
+_MOST_RANGES = 32
+_MOST_CALLS = 2048  # the order is asked once for each source, node and range
 
 
 class PlannedEpoch(NamedTuple):
-    """An epoch of some sources on a cluster, from `position` on. With `groups`, they size the batches."""
+    """An epoch of some sources on a cluster, from `position` on. Any `groups` set the batch sizes."""
 
     mixture: Mixture
     order: Order
@@ -50,7 +50,7 @@ class PlannedEpoch(NamedTuple):
 
     @property
     def furthest(self) -> int:
-        """The position from which nothing has been delivered."""
+        """The first position past every sample that has been delivered."""
         return max((position for _, position in self.queues), default=self.position)
 
     def steps(self, rank: int = 0) -> Steps | GroupedSteps:
@@ -65,7 +65,10 @@ class PlannedEpoch(NamedTuple):
         return self.steps().left(self.place)
 
     def draws(self) -> tuple[list[int], list[int]]:
-        """Return the samples that each source gives from the position on, and in all by the epoch's end."""
+        """Return two counts for each source: its samples in the rest of the epoch, and in training so far.
+
+        The second count runs to the end of this epoch.
+        """
         timeline, length = self.order.timeline, self.order.length
         totals = timeline.counts(self.epoch, length)
         ahead = [end - before for end, before in zip(totals, timeline.counts(self.epoch, self.furthest))]
@@ -75,85 +78,107 @@ class PlannedEpoch(NamedTuple):
         if not self.order.shuffle:  # the draws start anew in each epoch, and all after the first are alike
             first = timeline.change.epoch if timeline.change else 0
             totals = [
-                own + (self.epoch - first) * each for own, each in zip(timeline.counts(first, length), totals)
+                in_first + (self.epoch - first) * per_epoch
+                for in_first, per_epoch in zip(timeline.counts(first, length), totals)
             ]
         return ahead, totals
 
 
-class _Seen(NamedTuple):
-    """The rows of one source that one node got in the steps that were played."""
+class _SampledRows(NamedTuple):
+    """The rows of one source that one node got in the simulated steps."""
 
     block: Ints
     lane: Ints
     home: NDArray[np.bool_]
 
 
-def summarise(job: PlannedEpoch) -> dict[str, Any]:
+def summarise(planned: PlannedEpoch) -> dict[str, Any]:
     """Return the epoch's steps, the passes over each source, and each node's download and cache."""
-    steps, length, count = job.steps(), job.order.length, job.step_count()
-    last, repeated, dropped = _last_steps(job)
-    draws, totals = job.draws()
+    steps, length, count = planned.steps(), planned.order.length, planned.step_count()
+    last, repeated, dropped = _last_steps(planned)
+    draws, totals = planned.draws()
     # Grouped steps read the rows in the ordinary order.
     size = steps.batch_size if isinstance(steps, Steps) else steps.ungrouped.batch_size
-    needs = _needs(job._replace(batch_size=size, position=job.furthest, queues=(), groups=None), draws)
+    ungrouped = planned._replace(batch_size=size, position=planned.furthest, queues=(), groups=None)
+    download, min_cache, full_cache = _estimate_bytes(ungrouped, draws).T
     return {
-        "epoch": job.epoch,
-        "position": job.position,
-        "shuffle": job.order.shuffle,
-        "nodes": job.nodes,
-        "ranks_per_node": job.ranks_per_node,
-        "batch_size": job.batch_size,
-        "groups": job.groups and job.groups.batch_sizes.tolist(),
+        "epoch": planned.epoch,
+        "position": planned.position,
+        "shuffle": planned.order.shuffle,
+        "nodes": planned.nodes,
+        "ranks_per_node": planned.ranks_per_node,
+        "batch_size": planned.batch_size,
+        "groups": planned.groups and planned.groups.batch_sizes.tolist(),
         "epoch_size": length,
         "steps": count,
         "last_batch_size": last,
         "repeated": repeated,
         "dropped": dropped,
-        "lanes_per_node": steps.lanes_per_node if job.order.shuffle else None,
-        "sources": [_describe(*source) for source in zip(job.mixture.views, draws, totals)],
-        "download_bytes_per_node": round(needs[:, 0].max()),
-        "download_bytes": round(needs[:, 0].mean() * job.nodes),
-        "cache_bytes_per_node": round(needs[:, 1].max()),
-        "full_cache_bytes_per_node": round(needs[:, 2].max()),
+        "lanes_per_node": steps.lanes_per_node if planned.order.shuffle else None,
+        "sources": [_describe(*source) for source in zip(planned.mixture.views, draws, totals)],
+        "download_bytes_per_node": round(download.max()),
+        "download_bytes": round(download.mean() * planned.nodes),
+        "cache_bytes_per_node": round(min_cache.max()),
+        "full_cache_bytes_per_node": round(full_cache.max()),
     }
 
 
-def _last_steps(job: PlannedEpoch) -> tuple[int | None, int, int]:
+def _last_steps(planned: PlannedEpoch) -> tuple[int | None, int, int]:
     """Return the last batch's size, or None with groups, and the samples that are repeated and dropped."""
-    steps, ranks = job.steps(), job.nodes * job.ranks_per_node
+    steps, ranks = planned.steps(), planned.nodes * planned.ranks_per_node
     if isinstance(steps, Steps):
-        left, sizes = np.array([job.order.length - job.position]), np.array([job.batch_size])
+        left, sizes = np.array([planned.order.length - planned.position]), np.array([planned.batch_size])
     else:
-        whole = GroupedSteps(job.order, steps.cluster, steps.groups, "short")
-        left, sizes = whole.undelivered(job.place), steps.groups.batch_sizes
-    rests = left % (sizes * ranks)
-    lasts = {"drop": 0 * rests, "short": -(-rests // ranks), "pad": sizes * (rests > 0)}[job.remainder]
-    excess = int((lasts * ranks - rests).sum())
-    last = None if job.groups else int(lasts[0] or job.batch_size * (job.step_count() > 0))
-    return last, max(0, excess), max(0, -excess)
+        whole = GroupedSteps(planned.order, steps.cluster, steps.groups, "short")
+        left, sizes = whole.undelivered(planned.place), steps.groups.batch_sizes
+    # [groups]: the samples that do not fill a step, and the size of the batches that they end up in
+    leftover = left % (sizes * ranks)
+    if planned.remainder == "drop":
+        last_sizes = np.zeros_like(leftover)
+    elif planned.remainder == "short":
+        last_sizes = -(-leftover // ranks)
+    else:
+        last_sizes = np.where(leftover > 0, sizes, 0)
+    excess = int((last_sizes * ranks - leftover).sum())
+    repeated, dropped = max(0, excess), max(0, -excess)
+    if planned.groups:
+        return None, repeated, dropped
+    last = int(last_sizes[0])
+    if not last and planned.step_count() > 0:
+        last = planned.batch_size
+    return last, repeated, dropped
 
 
-def samples_of_step(job: PlannedEpoch, step: int, ranks: Sequence[int]) -> list[dict[str, Any]]:
+def samples_of_step(planned: PlannedEpoch, step: int, ranks: Sequence[int]) -> list[dict[str, Any]]:
     """Return the batch of each of these ranks: its sources, its indices in them, and its trailing repeats."""
-    count, whole = job.step_count(), job.steps().left(Place(job.epoch + 1, 0))
+    count = planned.step_count()
     if not -count <= step < count:
-        epochs, own = divmod(step - count, whole) if whole and step > 0 else (-1, 0)
-        if job.groups and job.mixture.recipe and epochs > 0:  # its epochs differ in their numbers of steps
-            epochs = -1
-        later = f" Counted on through the epochs, it is step {own} of epoch {job.epoch + 1 + epochs}."
-        where = (
-            f"the {count:,} steps that the epoch has left" if job.position else f"an epoch of {count:,} steps"
-        )
-        raise OutOfRangeError(f"Step {step} is outside {where}.{later if epochs >= 0 else ''}")
-    batches, place = [], job.steps().after(job.place, step % count)
-    for steps, rank in zip(map(job.steps, ranks), ranks):
+        where = f"an epoch of {count:,} steps"
+        if planned.position:
+            where = f"the {count:,} steps that the epoch has left"
+        raise OutOfRangeError(f"Step {step} is outside {where}.{_later_epoch_hint(planned, step, count)}")
+    batches, place = [], planned.steps().after(planned.place, step % count)
+    for steps, rank in zip(map(planned.steps, ranks), ranks):
         if isinstance(steps, Steps):
-            dealt = steps.take(job.epoch, place.position, 0, 1)
+            rank_batches = steps.take(planned.epoch, place.position, 0, 1)
         else:
-            dealt, _ = steps.deal(job.epoch, next(steps.walk(place))).split(1)
-        listed = {"sources": dealt.source.tolist(), "indices": dealt.index.tolist()}
-        batches.append({"rank": rank, **listed, "padding": int(dealt.padding[0])})
+            rank_batches, _ = steps.deal(planned.epoch, next(steps.walk(place))).split(1)
+        listed = {"sources": rank_batches.source.tolist(), "indices": rank_batches.index.tolist()}
+        batches.append({"rank": rank, **listed, "padding": int(rank_batches.padding[0])})
     return batches
+
+
+def _later_epoch_hint(planned: PlannedEpoch, step: int, steps_left: int) -> str:
+    """Return a sentence on the later epoch in which a step falls, or "" if that cannot be known."""
+    steps_per_epoch = planned.steps().left(Place(planned.epoch + 1, 0))
+    if not steps_per_epoch or step <= 0:
+        return ""
+    epochs, step_in_epoch = divmod(step - steps_left, steps_per_epoch)
+    if planned.groups and planned.mixture.recipe and epochs > 0:  # the epochs differ in length
+        return ""
+    return (
+        f" Counted on through the epochs, it is step {step_in_epoch} of epoch {planned.epoch + 1 + epochs}."
+    )
 
 
 def _describe(view: View, draws: int, total: int) -> dict[str, Any]:
@@ -184,72 +209,87 @@ def _tokens(view: View) -> int | None:
     return None
 
 
-def _needs(job: PlannedEpoch, draws: list[int]) -> NDArray[np.float64]:
-    """Return [nodes played, 3]: what each downloads into an empty cache, holds at a time, and keeps."""
-    nodes = np.linspace(0, job.nodes - 1, min(job.nodes, _MOST_NODES)).round().astype(int).tolist()
+def _estimate_bytes(planned: PlannedEpoch, draws: list[int]) -> NDArray[np.float64]:
+    """Return [simulated nodes, 3]: the bytes each downloads into an empty cache, holds at once, and keeps."""
+    nodes = np.linspace(0, planned.nodes - 1, min(planned.nodes, _MOST_NODES)).round().astype(int).tolist()
     needs = np.zeros((len(nodes), 3))
-    costs = [_Costs(view) for view in job.mixture.views]
+    costs = [_DownloadCosts(view) for view in planned.mixture.views]
     # What a node reads depends on the sum of its ranks' batches alone, so one rank stands for them.
-    size, count = job.batch_size * job.ranks_per_node, job.step_count()
-    stretches = _stretches(count, size * len(nodes), job.nodes, len(costs) * len(nodes))
-    for own, node in zip(needs, nodes if count else ()):
-        steps = Steps(job.order, Cluster(node, job.nodes), size, job.remainder)
-        taken = [steps.take(job.epoch, job.position, first, length) for first, length in stretches]
+    size, count = planned.batch_size * planned.ranks_per_node, planned.step_count()
+    ranges = _sample_steps(count, size * len(nodes), planned.nodes, len(costs) * len(nodes))
+    if not count:
+        return needs
+    for node_needs, node in zip(needs, nodes):
+        steps = Steps(planned.order, Cluster(node, planned.nodes), size, planned.remainder)
+        taken = [steps.take(planned.epoch, planned.position, first, length) for first, length in ranges]
         sources, positions, blocks, home = (
-            np.concatenate([getattr(dealt, name) for dealt in taken])
+            np.concatenate([getattr(rank_batches, name) for rank_batches in taken])
             for name in ("source", "position", "block", "home")
         )
-        lanes = job.order.locate(job.epoch, positions).lane
-        played = sum(length for _, length in stretches) / count
+        lanes = planned.order.locate(planned.epoch, positions).lane
+        fraction = sum(length for _, length in ranges) / count
         by_source = np.split(np.argsort(sources, kind="stable"), np.cumsum(np.bincount(sources))[:-1])
         for source, rows in enumerate(by_source):
             if len(rows):
-                seen, all_lanes = _Seen(blocks[rows], lanes[rows], home[rows]), job.order.lanes_in_use[source]
-                own += costs[source].needs(seen, played, draws[source], all_lanes)
+                sampled = _SampledRows(blocks[rows], lanes[rows], home[rows])
+                all_lanes = planned.order.lanes_in_use[source]
+                node_needs += costs[source].needs(sampled, fraction, draws[source], all_lanes)
     return needs
 
 
-def _stretches(steps: int, rows: int, nodes: int, calls: int) -> list[tuple[int, int]]:
-    """Return the first step and the length of each stretch to play, if a step has so many rows."""
+def _sample_steps(steps: int, rows: int, nodes: int, calls: int) -> list[tuple[int, int]]:
+    """Return the first step and the length of each range of steps to simulate.
+
+    A step has `rows` rows, and each range costs `calls` calls of the order.
+    """
     affordable = max(1, min(_MOST_ROWS, _MOST_POSITIONS // nodes) // rows)
     if steps <= affordable:
         return [(0, steps)]
-    count = max(1, min(_MOST_STRETCHES, affordable, _MOST_CALLS // (2 * calls)))
+    count = max(1, min(_MOST_RANGES, affordable, _MOST_CALLS // (2 * calls)))
     length = affordable // count
     return [((2 * number + 1) * (steps - length) // (2 * count), length) for number in range(count)]
 
 
-class _Costs:
+class _DownloadCosts:
     """What the blocks and the samples of one source cost to download."""
 
     def __init__(self, view: View) -> None:
         sizes = view.selection.layout.sizes
         self._samples, self._blocks = max(1, len(view)), np.count_nonzero(sizes)
         first, by_range, whole, kept = view.table.download_bytes(np.arange(len(sizes)))
-        self._entry = first  # [blocks]: for any sample of the block
-        self._rest = whole - first  # to have it whole
-        self._sample = by_range / np.maximum(1, sizes)
-        self._growth = float(kept.sum() / whole.sum()) if whole.any() else 1.0  # in the cache
+        self._first_bytes = first  # [blocks]: downloaded to read any sample of the block
+        self._rest_bytes = whole - first  # [blocks]: the further bytes to have all of it
+        self._sample_bytes = by_range / np.maximum(1, sizes)
+        self._cache_ratio = float(kept.sum() / whole.sum()) if whole.any() else 1.0  # cached per downloaded
 
-    def needs(self, seen: _Seen, played: float, draws: int, lanes: int) -> tuple[float, float, float]:
-        """Return a node's download, open bytes and kept bytes, from the share `played` of the steps."""
+    def needs(
+        self, sampled: _SampledRows, fraction: float, draws: int, lanes: int
+    ) -> tuple[float, float, float]:
+        """Return a node's download, open bytes and kept bytes, scaled up from the sampled rows.
+
+        Those rows come from this `fraction` of the steps.
+        """
         passes = draws / self._samples
         # With few blocks, the order cuts its lanes anew for each pass.
         cuts = max(1.0, passes) if self._blocks <= FEW_BLOCKS_A_LANE * lanes else 1.0
-        homes, home_lanes = np.unique(seen.block[seen.home]), len(np.unique(seen.lane[seen.home]))
-        strays = seen.block[~np.isin(seen.block, homes)]
+        home_blocks = np.unique(sampled.block[sampled.home])
+        home_lanes = len(np.unique(sampled.lane[sampled.home]))
+        other_blocks = sampled.block[~np.isin(sampled.block, home_blocks)]
 
-        def whole(costs: NDArray[np.float64], blocks: Ints, own_lanes: int) -> float:
-            """A node that reads a lane reads all of it, in the steps that were not played too."""
-            met, reach = costs[blocks].sum(), min(1.0, passes) * (1 - (1 - own_lanes / lanes) ** cuts)
-            return float(max(met, min(met / played, costs.sum() * reach)))
+        def epoch_total(costs: NDArray[np.float64], blocks: Ints, node_lanes: int) -> float:
+            """Return the cost over all steps. A node that reads part of a lane reads all of it."""
+            observed = costs[blocks].sum()
+            coverage = min(1.0, passes) * (1 - (1 - node_lanes / lanes) ** cuts)
+            return float(max(observed, min(observed / fraction, costs.sum() * coverage)))
 
-        entries = whole(self._entry, np.unique(seen.block), len(np.unique(seen.lane)))
-        rests = whole(self._rest, homes, home_lanes)
+        first_bytes = epoch_total(self._first_bytes, np.unique(sampled.block), len(np.unique(sampled.lane)))
+        rest_bytes = epoch_total(self._rest_bytes, home_blocks, home_lanes)
         # The cache keeps a sample that was read by byte range, so later passes do not fetch it again.
-        singles = min(self._sample[strays].sum() / played, max(0.0, self._rest.sum() - rests))
-        download = entries + rests + float(singles)
+        by_range = min(
+            self._sample_bytes[other_blocks].sum() / fraction, max(0.0, self._rest_bytes.sum() - rest_bytes)
+        )
+        download = first_bytes + rest_bytes + float(by_range)
         # Each lane has one block open, and the next on its way.
-        block = (self._entry + self._rest)[seen.block].mean()
-        at_a_time = min(download, 2 * max(1, home_lanes) * float(block))
-        return download, at_a_time * self._growth, download * self._growth
+        block = (self._first_bytes + self._rest_bytes)[sampled.block].mean()
+        open_bytes = min(download, 2 * max(1, home_lanes) * float(block))
+        return download, open_bytes * self._cache_ratio, download * self._cache_ratio

@@ -1,4 +1,4 @@
-"""Narrows a view to some of its columns, so that no other is read where that can be helped."""
+"""Narrows a view to some of its columns, so that the others need not be read."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from streamfmt.reading import check_columns
 def only_columns(view: View, columns: Iterable[Key] | None) -> View:
     """Return the view with just these columns, after their own decoders and functions.
 
-    A `transform` of whole samples is left out. After `map` or a subclass's `__getitem__`, only the samples
-    can tell what becomes of the columns, so all are read.
+    A `transform` of whole samples is left out. After `map` or a subclass's `__getitem__`, any stored column
+    may be needed, so all are read and the finished sample is narrowed.
     """
     if columns is None:
         return view
     if view.getitem is not None or not by_column(view.maps) or (view.maps and not by_column(view.functions)):
         keys = check_columns(columns, None, "The view")
-        return replace(view, maps=(*view.maps, functools.partial(_only, keys=keys)))
+        return replace(view, maps=(*view.maps, functools.partial(_keep_keys, keys=keys)))
     try:
         table = view.table.with_columns(columns)
     except ColumnError as error:
@@ -35,7 +35,7 @@ def only_columns(view: View, columns: Iterable[Key] | None) -> View:
             "function to map."
         ) from None
     names: dict[Any, Any] = {key: key for key in table.schema.keys}
-    if table.schema.form == "tuple":  # its functions go by place
+    if table.schema.form == "tuple":  # a tuple's functions are keyed by position, which changes
         names = {
             place: table.schema.keys.index(key) for place, key in enumerate(view.schema.keys) if key in names
         }
@@ -47,12 +47,12 @@ def renamed_functions(functions: Iterable[Transform], names: Mapping[Key, Key]) 
     renamed = []
     for function in functions:
         if isinstance(function, ColumnMap) and function.keys() & names.keys():
-            renamed.append(ColumnMap({names[key]: own for key, own in function.items() if key in names}))
+            renamed.append(ColumnMap({names[key]: fn for key, fn in function.items() if key in names}))
             renamed[-1].checked = function.checked
     return tuple(renamed)
 
 
-def _only(sample: Any, keys: list[Key]) -> dict[Any, Any]:
+def _keep_keys(sample: Any, keys: list[Key]) -> dict[Any, Any]:
     if not isinstance(sample, Mapping):
         raise ColumnError(
             f"after map it is a {type(sample).__name__}, which has no columns. Leave columns out."

@@ -1,4 +1,4 @@
-"""Which samples a view keeps, block by block. Integers in, integers out."""
+"""Which rows of its table a view keeps, block by block. It is arithmetic on indices, and reads no data."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class Selection:
         self.layout = layout
 
     def take(self, indices: Ints) -> Ints:
-        """Return where these samples stand among all the samples of the blocks."""
+        """Return the table's row for each of these indices."""
         return indices
 
     def firsts(self) -> Ints | None:
-        """Return the first row kept of each block, if what is kept of each is one run, in stored order."""
+        """Return each block's first kept row, or None unless the kept rows of each are consecutive."""
         return np.zeros(len(self.layout.sizes), np.int64)
 
     def slice(self, chosen: range) -> Selection:
@@ -31,7 +31,7 @@ class Selection:
         starts, step = self.layout.starts, chosen.step
         # [blocks + 1]: how many of the chosen samples lie before each block
         before = np.clip(-((chosen.start - starts) // step), 0, len(chosen))
-        return _Portion(self, chosen.start + before[:-1] * step - starts[:-1], np.diff(before), step)
+        return _Strided(self, chosen.start + before[:-1] * step - starts[:-1], np.diff(before), step)
 
     def pick(self, indices: Ints) -> Selection:
         """Return the samples of a list, in its order."""
@@ -45,29 +45,30 @@ class Selection:
     def split_samples(self, counts: Sequence[int], seed: int) -> list[Selection]:
         """Return disjoint random parts of exactly these sizes. Each block gives each part its share."""
         sizes = self.layout.sizes
-        line, key = self._shuffled_blocks(seed), derive("split rows", seed)
+        shuffled, key = self._shuffled_blocks(seed), derive("split rows", seed)
         used, parts = np.zeros_like(sizes), []
         for count in counts:
-            ends = np.cumsum((sizes - used)[line])
-            own = np.zeros_like(sizes)
-            own[line] = np.diff(_scale(ends, count), prepend=0)
-            parts.append(self._portion(used, own, key))
-            used = used + own
+            ends = np.cumsum((sizes - used)[shuffled])
+            part_sizes = np.zeros_like(sizes)
+            part_sizes[shuffled] = np.diff(_scale(ends, count), prepend=0)
+            parts.append(self._part(used, part_sizes, key))
+            used = used + part_sizes
         return parts
 
     def split_blocks(self, counts: Sequence[int], seed: int) -> list[Selection]:
         """Return disjoint parts of whole, random blocks, near to these sizes. There must be enough blocks."""
         sizes = self.layout.sizes
-        line = self._shuffled_blocks(seed)
-        middles = np.cumsum(sizes[line]) - (sizes[line] + 1) // 2
+        shuffled = self._shuffled_blocks(seed)
+        middles = np.cumsum(sizes[shuffled]) - (sizes[shuffled] + 1) // 2
         begin, parts = 0, []
         for number, target in enumerate(np.cumsum(counts).tolist()):
             # Every part that should have samples gets a block.
-            owed = sum(count > 0 for count in counts[number + 1 :])
-            end = max(begin + (counts[number] > 0), min(int(middles.searchsorted(target)), len(line) - owed))
-            own = np.zeros_like(sizes)
-            own[line[begin:end]] = sizes[line[begin:end]]
-            parts.append(self._portion(np.zeros_like(sizes), own, None))
+            reserved = sum(1 for count in counts[number + 1 :] if count > 0)
+            earliest_end = begin + 1 if counts[number] > 0 else begin
+            end = max(earliest_end, min(int(middles.searchsorted(target)), len(shuffled) - reserved))
+            part_sizes = np.zeros_like(sizes)
+            part_sizes[shuffled[begin:end]] = sizes[shuffled[begin:end]]
+            parts.append(self._part(np.zeros_like(sizes), part_sizes, None))
             begin = end
         return parts
 
@@ -76,22 +77,26 @@ class Selection:
         blocks = np.flatnonzero(self.layout.sizes)
         return blocks[permute(np.arange(len(blocks)), len(blocks), derive("split blocks", seed))]
 
-    def _portion(self, firsts: Ints, sizes: Ints, key: int | None) -> Selection:
-        portion = _Portion(self, firsts, sizes, 1, key)
+    def _part(self, firsts: Ints, sizes: Ints, key: int | None) -> Selection:
+        part = _Strided(self, firsts, sizes, 1, key)
         if self.layout.arrangement is None:
-            return portion
-        return self.pick(np.sort(self.layout.arrangement[portion.places(np.arange(portion.layout.length))]))
+            return part
+        return self.pick(np.sort(self.layout.arrangement[part.parent_indices(np.arange(part.layout.length))]))
 
 
-class _Portion(Selection):
-    """Of each of the parent's blocks, `sizes` rows from `firsts` in steps, perhaps after a shuffle."""
+class _Strided(Selection):
+    """Evenly spaced rows of each of the parent's blocks.
+
+    Block b gives `sizes[b]` rows, from `firsts[b]` on and `step` apart. With a `key`, the rows of each block
+    are shuffled first.
+    """
 
     def __init__(
         self, parent: Selection, firsts: Ints, sizes: Ints, step: int, key: int | None = None
     ) -> None:
         super().__init__(Layout(sizes))
         firsts = firsts.astype(np.int64, copy=False)
-        if isinstance(parent, _Portion) and key is None:  # so that slices of slices never pile up
+        if isinstance(parent, _Strided) and key is None:  # so that slices of slices never pile up
             firsts, step = parent._firsts + firsts * parent._step, step * parent._step
             key, parent = parent._key, parent._parent
         self._parent: Selection = parent
@@ -99,8 +104,8 @@ class _Portion(Selection):
         self._step: int = step
         self._key: int | None = key
 
-    def places(self, indices: Ints) -> Ints:
-        """Return where these samples stand in the parent's block order."""
+    def parent_indices(self, indices: Ints) -> Ints:
+        """Return these samples' indices in the parent, counted block after block."""
         blocks, parent = self.layout.blocks_of(indices), self._parent.layout
         rows = self._firsts[blocks] + (indices - self.layout.starts[blocks]) * self._step
         if self._key is not None:
@@ -108,7 +113,7 @@ class _Portion(Selection):
         return parent.starts[blocks] + rows
 
     def take(self, indices: Ints) -> Ints:
-        return self._parent.take(self.places(indices))
+        return self._parent.take(self.parent_indices(indices))
 
     def firsts(self) -> Ints | None:
         inherited = self._parent.firsts() if self._step == 1 and self._key is None else None
@@ -134,6 +139,6 @@ def _scale(ends: Ints, count: int) -> Ints:
     total = int(ends[-1]) if len(ends) else 0
     if not total:
         return ends
-    near = (ends * (count / total)).astype(np.int64)
+    estimate = (ends * (count / total)).astype(np.int64)
     # Both products wrap around alike, and their true difference is small.
-    return near + (ends * count - near * total) // total
+    return estimate + (ends * count - estimate * total) // total

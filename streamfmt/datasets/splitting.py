@@ -23,10 +23,10 @@ def split(view: View, fractions: Any, seed: int, by: str) -> list[View]:
     if check_choice("by", by, ("sample", "block")) == "sample":
         parts = view.selection.split_samples(counts, seed)
     else:
-        blocks, filled = np.count_nonzero(view.selection.layout.sizes), np.count_nonzero(counts)
-        if blocks < filled:
+        blocks, nonempty = np.count_nonzero(view.selection.layout.sizes), np.count_nonzero(counts)
+        if blocks < nonempty:
             raise OptionError(
-                f'split(by="block") needs a block for each of {filled} parts, but the samples lie in '
+                f'split(by="block") needs a block for each of {nonempty} parts, but the samples lie in '
                 f"{blocks}. Split by sample, take slices, or write with a smaller block_bytes."
             )
         parts = view.selection.split_blocks(counts, seed)
@@ -34,8 +34,8 @@ def split(view: View, fractions: Any, seed: int, by: str) -> list[View]:
 
 
 def _check_fractions(fractions: Any) -> list[Any]:
-    unordered = isinstance(fractions, str | bytes | Mapping | Set)
-    if unordered or not isinstance(fractions, Iterable) or getattr(fractions, "ndim", 1) != 1:
+    not_a_list = isinstance(fractions, str | bytes | Mapping | Set)
+    if not_a_list or not isinstance(fractions, Iterable) or getattr(fractions, "ndim", 1) != 1:
         raise OptionError(f"fractions={fractions!r} is not a list. Give one such as [0.9, 0.1].")
     shares = list(np.asarray(fractions) if hasattr(fractions, "__array__") else fractions)
     for share in shares:

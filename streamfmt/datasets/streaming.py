@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ from streamfmt.datasets.packing.views import documents_in, pack
 from streamfmt.datasets.pipeline.decoding import check_decoders
 from streamfmt.datasets.splitting import split
 from streamfmt.datasets.states.unseen import unseen
-from streamfmt.datasets.subclasses import row_at_hand
+from streamfmt.datasets.subclasses import current_row
 from streamfmt.datasets.view import Transform, View
 from streamfmt.errors import OptionError, import_extra
 from streamfmt.foreign import open_table
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
     from streamfmt.datasets.combined import CombinedStreamingDataset
 
-_ELSEWHERE = {
+_KEYWORD_ADVICE = {
     **LOADER_KEYWORDS,
     **dict.fromkeys(("input_dir", "remote"), "Give the dataset's url first."),
     "local": "Give the dataset's url first, and for a remote one perhaps cache_dir.",
@@ -72,7 +72,7 @@ class StreamingDataset(SampleSequence):
         retry_seconds: How long a failing store is tried again.
     """
 
-    @explain_keywords(_ELSEWHERE)
+    @explain_keywords(_KEYWORD_ADVICE)
     def __init__(
         self,
         url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
@@ -88,20 +88,21 @@ class StreamingDataset(SampleSequence):
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
     ) -> None:
         check_transform("transform", transform, None)
-        for name in () if self._is_overridden else ("__iter__", "__getitems__", "transform"):
-            if getattr(type(self), name) is not getattr(StreamingDataset, name):
-                raise OptionError(
-                    f"The loader would bypass {type(self).__name__}.{name}. Override __getitem__, which "
-                    "every way of reading calls, or give transform=."
-                )
-        if not self._is_overridden:
-            early = vars(self).pop("transform", None)
-            transform = early if transform is None else transform
+        if not self._overrides_getitem:
+            for name in ("__iter__", "__getitems__", "transform"):
+                if getattr(type(self), name) is not getattr(StreamingDataset, name):
+                    raise OptionError(
+                        f"The loader would bypass {type(self).__name__}.{name}. Override __getitem__, which "
+                        "every way of reading calls, or give transform=."
+                    )
+            set_before_init = vars(self).pop("transform", None)
+            if transform is None:
+                transform = set_before_init
         cache = Cache(cache_dir, max_cache_size)
         view = View.of(open_table(url, columns, format, version, cache, storage_options, retry_seconds))
         decoders = check_decoders(decode, view.table, columns)
         view = replace(view, decoders=decoders, open_images=decode is not False)
-        self._adopt(replace(view, transform=check_transform("transform", transform, view.schema)))
+        self._set_view(replace(view, transform=check_transform("transform", transform, view.schema)))
 
     def __repr__(self) -> str:
         url = self._view.table.url
@@ -114,12 +115,12 @@ class StreamingDataset(SampleSequence):
     def __getitem__(self, index: int | slice) -> Any:
         """Return a sample, or for a slice a view."""
         if not isinstance(index, slice):
-            sources, indices = address(self._direct, check_index(index, len(self._view)))
-            if self._is_overridden and (at_hand := row_at_hand(self._view.table, indices.item())):
-                samples, row = at_hand
-                sample, transform = samples.sample(row), self._direct.views[0].transform
+            sources, indices = address(self._base_mixture, check_index(index, len(self._view)))
+            if self._overrides_getitem and (prefetched := current_row(self._view.table, indices.item())):
+                samples, row = prefetched
+                sample, transform = samples.sample(row), self._base_mixture.views[0].transform
                 return sample if transform is None else transform(sample)
-            return fetch(self._direct, sources, indices)[0]
+            return fetch(self._base_mixture, sources, indices)[0]
         try:
             chosen = range(len(self._view))[index]
         except (TypeError, ValueError) as error:
@@ -144,24 +145,26 @@ class StreamingDataset(SampleSequence):
     @property
     def columns(self) -> list[str | int]:
         """The columns that are read, before any transform."""
-        return [key for key in self._direct.views[0].schema.columns if key is not None]
+        return [key for key in self._base_mixture.views[0].schema.columns if key is not None]
 
     @property
     def transform(self) -> Transform | None:
         """The function that each sample goes through, before those of `map`."""
-        own: Transform | None = vars(self).get("transform")
-        return own if "transform" in vars(self) else self._direct.views[0].transform
+        if "transform" in vars(self):  # a subclass has stored its own
+            return cast("Transform | None", vars(self)["transform"])
+        return self._base_mixture.views[0].transform
 
     @transform.setter
     def transform(self, transform: Any) -> None:
-        if self._is_overridden:
+        if self._overrides_getitem:
             # Such a subclass calls what it stores here itself, so applying it too would do it twice.
             vars(self)["transform"] = transform
-        elif "_direct" not in vars(self):  # a subclass has yet to call __init__, which takes it from here
+        elif "_base_mixture" not in vars(self):
+            # A subclass sets it before calling __init__, which will pick it up.
             vars(self)["transform"] = check_transform("transform", transform, None)
         else:
-            view = self._direct.views[0]
-            self._adopt(replace(view, transform=check_transform("transform", transform, view.schema)))
+            view = self._base_mixture.views[0]
+            self._set_view(replace(view, transform=check_transform("transform", transform, view.schema)))
 
     def select(self, indices: Iterable[int]) -> StreamingDataset:
         """Return a view of these samples, in this order. An index may repeat, or count from the end."""
@@ -349,18 +352,20 @@ class StreamingDataset(SampleSequence):
         return _dataset(unseen(self._mixture, state)[0])
 
     @property
-    def _is_overridden(self) -> bool:
+    def _overrides_getitem(self) -> bool:
         return type(self).__getitem__ is not StreamingDataset.__getitem__
 
-    def _adopt(self, view: View) -> None:
-        self._direct = Mixture([view])
-        if self._is_overridden:
+    def _set_view(self, view: View) -> None:
+        # What this class's __getitem__ reads, without any subclass's override.
+        self._base_mixture = Mixture([view])
+        if self._overrides_getitem:
             # Every way of reading must then go through the subclass.
             view = replace(view, transform=None, maps=(), getitem=self.__getitem__)
         self._view, self._mixture = view, Mixture([view])
 
 
 def _dataset(view: View) -> StreamingDataset:
+    """Return a dataset that wraps a view, without opening anything."""
     dataset = StreamingDataset.__new__(StreamingDataset)
-    dataset._adopt(view)
+    dataset._set_view(view)
     return dataset

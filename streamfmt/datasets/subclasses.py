@@ -1,4 +1,4 @@
-"""The table of a subclass whose own `__getitem__` makes each sample. Its rows are still read ahead."""
+"""Lets a subclass that overrides `__getitem__` use the rows that were read ahead, and not read them again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _current = contextvars.ContextVar[tuple[Table, int, Samples, int] | None]("curre
 
 
 def call_with_row(get: Callable[[int], Any], table: Table, index: int, samples: Samples, row: int) -> Any:
-    """Return `get(index)`. Meanwhile, that sample of the table is at hand, as a row of `samples`."""
+    """Return `get(index)`. During the call, `current_row` finds that sample at `row` of `samples`."""
     token = _current.set((table, index, samples, row))
     try:
         return get(index)
@@ -21,7 +21,10 @@ def call_with_row(get: Callable[[int], Any], table: Table, index: int, samples: 
         _current.reset(token)
 
 
-def row_at_hand(table: Table, index: int) -> tuple[Samples, int] | None:
-    """Return where a sample of a table is at hand, if it is the one that is being delivered."""
+def current_row(table: Table, index: int) -> tuple[Samples, int] | None:
+    """Return the samples and the row that hold this sample, or None if it is not being delivered now."""
     current = _current.get()
-    return current[2:] if current and current[:2] == (table, index) else None
+    if current is None:
+        return None
+    current_table, current_index, samples, row = current
+    return (samples, row) if (current_table, current_index) == (table, index) else None

@@ -1,4 +1,4 @@
-"""Notices sources of one mixture whose token ids mean different things."""
+"""Warns when a mixture's sources were tokenized differently."""
 
 from __future__ import annotations
 
@@ -16,13 +16,18 @@ def mixed_tokenizers(mixture: Mixture) -> Iterator[str]:
         for source, (view, share) in enumerate(zip(mixture.views, mixture.shares))
         if share and view.table.metadata.get("tokenizer") is not None
     ]
-    others = [own for own in used[1:] if not covers("tokenizer", used[0][1], own[1])]
-    if others:
-        first, second = (_describe(mixture, *own) for own in (used[0], others[0]))
-        yield (
-            f"The mixture's sources have different tokenizers: {first}, but {second}. The same id may mean "
-            "different tokens in them. Convert them with one --tokenize and --eos-token."
-        )
+    if not used:
+        return
+    first_source, first_tokenizer = used[0]
+    for source, tokenizer in used[1:]:
+        if not covers("tokenizer", first_tokenizer, tokenizer):
+            first = _describe(mixture, first_source, first_tokenizer)
+            second = _describe(mixture, source, tokenizer)
+            yield (
+                f"The mixture's sources have different tokenizers: {first}, but {second}. The same id may "
+                "mean different tokens in them. Convert them with one --tokenize and --eos-token."
+            )
+            return
 
 
 def _describe(mixture: Mixture, source: int, tokenizer: Any) -> str:

@@ -24,7 +24,7 @@ from streamfmt.reading import Schema, Table, holds_large_values
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """What a StreamingDataset is, without torch. It never changes."""
+    """The immutable contents of a StreamingDataset. Unlike that class, it does not need torch."""
 
     table: Table
     selection: Selection
@@ -35,7 +35,7 @@ class View:
     getitem: Callable[[int], Any] | None = None
     #: If False, an image file stays an `Image`.
     open_images: bool = True
-    #: They come before the functions. One whose column the table lacks has no effect.
+    #: The decoders run before `transform` and `maps`. One for a column that the table lacks is ignored.
     decoders: Mapping[Key, Decoder] = field(default_factory=dict)
 
     @classmethod
@@ -52,14 +52,14 @@ class View:
         if self.getitem is not None:
             return Schema("any", {})
         decoded = {
-            key: None if own.shape is None else ValueType("array", own.dtype.str, own.shape)
-            for key, own in self.decoding.items()
+            key: None if decoder.shape is None else ValueType("array", decoder.dtype.str, decoder.shape)
+            for key, decoder in self.decoding.items()
         }
         return Schema(self.table.schema.form, {**self.table.schema.columns, **decoded})
 
     @property
     def final_schema(self) -> Schema | None:
-        """The form and keys of the samples after the functions, if the index can tell."""
+        """The form and keys of the samples after the functions, or None if only the samples can show them."""
         return self.schema if self.getitem is None and by_column(self.functions) else None
 
     @cached_property
@@ -69,10 +69,15 @@ class View:
 
     @cached_property
     def prefetched(self) -> Table | None:
-        """The table without the large values that their decoders read as files, or None if that is all."""
+        """The table of the columns that are read ahead, or None if there are none.
+
+        Columns of large values are left out if their decoders read them as files.
+        """
         table = self.table
         files = [
-            key for key, own in self.decoding.items() if own.takes_file and holds_large_values(table, key)
+            key
+            for key, decoder in self.decoding.items()
+            if decoder.takes_file and holds_large_values(table, key)
         ]
         if not files:
             return table
@@ -85,7 +90,7 @@ class View:
         return self.maps if self.transform is None else (self.transform, *self.maps)
 
     def narrowed(self, selection: Selection, *how: int | str | bool | list[int]) -> View:
-        """Return a view of other samples. `how` tells it from every other view of this one."""
+        """Return a view of other samples. `how` describes the choice, and goes into its fingerprint."""
         fingerprint = xxhash.xxh3_128_hexdigest(
             json.dumps([self.fingerprint, *how], separators=(",", ":")).encode()
         )
@@ -93,14 +98,14 @@ class View:
 
     def sliced(self, chosen: range) -> View:
         """Return a view of the samples in a range."""
-        if len(chosen) < 2:  # one spelling, whatever the step
+        if len(chosen) < 2:  # the step makes no difference, so keep it out of the fingerprint
             chosen = range(chosen[0], chosen[0] + 1) if chosen else range(0)
         return self.narrowed(self.selection.slice(chosen), "slice", chosen.start, len(chosen), chosen.step)
 
     def picked(self, indices: Ints) -> View:
         """Return a view of the listed samples."""
-        listed = xxhash.xxh3_128_hexdigest(indices.astype("<i8").tobytes())
-        return self.narrowed(self.selection.pick(indices), "select", listed)
+        digest = xxhash.xxh3_128_hexdigest(indices.astype("<i8").tobytes())
+        return self.narrowed(self.selection.pick(indices), "select", digest)
 
     def name_of(self, index: int) -> str:
         """Return a sample's name in messages."""

@@ -1,4 +1,4 @@
-"""Builds the batches of spans, in the training process and in a worker alike."""
+"""Turns spans of rows into batches. The training process and the workers both use it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ from streamfmt.reading import Schema
 # These say nothing about one sample: skipping would hide an outage, damage or a missing part of the program.
 _NEVER_SKIPPED = (StorageError, CorruptDataError, UnknownCodecError, MissingExtraError, MemoryError)
 
-# A skipped sample's neighbours are at hand. But bad samples often lie together, so later tries go further.
+# A skipped sample is replaced by a neighbour if possible, since that is cheap to read. But bad samples often
+# lie together, so later tries are scattered over the whole source.
 _NEIGHBOURS = 4
 _REFILL_TRIES = 256
 
@@ -43,23 +44,23 @@ class BatchOptions:
     collate_fn: Callable[[list[Any]], Any] | None
     skip: bool
     seed: int
-    #: If set, a skipped sample's stand-in is sought in its own group first.
+    #: If set, a skipped sample is replaced from its own group where possible.
     groups: Groups | None = None
 
 
 class BatchBuilder:
-    """Takes spans, and gives their batches in order.
+    """Takes spans, and returns their batches in order.
 
-    Where no sample needs the user's code, torch or Pillow, a gathering thread turns a whole window into
-    columns. Else the caller's thread builds one step at a time, under that step's seed. Either way, the
-    decoders have run before, on threads of their own.
+    If no sample needs the user's code, torch or Pillow, a gathering thread turns a whole window into columns.
+    Otherwise the caller's thread builds one step at a time, under that step's seed. In both cases the
+    decoders have already run, on their own threads.
     """
 
     def __init__(
-        self, mixture: Mixture, batching: BatchOptions, threads: int, decode_threads: int = 0
+        self, mixture: Mixture, options: BatchOptions, threads: int, decode_threads: int = 0
     ) -> None:
-        self._mixture, self._batching = mixture, batching
-        self._by_column = not mixture.transformed and batching.collate_fn is None
+        self._mixture, self._options = mixture, options
+        self._by_column = not mixture.transformed and options.collate_fn is None
         finish = (
             functools.partial(_plain_columns, mixture)
             if self._by_column
@@ -71,12 +72,14 @@ class BatchBuilder:
             threads,
             split_steps=not self._by_column,
             decode_threads=decode_threads,
-            seed=batching.seed,
+            seed=options.seed,
         )
-        self._steps: deque[tuple[Span, int, int]] = deque()  # still to build: their position and their size
-        self._window: Window | None = None  # the latest, while it has rows from `_row` on
-        self._row = 0
-        self._counted = mixture.counts()
+        #: The span, position and size of each step that is still to be built.
+        self._steps: deque[tuple[Span, int, int]] = deque()
+        #: The window that steps are being built from, or None once its rows are used up.
+        self._window: Window | None = None
+        self._next_row = 0
+        self._last_counts = mixture.counts()
 
     @property
     def has_work(self) -> bool:
@@ -91,21 +94,22 @@ class BatchBuilder:
     def next_message(self, timeout: float | None = None) -> BatchMessage:
         """Return the next batches. The user's code runs here, on the caller's thread."""
         message = BatchMessage([])
-        if self._window is None and (columns := self._take(message, timeout)):
+        if self._window is None and (columns := self._take_window(message, timeout)):
             message.batches = columns
             for _ in columns.sizes:
                 self._steps.popleft()
         else:
             span, position, size = self._steps.popleft()
-            with seeded(derive("transform", self._batching.seed, span.epoch, position, span.rank)):
+            with seeded(derive("transform", self._options.seed, span.epoch, position, span.rank)):
                 if self._by_column:
                     message.batches = self._step_by_column(span, size, message)
                 else:
                     message.batches = [self._step_by_sample(size, message, timeout)]
         if self._mixture.caches:
-            counted, self._counted = self._counted, self._mixture.counts()
-            message.counts.update({name: count - counted[name] for name, count in self._counted.items()})
-            message.troubles = self._mixture.troubles()
+            before, now = self._last_counts, self._mixture.counts()
+            message.counts.update({name: count - before[name] for name, count in now.items()})
+            message.cache_problems = self._mixture.troubles()
+            self._last_counts = now
         return message
 
     def cancel(self) -> None:
@@ -118,54 +122,56 @@ class BatchBuilder:
         self._steps.clear()
         self._window = None
 
-    def _take(self, message: BatchMessage, timeout: float | None) -> BatchColumns | None:
+    def _take_window(self, message: BatchMessage, timeout: float | None) -> BatchColumns | None:
         """Take the next window, and return its batches if they are built already."""
         ready = self._prefetcher.take(timeout)
         message.counts["decode_seconds"] += ready.seconds
         if isinstance(ready.result, BatchColumns):
             return ready.result
-        self._window, self._row = ready.result, 0
+        self._window, self._next_row = ready.result, 0
         return None
 
-    def _advance(self, count: int) -> tuple[Window, int]:
-        """Return the window and the first of its next `count` rows."""
-        window, row = cast(Window, self._window), self._row
-        self._row += count
-        if self._row == len(window):
+    def _take_rows(self, count: int) -> tuple[Window, int]:
+        """Use up the next `count` rows, and return their window and the first of them."""
+        window, row = cast(Window, self._window), self._next_row
+        self._next_row += count
+        if self._next_row == len(window):
             self._window = None
         return window, row
 
     def _step_by_column(self, span: Span, size: int, message: BatchMessage) -> BatchColumns:
-        """Return one step whose values may fail to decode, as an image may, or go through functions."""
-        window, first = self._advance(size)
+        """Return one step as columns, where values may fail to decode or have a function for their column."""
+        window, first = self._take_rows(size)
         rows, began = window.part(first, first + size), time.perf_counter()
         schema = _schema(self._mixture, span, rows)
         if not self._mixture.mapped and rows.complete:
-            with contextlib.suppress(Exception):  # one at a time, the samples tell which it was
+            # After a failure the samples are built one by one below, which finds the bad one.
+            with contextlib.suppress(Exception):
                 columns = BatchColumns.of(rows, schema, [size], plain=False)
                 message.counts["decode_seconds"] += time.perf_counter() - began
                 return columns
         return BatchColumns.of_samples(
-            rows, schema, [self._fill(rows, row, schema, message) for row in range(size)]
+            rows, schema, [self._fill_row(rows, row, schema, message) for row in range(size)]
         )
 
     def _step_by_sample(self, size: int, message: BatchMessage, timeout: float | None) -> Any:
+        """Return one step's batch, built sample by sample and then collated. It may span several windows."""
         samples: list[Any] = []
-        places: list[tuple[int, int]] = []  # each one's source and index
+        origins: list[tuple[int, int]] = []  # each sample's source and index
         while len(samples) < size:
             if self._window is None:
-                self._take(message, timeout)
-            count = min(size - len(samples), len(cast(Window, self._window)) - self._row)
-            window, row = self._advance(count)
-            for own in range(row, row + count):
-                filled = self._fill(window, own, None, message)
+                self._take_window(message, timeout)
+            count = min(size - len(samples), len(cast(Window, self._window)) - self._next_row)
+            window, first = self._take_rows(count)
+            for row in range(first, first + count):
+                filled = self._fill_row(window, row, None, message)
                 samples.append(filled.sample)
-                places.append((filled.window.sources[filled.row], filled.window.indices[filled.row]))
+                origins.append((filled.window.sources[filled.row], filled.window.indices[filled.row]))
             del window, filled  # a large sample is freed before the next is read
-        return self._collate(samples, places, message)
+        return self._collate(samples, origins, message)
 
-    def _fill(self, rows: Window, row: int, schema: Schema | None, message: BatchMessage) -> Filled:
-        """Return the sample that fills a row: its own, or a stand-in if that is skipped."""
+    def _fill_row(self, rows: Window, row: int, schema: Schema | None, message: BatchMessage) -> Filled:
+        """Return a row's sample, or a replacement if it fails and `on_error` is "skip"."""
         try:
             began = time.perf_counter()
             sample = rows.decoded(row)
@@ -175,19 +181,21 @@ class BatchBuilder:
             message.counts["transform_seconds"] += time.perf_counter() - decoded
             return Filled.of(rows, row, sample, schema)
         except StreamfmtError as error:
-            if not self._batching.skip or isinstance(error, _NEVER_SKIPPED):
+            if not self._options.skip or isinstance(error, _NEVER_SKIPPED):
                 raise
             message.skipped.append(str(error))
-            return self._stand_in(rows.part(row, row + 1), schema, error)
+            return self._replacement(rows.part(row, row + 1), schema, error)
 
-    def _stand_in(self, skipped: Window, schema: Schema | None, failure: StreamfmtError) -> Filled:
+    def _replacement(self, skipped: Window, schema: Schema | None, failure: StreamfmtError) -> Filled:
+        """Return another sample of the skipped one's source. The choice depends only on the skipped index."""
         source, index = skipped.sources, int(skipped.indices[0])
         length = len(self._mixture.views[source[0]])
         scattered = permute(np.arange(min(length, _REFILL_TRIES)), length, derive("refill", index))
-        groups = self._batching.groups
-        alike = groups.alike(int(source[0]), index, _REFILL_TRIES).tolist() if groups else []
-        for other in [*alike, *range(index + 1, min(length, index + 1 + _NEIGHBOURS)), *scattered.tolist()]:
-            rows = self._mixture.read(source, np.array([other]), skipped.seeds)
+        groups = self._options.groups
+        same_group = groups.alike(int(source[0]), index, _REFILL_TRIES).tolist() if groups else []
+        neighbours = range(index + 1, min(length, index + 1 + _NEIGHBOURS))
+        for candidate in [*same_group, *neighbours, *scattered.tolist()]:
+            rows = self._mixture.read(source, np.array([candidate]), skipped.seeds)
             try:
                 return Filled.of(rows, 0, rows.sample(0), schema)
             except StreamfmtError as error:
@@ -197,33 +205,43 @@ class BatchBuilder:
             f"{failure} (on_error='skip' tried {len(scattered)} others in its place, and all failed too)"
         ) from failure.__cause__
 
-    def _collate(self, samples: list[Any], places: list[tuple[int, int]], message: BatchMessage) -> Any:
+    def _collate(self, samples: list[Any], origins: list[tuple[int, int]], message: BatchMessage) -> Any:
         began = time.perf_counter()
         try:
-            batch = (self._batching.collate_fn or default_collate)(samples)
+            batch = (self._options.collate_fn or default_collate)(samples)
         except Exception as error:
-            raise blame(error, self._collate_failure(samples, places)) from error
+            raise blame(error, self._collate_failure(samples, origins)) from error
         message.counts["transform_seconds"] += time.perf_counter() - began
         return batch
 
-    def _collate_failure(self, samples: list[Any], places: list[tuple[int, int]]) -> str:
-        """Return what failed and on which sample: the odd one, unless the user's function may allow that."""
-        function, what = self._batching.collate_fn, "collate_fn failed"
+    def _collate_failure(self, samples: list[Any], origins: list[tuple[int, int]]) -> str:
+        """Return the message for a batch that could not be collated.
+
+        It blames the sample that differs from the others. A user's `collate_fn` may accept such samples, so
+        then it only names the first sample of the batch.
+        """
+        function, what = self._options.collate_fn, "collate_fn failed"
         if function is None:
             what = "default_collate failed (make the transformed samples alike, or give a collate_fn)"
-        general = f"{self._mixture.name_of(*places[0])} starts a batch on which {what}"
-        if function not in (None, collate, default_collate) or not (odd := odd_one(samples)):
+        general = f"{self._mixture.name_of(*origins[0])} starts a batch on which {what}"
+        if function not in (None, collate, default_collate):
             return general
-        name, others = self._mixture.name_of(*places[odd[0]]), samples[: odd[0]] + samples[odd[0] + 1 :]
-        if all(odd_one(pair) for pair in itertools.pairwise(others)):  # none is usual, so none is odd
-            return f"{general}. In {name}, {odd[1]}"
-        return f"{name}: {odd[1]}, so {what}"
+        outlier = odd_one(samples)
+        if not outlier:
+            return general
+        row, difference = outlier
+        name = self._mixture.name_of(*origins[row])
+        others = samples[:row] + samples[row + 1 :]
+        if all(odd_one(pair) for pair in itertools.pairwise(others)):  # all differ, so none is to blame
+            return f"{general}. In {name}, {difference}"
+        return f"{name}: {difference}, so {what}"
 
 
 def _plain_columns(mixture: Mixture, span: Span, rows: slice, window: Window) -> BatchColumns | Window:
-    """On a gathering thread, build a window's batches, unless a value needs the caller's thread or fails.
+    """Return a window's batches, or the window itself if a value fails or needs the caller's thread.
 
-    A daemon thread that is inside torch when Python exits aborts the process.
+    This runs on a gathering thread, which must stay out of torch: a daemon thread that is inside torch when
+    Python exits aborts the process.
     """
     first, last = span.sizes.cumsum().searchsorted([rows.start, rows.stop], "right").tolist()
     with contextlib.suppress(Exception):
@@ -234,7 +252,7 @@ def _plain_columns(mixture: Mixture, span: Span, rows: slice, window: Window) ->
 
 
 def _schema(mixture: Mixture, span: Span, window: Window) -> Schema:
-    """Return the form of a window's batches."""
+    """Return the schema of a window's batches: their source's if each step has one, else the mixture's."""
     if span.by_source and (window.sources == window.sources[0]).all():
         return mixture.schema_of([mixture.views[window.sources[0]]])
     return mixture.schema

@@ -1,4 +1,4 @@
-"""Finds this process's place among the ranks. It never calls a collective."""
+"""Finds this process's rank, the world size and the size of a node. It never calls a collective."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from streamfmt.errors import OptionError
 from streamfmt.options import check_int
 from streamfmt.order.steps import Cluster
 
-_SET = "set RANK=${} and WORLD_SIZE=${} in each"
+_SET_RANK = "set RANK=${} and WORLD_SIZE=${} in each"
 _GIVE_XLA = "give rank=torch_xla.runtime.global_ordinal() and world_size=torch_xla.runtime.world_size()"
-# Launchers that set no RANK, innermost first, with the variable that counts their processes. It does not
-# shard: the processes may as well be the separate runs of a sweep.
+# Launchers that set no RANK, innermost first, with the variable that counts their processes. The loader only
+# warns of these and does not shard by them, because the processes may be the separate runs of a sweep.
 _OTHER_LAUNCHERS = (
     ("XLA", "PJRT_LOCAL_PROCESS_COUNT", _GIVE_XLA),
     ("XLA", "XRT_SHARD_WORLD_SIZE", _GIVE_XLA),
-    ("mpirun", "OMPI_COMM_WORLD_SIZE", _SET.format("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")),
-    ("mpirun", "MV2_COMM_WORLD_SIZE", _SET.format("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE")),
-    ("mpirun", "PMI_SIZE", _SET.format("PMI_RANK", "PMI_SIZE")),
-    ("srun", "SLURM_STEP_NUM_TASKS", _SET.format("SLURM_PROCID", "SLURM_NTASKS")),
-    ("srun", "SLURM_NTASKS", _SET.format("SLURM_PROCID", "SLURM_NTASKS")),
+    ("mpirun", "OMPI_COMM_WORLD_SIZE", _SET_RANK.format("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")),
+    ("mpirun", "MV2_COMM_WORLD_SIZE", _SET_RANK.format("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE")),
+    ("mpirun", "PMI_SIZE", _SET_RANK.format("PMI_RANK", "PMI_SIZE")),
+    ("srun", "SLURM_STEP_NUM_TASKS", _SET_RANK.format("SLURM_PROCID", "SLURM_NTASKS")),
+    ("srun", "SLURM_NTASKS", _SET_RANK.format("SLURM_PROCID", "SLURM_NTASKS")),
 )
 
 
-def check_place(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+def check_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
     """Return the rank and world size that the user gave, if any."""
     if rank is None and world_size is None:
         return None
@@ -40,14 +40,14 @@ def check_place(rank: int | None, world_size: int | None) -> tuple[int, int] | N
 
 
 def find_cluster(given: tuple[int, int] | None, ranks_per_node: int | None) -> Cluster:
-    """Return the place that was given, else torch.distributed's, else the environment's."""
-    rank, world_size = given or _launched() or (0, 1)
+    """Return the cluster. The rank is the one given, else torch.distributed's, else the environment's."""
+    rank, world_size = given or _launcher_rank() or (0, 1)
     return Cluster(rank, world_size, ranks_per_node or _node_size(rank, world_size, given is not None))
 
 
 def launcher_advice(given: tuple[int, int] | None) -> Iterator[str]:
     """Yield a warning if a launcher has started several processes, and none of them knows its rank."""
-    if given or _launched():
+    if given or _launcher_rank():
         return
     for launcher, variable, fix in _OTHER_LAUNCHERS:
         if (count := os.environ.get(variable, "")).isdecimal():
@@ -60,10 +60,11 @@ def launcher_advice(given: tuple[int, int] | None) -> Iterator[str]:
             return
 
 
-def _launched() -> tuple[int, int] | None:
+def _launcher_rank() -> tuple[int, int] | None:
+    """Return the rank and world size of torch.distributed or the environment, or None if there are none."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
+    rank, world_size = _int_from_environment("RANK"), _int_from_environment("WORLD_SIZE")
     # Lightning sets WORLD_SIZE alone until its process group starts.
     if rank is None or world_size is None:
         return None
@@ -75,21 +76,23 @@ def _launched() -> tuple[int, int] | None:
 
 
 def _node_size(rank: int, world_size: int, given: bool) -> int:
-    """Return how many consecutive ranks deal as one node, or 1 unless all of them are sure to agree."""
-    size = _variable("LOCAL_WORLD_SIZE") or 0
+    """Return how many consecutive ranks form this node, or 1 if they might not all find the same number."""
+    size = _int_from_environment("LOCAL_WORLD_SIZE") or 0
     if size < 1:
         return 1
-    if size == (_variable("WORLD_SIZE") if given else world_size):  # the whole job is on this node
+    if size == (
+        _int_from_environment("WORLD_SIZE") if given else world_size
+    ):  # the whole job is on this node
         return world_size
     # Only torchrun and DeepSpeed promise consecutive ranks on a node, and only in their own numbering. Their
     # nodes may differ in size, but the ranks of one that starts at a multiple of its size all see that.
     consecutive = not given and ("GROUP_RANK" in os.environ or "CROSS_RANK" in os.environ)
-    if consecutive and world_size % size == 0 and rank % size == _variable("LOCAL_RANK"):
+    if consecutive and world_size % size == 0 and rank % size == _int_from_environment("LOCAL_RANK"):
         return size
     return 1
 
 
-def _variable(name: str) -> int | None:
+def _int_from_environment(name: str) -> int | None:
     text = os.environ.get(name, "").strip()
     try:
         return int(text) if text else None

@@ -21,7 +21,7 @@ from streamfmt.lazy import cached_property
 from streamfmt.loader import state
 from streamfmt.loader.advice import dropped_groups, order_advice
 from streamfmt.loader.batches import BatchBuilder, BatchOptions
-from streamfmt.loader.cluster import check_place, find_cluster, launcher_advice
+from streamfmt.loader.cluster import check_rank, find_cluster, launcher_advice
 from streamfmt.loader.feed_manager import FeedManager, WorkerOptions, check_start_method, check_timeout
 from streamfmt.loader.passes import Pass, Progress
 from streamfmt.loader.stats import Stats
@@ -40,7 +40,7 @@ _TORCH_KEYWORDS = {
 
 
 class _Default(int):
-    """A default that can be told from the same number given by the caller."""
+    """A default value. Its type shows that the caller did not pass the number."""
 
 
 _BATCH_SIZE = _Default(64)
@@ -76,7 +76,7 @@ class StreamingDataLoader:
     The other options are as in torch's DataLoader.
     """
 
-    #: Lightning looks for it on whatever has a `sampler`.
+    #: Lightning reads this attribute from any loader that has a `sampler`.
     batch_sampler = None
 
     @explain_keywords(_TORCH_KEYWORDS)
@@ -118,26 +118,33 @@ class StreamingDataLoader:
                 f"{len(dataset._mixture):,}), which the loader cannot follow. Use ds[:n], select or a "
                 "mixture's epoch_size instead."
             )
-        if check_flag("drop_last", drop_last) & check_flag("pad_last", pad_last):
+        drop_last, pad_last = check_flag("drop_last", drop_last), check_flag("pad_last", pad_last)
+        if drop_last and pad_last:
             raise OptionError("drop_last=True and pad_last=True exclude each other. Give one of them.")
         if batch_size is None and max_batch_length is not None:
             batch_size = _BATCH_SIZE
         check_grouping(group_by, length, max_batch_length, has_batch_size=type(batch_size) is not _Default)
         self._dataset = dataset
         self._batch_size = check_int("batch_size", batch_size, 1)
-        self._remainder: Remainder = "drop" if drop_last else "pad" if pad_last else "short"
-        self._shuffling = ShuffleOptions(
+        self._remainder: Remainder = "short"
+        if drop_last:
+            self._remainder = "drop"
+        elif pad_last:
+            self._remainder = "pad"
+        self._shuffle_options = ShuffleOptions(
             check_flag("shuffle", shuffle),
             check_int("seed", seed, None),
             check_int("shuffle_blocks", shuffle_blocks, 1),
         )
-        self._given_place = check_place(rank, world_size)
+        self._given_place = check_rank(rank, world_size)
         self._ranks_per_node = (
             None if ranks_per_node is None else check_int("ranks_per_node", ranks_per_node, 1)
         )
         skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
-        self._batching = BatchOptions(check_callable("collate_fn", collate_fn), skip, self._shuffling.seed)
-        self._workers = WorkerOptions(
+        self._batch_options = BatchOptions(
+            check_callable("collate_fn", collate_fn), skip, self._shuffle_options.seed
+        )
+        self._worker_options = WorkerOptions(
             count=check_int("num_workers", num_workers),
             prefetch=2 if prefetch_factor is None else check_int("prefetch_factor", prefetch_factor, 1),
             persistent=check_flag("persistent_workers", persistent_workers) and num_workers > 0,
@@ -153,21 +160,23 @@ class StreamingDataLoader:
                 dataset._mixture, group_by, length, self._batch_size, max_batch_length
             )
             if skip:
-                self._batching = replace(self._batching, groups=self._grouping.groups)
+                self._batch_options = replace(self._batch_options, groups=self._grouping.groups)
         self._max_batch_length = max_batch_length
         self._progress = Progress()
         self._stats = Stats(dataset._mixture)
-        self._feed_manager = FeedManager(dataset, self._batching, self._workers, self._stats)
+        self._feed_manager = FeedManager(dataset, self._batch_options, self._worker_options, self._stats)
         self._advised = False
 
     def __len__(self) -> int:
         """The steps in a whole epoch, on every rank. With groups, a mixture's epochs may differ a little."""
         epoch = self._progress.shown.epoch
-        # Of an epoch in which the mixture was changed only the rest is known, so the next stands for it.
-        return self._steps().left(Place(epoch + (self._order.timeline.start(epoch) > 0), 0))
+        if self._order.timeline.start(epoch) > 0:
+            # The mixture changed during this epoch, so only its rest is known. Count the next epoch instead.
+            epoch += 1
+        return self._steps().left(Place(epoch, 0))
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self._progress, self._feed_manager, self._stats, self._begin)
+        return Pass(self._progress, self._feed_manager, self._stats, self._begin_pass)
 
     def __repr__(self) -> str:
         size = f"batch_size={self._batch_size}"
@@ -176,7 +185,8 @@ class StreamingDataLoader:
         return f"<StreamingDataLoader of {self._dataset!r}, {size}>"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # torch's loader heeds some such changes. A subclass may keep its own arguments under these names.
+        # Setting an option works on torch's loader, but would be silently ignored here. A subclass is exempt,
+        # because it may keep its own arguments under these names.
         if type(self) is StreamingDataLoader and name in _OPTIONS:
             raise OptionError(f"A loader's {name} cannot be changed. Make a new loader, and load the state.")
         super().__setattr__(name, value)
@@ -194,7 +204,7 @@ class StreamingDataLoader:
     @property
     def num_workers(self) -> int:
         """The number of worker processes."""
-        return self._workers.count
+        return self._worker_options.count
 
     @property
     def sampler(self) -> Progress:
@@ -218,7 +228,7 @@ class StreamingDataLoader:
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON-safe dict, the same on every rank, that counts the batches delivered so far."""
         return state.save(
-            self._dataset._mixture, self._shuffling, self._grouping, self._order, self._progress.shown
+            self._dataset._mixture, self._shuffle_options, self._grouping, self._order, self._progress.shown
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -229,14 +239,12 @@ class StreamingDataLoader:
         """
         mixture = self._dataset._mixture
         order, place, notes = state.restore(
-            mixture, self._shuffling, self._grouping, state_dict, strict=check_flag("strict", strict)
+            mixture, self._shuffle_options, self._grouping, state_dict, strict=check_flag("strict", strict)
         )
         if order.timeline.change is not None:
             cluster = find_cluster(self._given_place, self._ranks_per_node)
-            notes = [
-                *notes,
-                *narrow_sources(mixture, order, -(-cluster.world_size // cluster.ranks_per_node)),
-            ]
+            nodes = -(-cluster.world_size // cluster.ranks_per_node)
+            notes = [*notes, *narrow_sources(mixture, order, nodes)]
         for note in notes:
             warnings.warn(note, StreamfmtWarning, stacklevel=2)
         self._order, self._progress.timeline = order, order.timeline
@@ -257,7 +265,9 @@ class StreamingDataLoader:
 
         In place of the step, give the `position` at which it starts, as a state saved before it shows.
         """
-        with contextlib.closing(BatchBuilder(self._dataset._mixture, self._batching, threads=0)) as builder:
+        with contextlib.closing(
+            BatchBuilder(self._dataset._mixture, self._batch_options, threads=0)
+        ) as builder:
             builder.add(self._span_at(step, epoch, position))
             return builder.next_message().unpack(pin=False)[0]
 
@@ -267,11 +277,9 @@ class StreamingDataLoader:
         """Return that batch's indices, or for a mixture (source, index) pairs. It reads no sample."""
         span, mixture = self._span_at(step, epoch, position), self._dataset._mixture
         indices: list[int] = span.indices.tolist()
-        return (
-            indices
-            if mixture.recipe is None
-            else list(zip(map(mixture.label, span.sources.tolist()), indices))
-        )
+        if mixture.recipe is None:
+            return indices
+        return list(zip(map(mixture.label, span.sources.tolist()), indices))
 
     def stats(self) -> dict[str, Any]:
         """Return times and counts since the loader was made, for this rank and its workers."""
@@ -283,15 +291,17 @@ class StreamingDataLoader:
 
     @cached_property
     def _order(self) -> Order:
-        return self._shuffling.order(self._dataset._mixture)
+        return self._shuffle_options.order(self._dataset._mixture)
 
     def _steps(self) -> Steps | GroupedSteps:
+        """Return this rank's steps. The cluster is looked up anew, as torch.distributed may start later."""
         cluster = find_cluster(self._given_place, self._ranks_per_node)
         if self._grouping is not None:
             return GroupedSteps(self._order, cluster, self._grouping.groups, self._remainder)
         return Steps(self._order, cluster, self._batch_size, self._remainder)
 
     def _span_at(self, step: int | None, epoch: int | None, position: int | None) -> Span:
+        """Return the rows of one step, without anything to read ahead."""
         if (step is None) == (position is None):
             raise OptionError("Give either a step or position=, the sample of the epoch at which it starts.")
         steps = self._steps()
@@ -313,10 +323,11 @@ class StreamingDataLoader:
                 f"No step starts at position {position} of an epoch of {steps.order.length:,} samples."
             )
         steps.order.timeline.check(epoch, place.position)
-        span, _ = job_for(self._dataset._mixture, steps, self._shuffling.seed).next_steps(place, 0)
+        span, _ = job_for(self._dataset._mixture, steps, self._shuffle_options.seed).next_steps(place, 0)
         return replace(span, upcoming=[], early=None)
 
-    def _begin(self) -> Steps | GroupedSteps:
+    def _begin_pass(self) -> Steps | GroupedSteps:
+        """Return the steps for a new pass. The first pass also warns of doubtful options."""
         steps = self._steps()
         if not self._advised:
             self._advised = True

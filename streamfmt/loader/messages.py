@@ -14,14 +14,17 @@ class BatchMessage:
     """The next batches of one reader."""
 
     batches: BatchColumns | list[Any]
-    #: The samples that were skipped. A message with any has one batch.
+    #: The error of each sample that was skipped. A message with any holds only one batch.
     skipped: list[str] = field(default_factory=list)
+    #: What to add to the loader's stats.
     counts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(int))
-    troubles: dict[str, str] = field(default_factory=dict)
+    #: Why a cache could not keep something, by its folder.
+    cache_problems: dict[str, str] = field(default_factory=dict)
 
     def unpack(self, pin: bool) -> list[Any]:
-        """Return the batches as the trainer gets them."""
-        self.batches = self.batches.batches() if isinstance(self.batches, BatchColumns) else self.batches
+        """Turn the batches into what the trainer gets, in place, and return them."""
+        if isinstance(self.batches, BatchColumns):
+            self.batches = self.batches.batches()
         if pin:
             from torch.utils.data._utils.pin_memory import pin_memory
 

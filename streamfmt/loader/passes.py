@@ -1,11 +1,11 @@
-"""Where a loader stands, and the passes that move it on."""
+"""A loader's progress through its epochs, and the iterator that advances it."""
 
 from __future__ import annotations
 
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from streamfmt.errors import OutOfRangeError
 from streamfmt.loader.feed_manager import FeedManager
@@ -16,22 +16,32 @@ from streamfmt.order.steps import Place, Steps
 from streamfmt.order.timeline import Timeline
 
 
+class _Jump(NamedTuple):
+    """Tells a pass that is under way to continue somewhere else."""
+
+    place: Place
+    #: The value of `Progress.next` that the pass then counts as its own start, if any.
+    start: Place | None
+
+
 class Progress:
-    """A loader's place. It is also its `sampler`, on which Lightning and many loops call `set_epoch`."""
+    """A loader's epoch and position.
+
+    It is also the loader's `sampler`, because Lightning and many training loops call `sampler.set_epoch`.
+    """
 
     def __init__(self) -> None:
-        #: What a saved state says.
+        #: The place that `state_dict` reports.
         self.shown = Place(0, 0)
-        #: Where the next pass begins. A peek moves only `shown`.
+        #: Where the next pass begins. A peek, which is a pass that takes one batch, moves only `shown`.
         self.next = Place(0, 0)
-        #: Where the latest state that was loaded stands.
+        #: The place in the state that was loaded last.
         self.loaded = Place(0, 0)
         #: How many rows at the end of the latest batch are repeats.
         self.padding = 0
-        #: After a load or a skip, until a pass asks for a batch: where one that is under way goes on, and
-        #: the value of `next` that it then uses up.
-        self.jump: tuple[Place, Place | None] | None = None
-        #: That of the loaded state, which knows no place before a change of the mixture.
+        #: Set by a load or a skip, and cleared when a pass asks for a batch.
+        self.jump: _Jump | None = None
+        #: The loaded state's timeline, which refuses places before a change of the mixture.
         self.timeline: Timeline | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -51,7 +61,7 @@ class Progress:
     def load(self, place: Place) -> None:
         """Make the next batch the one at `place`, whichever pass asks for it."""
         self.move(place)
-        self.jump, self.loaded = (place, place), place
+        self.jump, self.loaded = _Jump(place, place), place
 
     def skip(self, steps: Steps | GroupedSteps, count: int) -> None:
         """Pass over the next `count` steps. If they reach into a later epoch, a pass under way ends."""
@@ -59,7 +69,10 @@ class Progress:
         # After a peek the next pass begins before `shown`, and so do the steps that it passes over.
         self.next = _after(steps, self.next, count) if self.next.epoch == epoch else place
         self.shown = place
-        self.jump = (place, self.next) if place.epoch == epoch else (Place(epoch, steps.order.length), None)
+        if place.epoch == epoch:
+            self.jump = _Jump(place, self.next)
+        else:
+            self.jump = _Jump(Place(epoch, steps.order.length), None)
 
 
 def _after(steps: Steps | GroupedSteps, place: Place, count: int) -> Place:
@@ -77,8 +90,8 @@ def _after(steps: Steps | GroupedSteps, place: Place, count: int) -> Place:
 class Pass:
     """One iteration over a loader. Nothing is decided before its first `next`.
 
-    After an error it stands where it stood, so another `next` tries the same step again. Until it has
-    ended, it follows `load_state_dict` and `skip`.
+    An error does not advance it, so another `next` tries the same step again. Until it has ended, it
+    follows `load_state_dict` and `skip`.
     """
 
     def __init__(
@@ -94,7 +107,7 @@ class Pass:
         self._start: Place | None = None
         self._ended = False
         self._delivered = self._left = 0
-        self._owner = object()
+        self._owner = object()  # the key of its feed; `self` would keep the pass from being collected
         # Unlike __del__, this also runs at exit, while the threads that it stops still can.
         weakref.finalize(self, feed_manager.release, self._owner)
 
@@ -111,21 +124,24 @@ class Pass:
             self._feed_manager.release_all()
         elif progress.jump is not None and not self._ended:
             self._steps = self._begin()
-            (self._place, self._start), progress.jump = progress.jump, None
+            self._place, self._start = progress.jump
+            progress.jump = None
             self._left = self._steps.left(self._place)
         if not self._left:
             self._ended = True
             self._feed_manager.release(self._owner)
-            self._use_up_epoch()
+            self._advance_epoch()
             if progress.shown is self._place:
                 progress.shown = progress.next
             raise StopIteration
         batch, step = self._feed_manager.next(self._owner, self._steps, self._place)
         self._place = progress.shown = step.after
         progress.padding = step.padding
-        self._delivered, self._left = self._delivered + 1, self._left - 1
+        self._delivered += 1
+        self._left -= 1
+        # A pass that takes only one batch is a peek, and leaves the epoch for the next pass.
         if self._delivered >= 2 or not self._left:
-            self._use_up_epoch()
+            self._advance_epoch()
         # Trainers that know the length never ask for the batch after the last.
         if not self._left:
             self._feed_manager.release(self._owner, finished=True)
@@ -136,7 +152,8 @@ class Pass:
         """Stop reading ahead for this pass."""
         self._feed_manager.release(self._owner)
 
-    def _use_up_epoch(self) -> None:
-        # By identity: whatever the user or another pass has chosen since stands, even if it is equal.
+    def _advance_epoch(self) -> None:
+        """Make the next pass begin the following epoch, unless another start has been chosen meanwhile."""
+        # Compared by identity, so that a later choice holds even if it equals this pass's start.
         if self._progress.next is self._start:
             self._progress.next = Place(self._place.epoch + 1, 0)

@@ -17,41 +17,44 @@ from typing import Any
 from streamfmt.datasets.pipeline.job import Span
 from streamfmt.errors import StallError, WorkerError
 from streamfmt.loader.messages import BatchMessage
-from streamfmt.loader.worker import GRACE_SECONDS, Setup, Shipped, serve
+from streamfmt.loader.worker import GRACE_SECONDS, SetupCarrier, WorkerSetup, serve
 from streamfmt.processes import lifetime, messages
 from streamfmt.processes.pickling import Raised
 
-_TICK_SECONDS = 0.1
-# What multiprocessing reports of every child of a fork server that has died, as it does of SIGTERM.
+_POLL_SECONDS = 0.1
+# When a fork server dies, as it does on SIGTERM, multiprocessing reports this exit code for all its
+# children, even those that are still running.
 _FORKSERVER_GONE = 255
 
+# A generation, or None for any; and the batches, an error, or None if the connection has closed.
 _Result = tuple[int | None, BatchMessage | Raised | None]
 
 
-class _Link:
+class _WorkerHandle:
     """One worker, with a thread that sends to it and a thread that receives from it.
 
-    The collector may close it on one of those very threads, and of all queues only SimpleQueue allows that.
+    The garbage collector may close it from one of those two threads, in the middle of a queue operation.
+    So its queues are SimpleQueues, the only kind that is reentrant.
     """
 
-    def __init__(self, context: Any, setup: Setup, number: int, prefetch: int) -> None:
+    def __init__(self, context: Any, setup: WorkerSetup, number: int, prefetch: int) -> None:
         self.generation = 0
         self.outbox: queue.SimpleQueue[tuple[int, Span | None] | bytes | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[_Result] = queue.SimpleQueue()
-        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()  # an entry for each free place in the inbox
+        self._free_slots: queue.SimpleQueue[None] = queue.SimpleQueue()  # bounds the inbox
         for _ in range(prefetch):
-            self._room.put(None)
+            self._free_slots.put(None)
         self._threads: list[threading.Thread] = []
         self._closed = False
-        self._connection, theirs = messages.connect()
+        self._connection, child_connection = messages.connect()
         # Nothing is ever sent on it. The kernel kills the worker when this end closes.
-        self._lifeline, their_lifeline = socket.socketpair()
+        self._lifeline, child_lifeline = socket.socketpair()
         lifetime.close_in_forks(self._connection, self._lifeline)
-        shipped = Shipped(setup, self.outbox.put)
-        arguments = (theirs, their_lifeline, shipped, number)
+        carrier = SetupCarrier(setup, self.outbox.put)
+        arguments = (child_connection, child_lifeline, carrier, number)
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         try:
-            with theirs, their_lifeline, _termination_blocked(context.get_start_method()):
+            with child_connection, child_lifeline, _termination_blocked(context.get_start_method()):
                 self.process.start()
         except BaseException:
             self._connection.close()
@@ -66,7 +69,7 @@ class _Link:
 
     def take(self, timeout: float) -> _Result:
         result = self._inbox.get(timeout=timeout)
-        self._room.put(None)
+        self._free_slots.put(None)
         return result
 
     def drain(self) -> None:
@@ -77,7 +80,7 @@ class _Link:
     def close(self) -> None:
         self._closed = True
         self.outbox.put(None)
-        self._room.put(None)
+        self._free_slots.put(None)
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
@@ -110,7 +113,7 @@ class _Link:
                 if generation in (None, self.generation):
                     if isinstance(result, BatchMessage):
                         unpack(result)
-                    self._room.get()
+                    self._free_slots.get()
                     self._inbox.put((generation, result))
         except Exception as error:  # noqa: BLE001 - unpickling and pinning run the user's code
             failure = Raised(
@@ -127,62 +130,63 @@ class Pool:
     """Worker processes. They end on `close`, when the pool is collected, and with this process."""
 
     def __init__(
-        self, context: Any, setup: Setup, prefetch: int, unpack: Callable[[BatchMessage], object]
+        self, context: Any, setup: WorkerSetup, prefetch: int, unpack: Callable[[BatchMessage], object]
     ) -> None:
-        self._links: list[_Link] = []
+        self._handles: list[_WorkerHandle] = []
         # At exit this runs before multiprocessing sends its children SIGTERM and waits for them, for ever.
-        self.close = multiprocessing.util.Finalize(self, _end, [self._links], exitpriority=0)
+        self.close = multiprocessing.util.Finalize(self, _stop_workers, [self._handles], exitpriority=0)
         try:
             for number in range(setup.workers):
                 with _interrupt_deferred():
-                    self._links.append(_Link(context, setup, number, prefetch))
-            # Only now, so that no worker is forked beside these threads.
-            for link in self._links:
-                link.start(unpack)
+                    self._handles.append(_WorkerHandle(context, setup, number, prefetch))
+            # The threads start after all the workers, so that no worker is forked while they run.
+            for handle in self._handles:
+                handle.start(unpack)
         except BaseException as error:
             self.close()
-            # The assertion is multiprocessing's, that a daemon may have no children.
+            # multiprocessing raises AssertionError when a daemon process tries to start children.
             if isinstance(error, OSError | AssertionError):
                 raise WorkerError(
                     f"A worker cannot be started ({error}). Give fewer workers, or none."
                 ) from error
             raise
 
-    def forget(self) -> None:
+    def cancel(self) -> None:
         """Drop every span that was sent, and its batches."""
-        for link in self._links:
-            link.generation += 1
-            link.outbox.put((link.generation, None))
-            link.drain()
+        for handle in self._handles:
+            handle.generation += 1
+            handle.outbox.put((handle.generation, None))
+            handle.drain()
 
     def send(self, worker: int, span: Span) -> None:
         """Give a worker more steps."""
-        link = self._links[worker]
-        link.outbox.put((link.generation, span))
+        handle = self._handles[worker]
+        handle.outbox.put((handle.generation, span))
 
     def receive(self, worker: int, timeout: float | None) -> BatchMessage:
         """Return a worker's next batches, or raise its error."""
-        link, began, dead = self._links[worker], time.monotonic(), False
+        handle, began, dead = self._handles[worker], time.monotonic(), False
         while True:
             try:
-                generation, result = link.take(_TICK_SECONDS)
+                generation, result = handle.take(_POLL_SECONDS)
             except queue.Empty:
-                # A child of the worker's may keep the connection open. One more tick lets last words arrive.
+                # A dead worker's child may keep the connection open, so check the process too. After it
+                # has ended, poll once more in case it sent an error first.
                 if dead:
-                    raise _death(worker, link.process) from None
-                dead = _has_ended(link.process)
+                    raise _exit_error(worker, handle.process) from None
+                dead = _has_ended(handle.process)
                 if timeout and time.monotonic() - began > timeout:
-                    raise stall(timeout, f"worker {worker} (pid {link.process.pid})") from None
+                    raise stall_error(timeout, f"worker {worker} (pid {handle.process.pid})") from None
                 continue
             if result is None:
-                raise _death(worker, link.process)
-            if generation in (None, link.generation):
+                raise _exit_error(worker, handle.process)
+            if generation in (None, handle.generation):
                 if isinstance(result, Raised):
                     raise result.error
                 return result
 
 
-def stall(timeout: float, who: str) -> StallError:
+def stall_error(timeout: float, who: str) -> StallError:
     """Return the error for a batch that did not arrive in time."""
     return StallError(
         f"No batch came from {who} within timeout={timeout:g} s. Look for a transform that hangs or a store "
@@ -192,7 +196,7 @@ def stall(timeout: float, who: str) -> StallError:
 
 @contextlib.contextmanager
 def _interrupt_deferred() -> Iterator[None]:
-    """Hold Ctrl-C back. In the hooks around a fork, Python would drop it and leave their locks held."""
+    """Delay Ctrl-C. Inside the hooks around a fork, Python would drop it and leave their locks held."""
     handler, pending = signal.getsignal(signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -208,7 +212,7 @@ def _interrupt_deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _termination_blocked(start_method: str) -> Iterator[None]:
-    """Have a worker that is started within this block hold SIGTERM back, until it is ready for it."""
+    """Start workers with SIGTERM blocked. Each unblocks it once it has installed its handler."""
     if start_method == "forkserver":  # the server would hand the mask to all its children, not only ours
         yield
         return
@@ -231,7 +235,8 @@ def _has_ended(process: Any) -> bool:
     return False
 
 
-def _death(worker: int, process: Any) -> WorkerError:
+def _exit_error(worker: int, process: Any) -> WorkerError:
+    """Return the error for a worker that has ended unexpectedly, with its likely cause."""
     process.join(GRACE_SECONDS)
     code = process.exitcode
     how, advice = f"exited with code {code}", "Its output may say why"
@@ -239,16 +244,17 @@ def _death(worker: int, process: Any) -> WorkerError:
         advice += '; under spawn and forkserver a script needs an if __name__ == "__main__" guard'
     elif reason := lifetime.exit_reason(code):
         how = f"was killed by signal {reason.signal} ({reason.description})"
-        advice = "It may have run out of memory" if reason.maybe_out_of_memory else advice
+        if reason.maybe_out_of_memory:
+            advice = "It may have run out of memory"
     return WorkerError(
         f"Worker {worker} (pid {process.pid}) {how}. {advice}. Run with num_workers=0 to see an error "
         "in this process. The loader's state still resumes."
     )
 
 
-def _end(links: list[_Link]) -> None:
-    for link in links:
-        link.close()
+def _stop_workers(handles: list[_WorkerHandle]) -> None:
+    for handle in handles:
+        handle.close()
     deadline = time.monotonic() + GRACE_SECONDS
-    for link in links:
-        link.join(deadline)
+    for handle in handles:
+        handle.join(deadline)

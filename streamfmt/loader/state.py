@@ -1,4 +1,4 @@
-"""The loader's saved state: where it stands, and everything that fixes its order."""
+"""The loader's saved state: its epoch and position, and everything that fixes its order."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from streamfmt.order.steps import Place
 
 
 def save(
-    mixture: Mixture, shuffling: ShuffleOptions, grouping: Grouping | None, order: Order, place: Place
+    mixture: Mixture, options: ShuffleOptions, grouping: Grouping | None, order: Order, place: Place
 ) -> dict[str, Any]:
     """Return the state. It names no URL, so that it is the same on every rank and holds no secret."""
     state = {
         "order_version": GROUPED_ORDER_VERSION if place.queues else ORDER_VERSION,
         "epoch": place.epoch,
         "position": place.position,
-        **shuffling._asdict(),
+        **options._asdict(),
         "sources": [
             {
                 "fingerprint": view.fingerprint,
@@ -44,17 +44,17 @@ def save(
 
 
 def restore(
-    mixture: Mixture, shuffling: ShuffleOptions, grouping: Grouping | None, state: Any, *, strict: bool
+    mixture: Mixture, options: ShuffleOptions, grouping: Grouping | None, state: Any, *, strict: bool
 ) -> tuple[Order, Place, Sequence[str]]:
     """Return the order and the place at which this loader goes on from a state, and what to warn of.
 
-    Between epochs, and from a loader without groups, a state suits any groups.
+    The groups need not match if the state was saved between epochs, or by a loader without groups.
     """
     saved = SavedState(state)
-    for name, before, own in zip(ShuffleOptions._fields, saved.shuffling, shuffling):
-        if before != own:
+    for name, before, current in zip(ShuffleOptions._fields, saved.shuffling, options):
+        if before != current:
             raise StateError(
-                f"The state was saved with {name}={before!r}, but this loader has {name}={own!r}. "
+                f"The state was saved with {name}={before!r}, but this loader has {name}={current!r}. "
                 f"Give it {name}={before!r}, or start anew without the state."
             )
     order, position, notes = resume(mixture, saved, strict=strict)

@@ -19,17 +19,18 @@ class _BatchPickler(pickle.Pickler):
             # torch's own reducers cost half a millisecond a tensor, and copy all that a view's base holds.
             flat = value.contiguous().reshape(-1)
             raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-            return _tensor, (raw, str(value.dtype).removeprefix("torch."), tuple(value.shape))
+            return _rebuild_tensor, (raw, str(value.dtype).removeprefix("torch."), tuple(value.shape))
         if type(value) is np.ndarray and not value.flags.writeable:
             return value.copy().__reduce_ex__(5)
-        by_value = isinstance(value, type) and value.__module__ == "__main__"
-        if by_value and getattr(sys.modules["__main__"], value.__name__, None) is not value:
-            # A notebook's class came to this worker by value, and only so can it find its way back.
+        is_main_class = isinstance(value, type) and value.__module__ == "__main__"
+        if is_main_class and getattr(sys.modules["__main__"], value.__name__, None) is not value:
+            # A notebook's class cannot be imported by name, so it goes back by value, as it came.
             return pickle.loads, (cloudpickle.dumps(value),)
         return NotImplemented
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Tell whether the tensor can be rebuilt from its bytes, dtype and shape alone."""
     special = (
         tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     )
@@ -38,7 +39,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def _tensor(raw: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _rebuild_tensor(raw: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(raw).view(getattr(torch, dtype)).reshape(shape)
 
 
