@@ -140,7 +140,7 @@ def blame(error: Exception, where: str) -> StreamfmtError:
 
 
 def naming(error: E, *options: str) -> E:
-    """Return `error`, with a record of the options that its message names, spelt as they are there.
+    """Return `error`, with a record of the options that its message names, spelt as in the message.
 
     The command line shows its own flags in their place.
     """

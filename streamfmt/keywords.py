@@ -1,4 +1,4 @@
-"""Tells users who come with another library's keywords where those went."""
+"""Explains an unknown keyword, which is often one that another library takes in that place."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def explain_keywords(advice: Mapping[str, str]) -> Callable[[Callable[P, None]],
         def checked(*args: P.args, **kwargs: P.kwargs) -> None:
             for name in kwargs:
                 if name not in known:
-                    way = advice.get(name) or f"{suggest(name, known)} It takes {', '.join(known)}."
-                    raise OptionError(f"{owner} has no option {name!r}. {way.lstrip()}")
+                    hint = advice.get(name) or f"{suggest(name, known)} It takes {', '.join(known)}."
+                    raise OptionError(f"{owner} has no option {name!r}. {hint.lstrip()}")
             init(*args, **kwargs)
 
         return checked

@@ -1,4 +1,4 @@
-"""A batch's columns, each encoded at once to the bytes that its values would have one by one."""
+"""Encodes a batch a column at a time, to the same bytes as if its values were encoded one by one."""
 
 from __future__ import annotations
 
@@ -44,21 +44,21 @@ def batch_length(batch: Mapping[str, Any]) -> int:
 
 
 def encode_batch(batch: Mapping[str, Any], rows: int) -> RawBlock:
-    """Return columns of one or more rows, encoded. A refusal is that of the first row that has one."""
+    """Return a batch of one or more rows, encoded. If several rows are refused, the error is the first's."""
     if any(type(key) is not str for key in batch):  # such a dict is stored as one value
         return checked_block(
             rows, {None: encode_column([dict(zip(batch, row)) for row in zip(*batch.values())])}
         )
     segments: dict[Key, RawSegment] = {}
-    refusals = []
+    errors = []
     for key, column in batch.items():
         try:
             segments[key] = encode_column(column)
         except RefusedRowError as error:
-            refusals.append((key, error))
-    if refusals:
-        key, first = min(refusals, key=lambda refusal: refusal[1].row)
-        raise _refusal(first.row, f"key {key!r}: {first}") from first.__cause__
+            errors.append((key, error))
+    if errors:
+        key, first = min(errors, key=lambda entry: entry[1].row)
+        raise _row_error(first.row, f"key {key!r}: {first}") from first.__cause__
     return checked_block(rows, segments)
 
 
@@ -67,30 +67,30 @@ def checked_block(rows: int, segments: dict[Key, RawSegment]) -> RawBlock:
     try:
         check_keys(segments)
     except UnsupportedValueError as error:
-        raise _refusal(0, error) from None
+        raise _row_error(0, error) from None
     block = RawBlock(rows, segments)
     if block.size > limits.MAX_SAMPLE_BYTES:
         for row in np.flatnonzero(block.row_sizes > limits.MAX_SAMPLE_BYTES).tolist():
-            raise _refusal(row, too_large(block.row_sizes.item(row)))
+            raise _row_error(row, too_large(block.row_sizes.item(row)))
     return block
 
 
 def encode_column(column: Any) -> RawSegment:
     """Return a list, array or tensor of one or more values, encoded into memory that cannot change."""
     with contextlib.suppress(UnsupportedValueError, struct.error, UnicodeEncodeError):
-        if segment := _encode_alike(column):
+        if segment := _encode_uniform(column):
             return segment
     cells: list[Any] = []
     try:
         for value in column:
             cells += (ENCODERS.get(type(value)) or encode)(value)
     except UnsupportedValueError as error:
-        raise _refusal(len(cells) // 2, error) from error.__cause__
+        raise _row_error(len(cells) // 2, error) from error.__cause__
     return RawSegment.of_values(cells[::2], cells[1::2])
 
 
-def _encode_alike(column: Any) -> RawSegment | None:
-    """Return a column with no call for each value, if its values are of one common type."""
+def _encode_uniform(column: Any) -> RawSegment | None:
+    """Return a column encoded in bulk if all its values have one common type, and else None."""
     rows = len(column)
     if type(column) in (np.ndarray, np.memmap) and (column.ndim > 1 or column.dtype.kind in "biufcmM"):
         kind, _ = encode(column[0])
@@ -101,7 +101,8 @@ def _encode_alike(column: Any) -> RawSegment | None:
         return RawSegment.of_equal_values(kind, rows, arrays.tensor_bytes(column, kind.name))
     if type(column) not in (list, tuple, range):
         return None
-    if operator.countOf(map(type, column), cls := type(column[0])) < rows:
+    cls = type(column[0])
+    if operator.countOf(map(type, column), cls) < rows:
         return None
     if cls in _NUMBERS:
         name, code = _NUMBERS[cls]
@@ -112,7 +113,7 @@ def _encode_alike(column: Any) -> RawSegment | None:
     return None
 
 
-def _refusal(row: int, reason: object) -> RefusedRowError:
+def _row_error(row: int, reason: object) -> RefusedRowError:
     error = RefusedRowError(str(reason))
     error.row = row
     return error

@@ -126,7 +126,7 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     start, described = len(header), None
     for entry in entries:
         _require(type(entry) is list and len(entry) >= 8, "has a malformed segment")
-        alike = _like(segment, entry, start) if segment and entry[1:6] == described else None
+        alike = _parse_like_previous(segment, entry, start) if segment and entry[1:6] == described else None
         segment, described = alike or _parse_segment(entry, rows, start), entry[1:6]
         segments[segment.key] = segment
         start += segment.size
@@ -136,14 +136,16 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     return segments
 
 
-def _like(previous: Segment, entry: list[Any], start: int) -> Segment | None:
-    """Return a segment of one frame whose entry describes its values as the previous one did, if it is sound.
+def _parse_like_previous(previous: Segment, entry: list[Any], start: int) -> Segment | None:
+    """Return the segment of an entry that describes its values just as the previous entry did.
 
-    That is most of a wide table's header, and needs few checks.
+    Most entries do so in a table with many columns, and they need few checks. Return None, for the full
+    parser, unless the entry is well formed and has one frame.
     """
-    key, size, checksum = entry[0], previous.raw_size if previous.coding is None else entry[6], entry[7]
-    sound = type(key) is str and type(size) is int and type(checksum) is bytes
-    if not (sound and len(checksum) == len(previous.checksums) == 4):
+    key, checksum = entry[0], entry[7]
+    size = previous.raw_size if previous.coding is None else entry[6]
+    well_formed = type(key) is str and type(size) is int and type(checksum) is bytes
+    if not (well_formed and len(checksum) == len(previous.checksums) == 4):
         return None
     if not 0 < previous.raw_size <= size * limits.MAX_EXPANSION or size >= 1 << 32:
         return None
@@ -191,7 +193,13 @@ def _pack_numbers(numbers: Numbers) -> int | bytes:
     top = int(numbers.max(initial=0))
     if numbers.min(initial=top) == top:
         return top
-    return numbers.astype(_WIDTHS[1 if top < 1 << 8 else 2 if top < 1 << 16 else 4]).tobytes()
+    if top < 1 << 8:
+        width = 1
+    elif top < 1 << 16:
+        width = 2
+    else:
+        width = 4
+    return numbers.astype(_WIDTHS[width]).tobytes()
 
 
 def _parse_numbers(stored: Any, count: int, fold: np.ufunc) -> tuple[Numbers, int]:
@@ -210,6 +218,6 @@ def _starts(sizes: Numbers) -> NDArray[np.uint32]:
     return starts
 
 
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
         raise CorruptDataError(f"the block's header {fault}")

@@ -40,8 +40,8 @@ _LARGEST_DICTIONARY_FRAME = 16 << 10
 # Fixed parameters spare zstd its search for them: 0.1 s for a dictionary, and no larger frames.
 _TRAINING: dict[str, Any] = {"k": 512, "d": 8, "f": 18, "accel": 3, "split_point": 0.95}
 
-# Decompressing costs more than a smaller saving is worth.
-_WORTHWHILE = 0.96
+# Frames that compress to more than this share stay raw: the saving is not worth decompressing them.
+_MAX_COMPRESSED_SHARE = 0.96
 _PROBE_STRIDE = 16
 
 _LARGE_VALUE_BYTES = 16 << 10
@@ -98,7 +98,8 @@ class Compressor:
             )
             bodies.append(stored)
             columns[key] = summarise(segment, sum(map(len, stored)))
-            used += [coding] if coding else []
+            if coding:
+                used.append(coding)
         header = pack_header(entries, None if self._level is None else self._encoder(""))
         parts: list[Data] = [header]
         for stored in bodies:
@@ -125,7 +126,7 @@ class Compressor:
         lengths, (shortest, longest) = segment.lengths, segment.length_range
         whole = np.array([segment.size])
         if not longest:
-            return whole[:0], []
+            return np.zeros(0, np.int64), []
         if not any(kind.is_vector for kind in segment.types):
             # Arrays are only ever read whole, which takes a copy less from one frame.
             if longest > _LARGEST_UNCUT_BYTES and not any(kind.shape for kind in segment.types):
@@ -140,12 +141,16 @@ class Compressor:
         return sizes, frames.slices(itertools.repeat(segment.data), np.cumsum(sizes) - sizes, sizes)
 
     def _store(self, raw: Sequence[Data], name: str) -> tuple[Coding, list[Data]]:
+        """Return the coding and the stored frames. They stay raw if compressing them saves too little.
+
+        A sample of the frames is tried first, so that little time is spent on incompressible data.
+        """
         if self._level is not None:
             encoder = self._encoder(name)
             probe = list(filter(None, raw))[_PROBE_STRIDE // 2 :: _PROBE_STRIDE]
-            if not probe or _pays(encoder.compress(probe), probe):
+            if not probe or _saves_enough(encoder.compress(probe), probe):
                 stored = encoder.compress(raw)
-                if _pays(stored, raw):
+                if _saves_enough(stored, raw):
                     return name, stored
         return None, list(raw)
 
@@ -155,6 +160,7 @@ class Compressor:
         return self._encoders[name]
 
     def _train(self, samples: list[Data], more: bool) -> bytes | None:
+        """Return a dictionary trained on some frames, or None if it would not be worth its size."""
         total = _size(samples)
         if len(samples) < 4 * _PROBE_STRIDE or total > _LARGEST_DICTIONARY_FRAME * len(samples):
             return None
@@ -167,10 +173,14 @@ class Compressor:
             dictionary = zstandard.train_dictionary(size, training, dict_id=1 << 15, **_TRAINING).as_bytes()
         except zstandard.ZstdError:  # too little, or too uniform, to train on
             return None
-        alone = min(_size(self._encoder("").compress(held_out)), _size(held_out))
-        helped = _size(frames.Compressor(self._level or 0, dictionary).compress(held_out))
-        saved = (alone - helped) * _PROBE_STRIDE
-        return dictionary if helped < 0.99 * alone and (more or saved > len(dictionary)) else None
+        without_dictionary = min(_size(self._encoder("").compress(held_out)), _size(held_out))
+        with_dictionary = _size(frames.Compressor(self._level or 0, dictionary).compress(held_out))
+        saved = (without_dictionary - with_dictionary) * _PROBE_STRIDE
+        return (
+            dictionary
+            if with_dictionary < 0.99 * without_dictionary and (more or saved > len(dictionary))
+            else None
+        )
 
 
 def _cut_large(segment: RawSegment) -> tuple[NDArray[np.int64], list[Data]]:
@@ -183,7 +193,7 @@ def _cut_large(segment: RawSegment) -> tuple[NDArray[np.int64], list[Data]]:
 
 
 def _even_parts(sizes: NDArray[np.int64], most: int) -> NDArray[np.int64]:
-    """Cut each size into equal parts, so that no frame is tiny, and of whole elements."""
+    """Return the sizes of equal parts of each size, so that no frame is tiny. No element is cut in two."""
     counts = -(-sizes // most)
     part = np.repeat((-(-sizes // np.maximum(counts, 1)) + 7) // 8 * 8, counts)
     place = np.arange(len(part)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -205,11 +215,12 @@ def _few_parts(parts: Sequence[Data]) -> Sequence[Data]:
     return parts if _size(parts) > _LARGE_VALUE_BYTES * len(parts) else [b"".join(parts)]
 
 
-def _pays(stored: Sequence[Data], raw: Sequence[Data]) -> bool:
-    return _size(stored) < _WORTHWHILE * _size(raw)
+def _saves_enough(stored: Sequence[Data], raw: Sequence[Data]) -> bool:
+    return _size(stored) < _MAX_COMPRESSED_SHARE * _size(raw)
 
 
 def _elements(segment: RawSegment) -> NDArray[np.uint32]:
+    """Return, as an array of one entry, how many elements a segment's runs of numbers hold."""
     sizes = np.bincount(segment.tags, segment.lengths).tolist()
     counts = (
         int(n) // t.dtype.itemsize

@@ -29,10 +29,10 @@ BLOCK = np.dtype(
 
 CHUNK_FOLDER = "chunks"
 
-# The bytes before every so many blocks are kept, where a chunk has more.
+# To find a block in a chunk with very many, a running total of sizes is kept for every so many blocks.
 _STRIDE = 1024
 
-# A fingerprint is a polynomial in the blocks' hashes, so that of a join needs no block to be read.
+# A fingerprint is a polynomial in the blocks' hashes, so that two can be joined without reading a block.
 MODULUS = (1 << 127) - 1
 _BASE = 0x5851F42D4C957F2D14057B7EF767814F
 

@@ -19,7 +19,7 @@ class BlockCutter:
     def __init__(self, block_bytes: int, period: int | None = None) -> None:
         self._block_bytes = block_bytes
         self._period = period
-        self._known: set[Key] = set()
+        self._known_keys: set[Key] = set()
         self._total = 0
         # The open block: its parts by column, and after them the cells of the rows that came one by one.
         self._rows = self._size = self._rows_in_parts = 0
@@ -28,24 +28,24 @@ class BlockCutter:
         self._runs: list[tuple[int, tuple[Key, ...]]] = []
         self._keys: set[Key] = set()
         self._last_keys: tuple[Key, ...] | None = None
-        self._room = 0  # the most rows that it may hold
+        self._max_rows = 0  # of the open block
 
     def admit(self, keys: Sequence[Key]) -> None:
         """Refuse keys that would take the dataset past the format's limits, or else count them."""
-        new = set(keys) - self._known
-        check_keys(new, len(self._known))
-        self._known |= new
+        new = set(keys) - self._known_keys
+        check_keys(new, len(self._known_keys))
+        self._known_keys |= new
 
     def add(self, row: Row) -> RawBlock | None:
-        """Take a row, and return the block that it did not fit into, if any."""
+        """Take a row. If it does not fit into the open block, return that block and start the next."""
         keys, cells, size = row
         if keys != self._last_keys:
             self.admit(keys)
-            self._widen(keys)
+            self._add_keys(keys)
         full = None
-        if self._rows >= self._room or self._size + size > self._block_bytes:
+        if self._rows >= self._max_rows or self._size + size > self._block_bytes:
             full = self.flush()
-            self._widen(keys)
+            self._add_keys(keys)
         if keys != self._last_keys:
             self._last_keys = keys
             self._runs.append((self._rows - self._rows_in_parts, keys))
@@ -58,13 +58,15 @@ class BlockCutter:
         """Take rows as `add` would, and yield the blocks that they fill."""
         keys, start = tuple(batch.segments), 0
         self.admit(keys)
-        self._end_cells()
+        self._cells_to_part()
         while start < batch.rows:
-            self._widen(keys)
-            sizes = batch.row_sizes[start : start + max(0, self._room - self._rows)]
-            fitting = _fitting(sizes, self._block_bytes - self._size)
-            if count := fitting if self._rows else max(1, fitting):
-                self._parts.append(part := batch.part(start, start + count))
+            self._add_keys(keys)
+            sizes = batch.row_sizes[start : start + max(0, self._max_rows - self._rows)]
+            fitting = _rows_that_fit(sizes, self._block_bytes - self._size)
+            count = fitting if self._rows else max(1, fitting)  # an empty block takes a row of any size
+            if count:
+                part = batch.part(start, start + count)
+                self._parts.append(part)
                 self._rows = self._rows_in_parts = self._rows + count
                 self._size += part.size
                 start += count
@@ -73,26 +75,28 @@ class BlockCutter:
 
     def flush(self) -> RawBlock | None:
         """Return the open block, if it has any rows."""
-        self._end_cells()
+        self._cells_to_part()
         block = join_blocks(self._parts) if self._rows else None
         self._total += self._rows
         self._rows = self._size = self._rows_in_parts = 0
         self._parts, self._keys = [], set()
         return block
 
-    def _end_cells(self) -> None:
+    def _cells_to_part(self) -> None:
+        """Turn the rows that came one by one into a part of the open block."""
         if self._runs:
             self._parts.append(RawBlock.of_cells(self._rows - self._rows_in_parts, self._cells, self._runs))
         self._cells, self._runs, self._last_keys, self._rows_in_parts = [], [], None, self._rows
 
-    def _widen(self, keys: tuple[Key, ...]) -> None:
+    def _add_keys(self, keys: tuple[Key, ...]) -> None:
+        """Note columns of the open block. The more it has, the fewer rows it may hold."""
         self._keys.update(keys)
-        self._room = min(limits.MAX_BLOCK_ROWS, limits.MAX_BLOCK_CELLS // max(1, len(self._keys)))
+        self._max_rows = min(limits.MAX_BLOCK_ROWS, limits.MAX_BLOCK_CELLS // max(1, len(self._keys)))
         if self._period:
-            self._room = min(self._room, self._period - self._total % self._period)
+            self._max_rows = min(self._max_rows, self._period - self._total % self._period)
 
 
-def _fitting(sizes: Any, room: int) -> int:
+def _rows_that_fit(sizes: Any, room: int) -> int:
     """Return how many rows of these sizes, from the first on, fit into so many bytes."""
     if len(sizes) and is_repeated(sizes) and sizes[0]:
         return min(len(sizes), max(0, room) // int(sizes[0]))

@@ -19,7 +19,7 @@ Data = memoryview | bytes
 #: Anything with a length that `memoryview` takes.
 Buffer = Any
 
-# Every zstd frame starts so. It is not stored, which saves 2% on short texts.
+# Every zstd frame starts with these bytes. They are not stored, which saves 2% on short texts.
 _MAGIC = b"\x28\xb5\x2f\xfd"
 MAGIC_BYTES = len(_MAGIC)
 

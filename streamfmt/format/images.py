@@ -131,8 +131,9 @@ def _encode_file(image: Any, format: Any, quality: Any) -> bytes:
         )
     if name == "JPEG" and image.mode in ("P", "PA", "LA", "RGBA") and _is_opaque(image):
         image = image.convert("L" if image.mode == "LA" else "RGB")
+    file = io.BytesIO()
     try:
-        image.save(file := io.BytesIO(), name, **options)
+        image.save(file, name, **options)
     except (OSError, ValueError, struct.error) as error:
         raise UnsupportedValueError(
             f"A PIL image of mode {image.mode} and {image.width} x {image.height} pixels cannot be encoded "
@@ -163,7 +164,10 @@ def identify_image(data: memoryview | bytes) -> PIL.Image.Image:
 
 
 def holds_decoded_file(sample: Any, depth: int = 0) -> bool:
-    """Tell whether a sample holds a PIL image straight from a compressed file. Of a list, its first item."""
+    """Tell whether a sample holds a PIL image that was opened from a compressed file.
+
+    Only the first item of a list is looked at.
+    """
     if isinstance(sample, dict):
         sample = tuple(sample.values())
     elif isinstance(sample, list):

@@ -111,12 +111,12 @@ def pack_index(
 
 
 def seal(rest: bytes) -> bytes:
-    """Return a root whose lines after the first are `rest`."""
+    """Return a whole root: a first line with the checksum of `rest`, and then `rest`."""
     return _FIRST_LINE.format(content_name(rest)).encode() + rest
 
 
 def parse_root(data: bytes) -> Root:
-    """Return the root that these bytes hold, if they are sound and this release can read it."""
+    """Return the root that these bytes hold, if they are intact and this release can read it."""
     _require(len(data) <= limits.MAX_ROOT_BYTES, "it is too large")
     try:
         fields = json.loads(data)
@@ -171,7 +171,8 @@ def is_too_deep(metadata: Mapping[str, Any]) -> bool:
     level: list[Any] = [metadata]
     for _ in range(limits.MAX_NESTING):
         items = (item for outer in level for item in (outer if type(outer) is list else outer.values()))
-        if not (level := [item for item in items if type(item) in (list, dict)]):
+        level = [item for item in items if type(item) in (list, dict)]
+        if not level:
             return False
     return True
 
@@ -206,7 +207,7 @@ def _build_root(fields: dict[str, Any]) -> Root:
         _require(column.raw_bytes <= root.blocks * limits.MAX_BLOCK_BYTES, "a column is too large")
         if kind := column.stacked(root.samples):
             _require(
-                all(len(own.shape) == len(kind.shape) for own in column.types), "a column's shape is wrong"
+                all(len(each.shape) == len(kind.shape) for each in column.types), "a column's shape is wrong"
             )
             _require(
                 width_of(parse_type(kind)) * root.samples == column.raw_bytes, "a column's size is wrong"
@@ -225,10 +226,10 @@ def _build_column(fields: dict[str, Any]) -> ColumnStats:
 
 def _key(value: Any) -> Key:
     if type(value) is str:
-        sound = len(value.encode("utf-8", "surrogatepass")) <= limits.MAX_NAME_BYTES
+        valid = len(value.encode("utf-8", "surrogatepass")) <= limits.MAX_NAME_BYTES
     else:
-        sound = value is None or (type(value) is int and 0 <= value < limits.MAX_COLUMNS)
-    _require(sound, "a column's key is malformed")
+        valid = value is None or (type(value) is int and 0 <= value < limits.MAX_COLUMNS)
+    _require(valid, "a column's key is malformed")
     key: Key = value
     return key
 
@@ -250,6 +251,6 @@ def _name(value: Any) -> str:
     return str(value)
 
 
-def _require(holds: object, fault: str) -> None:
-    if not holds:
+def _require(condition: object, fault: str) -> None:
+    if not condition:
         raise CorruptDataError(fault)

@@ -34,5 +34,5 @@ def unpack_all(parts: Collection[Any], extension: Callable[[int, bytes], Any]) -
 
 
 def fault(error: Exception) -> str:
-    """Return what was wrong with some bytes. The error's repr would hold all of them."""
+    """Return an error's message, cut short. Its repr would hold all the bytes that were being read."""
     return f"{error!s:.200}" or type(error).__name__

@@ -134,7 +134,7 @@ class RawBlock:
     def row_sizes(self) -> NDArray[np.int64]:
         """[rows]: the bytes of each row's values."""
         lengths = [segment.lengths for segment in self.segments.values()]
-        shared = sum(own.item(0) for own in lengths if is_repeated(own))
+        shared = sum(sizes.item(0) for sizes in lengths if is_repeated(sizes))
         return sum(itertools.filterfalse(is_repeated, lengths), repeated(shared, self.rows))
 
     @property
@@ -162,9 +162,10 @@ class RawBlock:
 
 
 def join_blocks(blocks: Sequence[RawBlock]) -> RawBlock:
-    """Return the rows of one or more blocks as the format wants them, however they were divided.
+    """Return the rows of one or more blocks as one block, which does not depend on how they were divided.
 
-    A segment then lists the types that it uses, in the order of first use, and none is missing throughout.
+    Each segment lists only the types that it uses, in the order of first use. A column that no row has is
+    left out.
     """
     segments = {}
     for key in dict.fromkeys(key for block in blocks for key in block.segments):

@@ -13,7 +13,8 @@ from streamfmt.format.values import ENCODERS, encode
 #: A column's key: a dict's key, a place in a tuple, or None for a sample that is one value.
 Key = str | int | None
 
-#: A sample's keys; each value's type and then its bytes, in turn; and those bytes in all.
+#: An encoded sample: its keys, its cells, and the total size of its values. The cells are each value's type
+#: followed by its bytes.
 #: The list is flat because millions of small pairs would keep the garbage collector busy.
 Row = tuple[tuple[Key, ...], Sequence[Any], int]
 
@@ -21,7 +22,7 @@ _ONLY_STR = frozenset({str})
 
 
 def encode_sample(sample: Any) -> Row:
-    """Return a sample as a row. A refusal names the key, and leaves it to the caller to name the sample."""
+    """Return a sample as a row. An error names the key, and leaves it to the caller to name the sample."""
     keys: tuple[Key, ...] = (None,)
     values: Any = (sample,)
     if type(sample) is dict:
@@ -46,7 +47,7 @@ def encode_sample(sample: Any) -> Row:
 
 
 def too_large(size: int) -> UnsupportedValueError:
-    """Return the refusal of a sample of this many bytes."""
+    """Return the error for a sample of this many bytes."""
     return UnsupportedValueError(f"its {size:,} bytes are past the limit of 1 GiB a sample. Split it.")
 
 
@@ -72,4 +73,6 @@ def check_keys(keys: Collection[Key], known: int = 0) -> None:
 
 def form_of(keys: Sequence[Key]) -> str:
     """Return the outer form of a sample with these keys: "dict", "tuple" or "value"."""
-    return "dict" if not keys or isinstance(keys[0], str) else "value" if keys[0] is None else "tuple"
+    if not keys or isinstance(keys[0], str):
+        return "dict"
+    return "value" if keys[0] is None else "tuple"

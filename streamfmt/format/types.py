@@ -81,7 +81,9 @@ class ValueType(NamedTuple):
         """The type as people read it."""
         if self.kind in ("array", "scalar"):
             return f"{self.kind}[{self.dtype}]"
-        return "list[int]" if self.kind == "ints" else f"{self.kind}[{self.name}]" if self.name else self.kind
+        if self.kind == "ints":
+            return "list[int]"
+        return f"{self.kind}[{self.name}]" if self.name else self.kind
 
     def shape_for(self, length: int) -> tuple[int, ...]:
         """Return the shape of a number or array of this type that is `length` bytes long."""
@@ -112,22 +114,24 @@ def parse_type(stored: Any) -> ValueType:
     """Return the type that a stored [kind, name, shape] describes."""
     if isinstance(stored, (list, tuple)) and len(stored) == 3:
         kind, name, shape = stored
-        sound = type(kind) is type(name) is str and type(shape) in (list, tuple) and _sound(kind, shape)
-        if sound and _known(kind, name):
+        well_formed = (
+            type(kind) is type(name) is str and type(shape) in (list, tuple) and _is_valid_shape(kind, shape)
+        )
+        if well_formed and _is_known_name(kind, name):
             return ValueType(kind, name, tuple(shape))
     raise CorruptDataError(f"unknown value type {reprlib.repr(stored):.80}")
 
 
-def _known(kind: str, name: str) -> bool:
+def _is_known_name(kind: str, name: str) -> bool:
     if kind in _PLAIN_KINDS:
         return not name
-    # The length first, so that no long name stays in the cache.
-    return (
-        is_codec_name(name) if kind == "codec" else len(kind + name) < 32 and _dtype(kind, name) is not None
-    )
+    if kind == "codec":
+        return is_codec_name(name)
+    # The length is checked first, so that no long name stays in the cache of `_dtype`.
+    return len(kind + name) < 32 and _dtype(kind, name) is not None
 
 
-def _sound(kind: str, shape: Any) -> bool:
+def _is_valid_shape(kind: str, shape: Any) -> bool:
     if kind not in ("array", "tensor"):
         return not shape
     sizes = shape[1:] if shape and shape[0] is None else shape

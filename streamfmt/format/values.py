@@ -29,7 +29,7 @@ Data = memoryview | bytes
 _BOOL, _INT, _FLOAT, _STR, _BYTES = map(ValueType, ("bool", "int", "float", "str", "bytes"))
 _INTS, _LIST, _TUPLE, _DICT = map(ValueType, ("ints", "list", "tuple", "dict"))
 _INT64, _FLOAT64, _COMPLEX128 = struct.Struct("<q"), struct.Struct("<d"), struct.Struct("<dd")
-_SPAN = struct.Struct("<iii")
+_TIMEDELTA = struct.Struct("<iii")
 
 # What msgpack gives back unchanged. It passes an int past 64 bits to `default`.
 _NATIVE = frozenset({type(None), bool, int, float, str, bytes})
@@ -72,7 +72,7 @@ def encode(value: Any, depth: int = 0) -> Encoded:
         return arrays.encode_tensor(value)
     if images.is_pil_image(value):
         return ValueType("pixels"), _pack(_load_pixels(value), depth)
-    raise UnsupportedValueError(_refusal(value))
+    raise UnsupportedValueError(_unsupported_message(value))
 
 
 class NotPlainError(Exception):
@@ -102,7 +102,7 @@ def decode_all(kind: ValueType, parts: Collection[Buffer], *, plain: bool = Fals
     """Return what `decode` makes of each part. The most common kinds take no Python call for each."""
     if kind.kind == "bytes":
         return list(map(bytes, parts))
-    with contextlib.suppress(ValueError, TypeError, NotPlainError):  # `decode` explains, or knows a way
+    with contextlib.suppress(ValueError, TypeError, NotPlainError):  # `decode` then handles it
         if kind.kind == "str":
             return list(map(str, parts, itertools.repeat("utf-8")))
         if kind.kind in ("list", "dict"):
@@ -155,7 +155,7 @@ def _load_pixels(image: Any) -> list[Any]:
         ) from error
 
 
-def _refusal(value: Any) -> str:
+def _unsupported_message(value: Any) -> str:
     cls = type(value)
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
     tensor = getattr(sys.modules.get("torch"), "Tensor", dict)
@@ -166,17 +166,17 @@ def _refusal(value: Any) -> str:
 
 
 def _pack(value: Any, depth: int) -> bytes:
-    lowered = _lower(value, depth)
+    packable = _with_extensions(value, depth)
     try:
         packed: bytes = msgpack.packb(
-            lowered, default=_extension, strict_types=True, unicode_errors="surrogatepass"
+            packable, default=_extension, strict_types=True, unicode_errors="surrogatepass"
         )
     except ValueError as error:  # one item is past MessagePack's 4 GiB
         raise UnsupportedValueError("the value is past the limit of 1 GiB a sample. Split it.") from error
     return packed
 
 
-def _lower(value: Any, depth: int) -> Any:
+def _with_extensions(value: Any, depth: int) -> Any:
     """Return `value` with an extension in place of all that msgpack would refuse or retype."""
     cls = type(value)
     if cls in _NATIVE:
@@ -189,13 +189,16 @@ def _lower(value: Any, depth: int) -> Any:
         )
     flat = _NATIVE.issuperset(map(type, value))
     if cls is list:
-        return value if flat else [_lower(item, depth + 1) for item in value]
+        return value if flat else [_with_extensions(item, depth + 1) for item in value]
     if flat:
         return {
-            key: item if type(item) in _NATIVE else _lower(item, depth + 1) for key, item in value.items()
+            key: item if type(item) in _NATIVE else _with_extensions(item, depth + 1)
+            for key, item in value.items()
         }
     _check_keys(value, depth + 1)
-    return {_lower(key, depth + 1): _lower(item, depth + 1) for key, item in value.items()}
+    return {
+        _with_extensions(key, depth + 1): _with_extensions(item, depth + 1) for key, item in value.items()
+    }
 
 
 def _check_keys(value: dict[Any, Any], depth: int) -> None:
@@ -232,7 +235,7 @@ def _unpack(data: Data, expected: type, extension: Callable[[int, bytes], Any] =
     return value
 
 
-class _Inner(Exception):
+class _InnerValueError(Exception):
     """Carries an error of an image or a codec past the handler that reports malformed bytes."""
 
 
@@ -247,7 +250,7 @@ def _decode_nested(kind: ValueType, data: Data, open_images: bool, plain: bool, 
                 inner, memoryview(payload)[end:], open_images=open_images, plain=plain, depth=depth + 1
             )
         except Exception as error:
-            raise _Inner(error) from error
+            raise _InnerValueError(error) from error
 
     try:
         value = _unpack(data, dict if kind.kind == "dict" else list, extension)
@@ -255,7 +258,7 @@ def _decode_nested(kind: ValueType, data: Data, open_images: bool, plain: bool, 
             return images.from_pixels(value)
         if kind.kind == "codec":
             (value,) = value
-    except _Inner as carrier:
+    except _InnerValueError as carrier:
         raise carrier.args[0] from carrier.args[0].__cause__
     except StreamfmtError:
         raise
@@ -284,7 +287,7 @@ ENCODERS: dict[type, Callable[[Any], Encoded]] = {
     dt.time: lambda value: (ValueType("time"), _pack(times.to_fields(value), 0)),
     dt.timedelta: lambda span: (
         ValueType("timedelta"),
-        _SPAN.pack(span.days, span.seconds, span.microseconds),
+        _TIMEDELTA.pack(span.days, span.seconds, span.microseconds),
     ),
     decimal.Decimal: lambda value: (ValueType("decimal"), _DECIMALS.to_sci_string(value).encode()),
     uuid.UUID: lambda value: (ValueType("uuid"), value.bytes),
@@ -308,7 +311,7 @@ _DECODERS: dict[str, Callable[[ValueType, Data], Any]] = {
     "date": lambda kind, data: dt.date.fromisoformat(str(data, "ascii")),
     "time": lambda kind, data: times.from_fields(dt.time, _unpack(data, list)),
     "datetime": lambda kind, data: times.from_fields(dt.datetime, _unpack(data, list)),
-    "timedelta": lambda kind, data: dt.timedelta(*_SPAN.unpack(data)),
+    "timedelta": lambda kind, data: dt.timedelta(*_TIMEDELTA.unpack(data)),
     "decimal": lambda kind, data: decimal.Decimal(str(data, "ascii"), _DECIMALS),
     "uuid": lambda kind, data: uuid.UUID(bytes=bytes(data)),
 }

@@ -35,6 +35,7 @@ def epoch_length(epoch_size: object, schedule: Schedule, lengths: Sequence[int],
 
 
 def _summed(schedule: Schedule, lengths: Sequence[int]) -> int:
+    """Return the total length of the sources that have weight at some time in the first epoch."""
     used: set[int] = set()
     total = 0
     for start, weights in schedule:
@@ -45,15 +46,15 @@ def _summed(schedule: Schedule, lengths: Sequence[int]) -> int:
     return total
 
 
-def _exhausted(every: bool, schedule: Schedule, lengths: Sequence[int], run_length: int) -> int:
-    """Return where the first source, or every source, has shown all its samples.
+def _exhausted(wait_for_all: bool, schedule: Schedule, lengths: Sequence[int], run_length: int) -> int:
+    """Return the position at which the first source, or every source, has shown all its samples.
 
-    That is where the shares say, unless the true counts would then leave a sample out, or repeat one
-    before the first source has run out.
+    It is computed from the weights, and then moved if the true counts would leave a sample out, or would
+    repeat one before the first source has run out.
     """
     runs = Runs(schedule, run_length, MAX_POSITION)
     starts = [-(-start // run_length) * run_length for start, _ in schedule]
-    owed = [Fraction(length) for length in lengths]  # by the shares
+    remaining = [Fraction(length) for length in lengths]  # by the shares
     for (_, weights), start, stop in zip(schedule, starts, [*starts[1:], MAX_POSITION]):
         total = sum(weights)
         used = [source for source, weight in enumerate(weights) if weight]
@@ -61,27 +62,29 @@ def _exhausted(every: bool, schedule: Schedule, lengths: Sequence[int], run_leng
 
         def reached(positions: Ints, sizes: Ints = sizes, used: list[int] = used) -> NDArray[np.bool_]:
             done = runs.counts(0, positions)[used] >= sizes
-            return np.asarray(done.all(axis=0) if every else done.any(axis=0))
+            return np.asarray(done.all(axis=0) if wait_for_all else done.any(axis=0))
 
         earliest = _search(reached, start, stop) if start < stop else None
         if earliest is not None:
-            ends = [start + owed[source] * total / weights[source] for source in used]
-            if every:
+            ends = [start + remaining[source] * total / weights[source] for source in used]
+            if wait_for_all:
                 return min(max(math.ceil(max(ends)), earliest), stop)
             repeat = _search(lambda positions: reached(positions, sizes + 1), earliest, stop)  # noqa: B023
             return min(max(math.floor(min(ends)), earliest), stop if repeat is None else repeat - 1)
-        owed = [left - Fraction((stop - start) * weight, total) for left, weight in zip(owed, weights)]
+        remaining = [
+            left - Fraction((stop - start) * weight, total) for left, weight in zip(remaining, weights)
+        ]
     raise OptionError(
         f"With these weights, epoch_size gives an epoch of over {MAX_POSITION} samples. "
         "Give epoch_size as a number, or raise the smallest weight."
     )
 
 
-def _search(holds: Callable[[Ints], NDArray[np.bool_]], low: int, high: int) -> int | None:
+def _search(condition: Callable[[Ints], NDArray[np.bool_]], low: int, high: int) -> int | None:
     """Return the first position in [low, high] from which a condition holds, trying many at a time."""
     while True:
         probes = np.append(np.arange(low, high, (high - low) // _PROBES + 1), high)
-        found = np.flatnonzero(holds(probes))
+        found = np.flatnonzero(condition(probes))
         if not len(found):
             return None
         high = int(probes[found[0]])

@@ -13,8 +13,8 @@ from streamfmt.order.order import Order
 from streamfmt.order.permutation import Ints, ranges
 from streamfmt.order.steps import Cluster, Place, RankBatches, Remainder, Steps
 
-# The order is gone through in parts that grow between these sizes, so that the first step waits for little.
-_FEWEST_POSITIONS, _MOST_POSITIONS = 1 << 12, 1 << 17
+# The order is scanned in parts that grow between these sizes, so that the first step comes quickly.
+_MIN_POSITIONS, _MAX_POSITIONS = 1 << 12, 1 << 17
 
 # Each doubling of length has five classes, about 15% apart. These are exact in binary.
 _EDGES = np.array([37, 42, 48, 56]) / 64
@@ -40,7 +40,7 @@ class Groups:
         """`are_sources` says that each group holds samples of only one source."""
         self.codes, self.batch_sizes, self.are_sources = codes, batch_sizes, are_sources
         #: [sources, groups]: the number of samples.
-        self.sizes = np.array([self._count(own) for own in codes])
+        self.sizes = np.array([self._count(source_codes) for source_codes in codes])
         self._totals: dict[tuple[Order, int], Ints] = {}
 
     def at(self, order: Order, epoch: int, positions: Ints) -> NDArray[np.uint16]:
@@ -60,7 +60,7 @@ class Groups:
         If a mixture was changed in the epoch, they are counted from there.
         """
         counts = np.zeros(len(self.batch_sizes), np.int64)
-        draws = (order.timeline.counts(epoch, own) for own in (order.timeline.start(epoch), position))
+        draws = (order.timeline.counts(epoch, bound) for bound in (order.timeline.start(epoch), position))
         for source, (first, stop) in enumerate(zip(*draws)):
             if stop > first:
                 counts += self._drawn(order, source, stop) - self._drawn(order, source, first)
@@ -72,14 +72,16 @@ class Groups:
             totals = self.before(order, epoch, order.length)
             # Reading ahead reaches the next epoch while this one is delivered.
             kept = {
-                key: own for key, own in self._totals.items() if key[0] is order and abs(key[1] - epoch) < 2
+                key: counts
+                for key, counts in self._totals.items()
+                if key[0] is order and abs(key[1] - epoch) < 2
             }
             self._totals = {**kept, (order, epoch): totals}
         return totals
 
     def alike(self, source: int, index: int, most: int) -> Ints:
         """Return up to `most` other samples of a sample's source and group, from near it to further away."""
-        codes, reach = self.codes[source], _MOST_POSITIONS
+        codes, reach = self.codes[source], _MAX_POSITIONS
         while True:
             start = max(0, index - reach)
             found = start + np.flatnonzero(codes[start : index + reach] == codes[index])
@@ -87,38 +89,42 @@ class Groups:
                 break
             reach *= 4
         found = found[np.argsort(abs(found - index), kind="stable")][1:]
+        if len(found) <= most:
+            return found
         # Bad samples often lie together, so the later ones are ever further apart.
-        return (
-            found[np.unique(np.geomspace(1, len(found), most).round().astype(np.int64) - 1)]
-            if len(found) > most
-            else found
-        )
+        return found[np.unique(np.geomspace(1, len(found), most).round().astype(np.int64) - 1)]
 
     def waiting(self, order: Order, place: Place) -> Iterator[Ints]:
         """Yield the undelivered positions before the furthest one that was delivered, a part at a time."""
         if not place.queues:
             return
-        nexts = np.array([position for _, position in place.queues])
-        first, stop = max(int(nexts.min()), order.timeline.start(place.epoch)), int(nexts.max())
-        for start in range(first, stop, _MOST_POSITIONS):
-            positions = np.arange(start, min(start + _MOST_POSITIONS, stop))
-            yield positions[positions >= nexts[self.at(order, place.epoch, positions)]]
+        next_positions = np.array([position for _, position in place.queues])
+        first, stop = (
+            max(int(next_positions.min()), order.timeline.start(place.epoch)),
+            int(next_positions.max()),
+        )
+        for start in range(first, stop, _MAX_POSITIONS):
+            positions = np.arange(start, min(start + _MAX_POSITIONS, stop))
+            yield positions[positions >= next_positions[self.at(order, place.epoch, positions)]]
 
     def _drawn(self, order: Order, source: int, draws: int) -> Ints:
-        """Return each group's samples among a source's first draws. Only part of one pass is looked at."""
+        """Return how many of a source's first draws fall in each group.
+
+        It starts from the nearest whole number of passes, so at most half a pass is looked at.
+        """
         length = len(self.codes[source])
         passes = (draws + length // 2) // length
         counts: Ints = passes * self.sizes[source]
         low, high = sorted((draws, passes * length))
-        for start in range(low, high, _MOST_POSITIONS):
-            indices = order.indices_of(source, np.arange(start, min(start + _MOST_POSITIONS, high)))
+        for start in range(low, high, _MAX_POSITIONS):
+            indices = order.indices_of(source, np.arange(start, min(start + _MAX_POSITIONS, high)))
             counts += self._count(self.codes[source][indices]) * (1 if draws == high else -1)
         return counts
 
     def _count(self, codes: NDArray[np.integer]) -> Ints:
         counts = np.zeros(len(self.batch_sizes), np.int64)
-        for start in range(0, len(codes), _MOST_POSITIONS):  # bincount widens its input to 64 bits
-            counts += np.bincount(codes[start : start + _MOST_POSITIONS], minlength=len(counts))
+        for start in range(0, len(codes), _MAX_POSITIONS):  # bincount widens its input to 64 bits
+            counts += np.bincount(codes[start : start + _MAX_POSITIONS], minlength=len(counts))
         return counts
 
 
@@ -155,7 +161,7 @@ class GroupedSteps:
 
     @property
     def lanes_per_node(self) -> int:
-        """As for `Steps`."""
+        """How many lanes, and so how many open blocks, a full node's batches draw on."""
         return self.ungrouped.lanes_per_node
 
     def after(self, place: Place, count: int) -> Place:
@@ -166,12 +172,12 @@ class GroupedSteps:
         while count:
             steps = next(walk)
             taken = min(count, len(steps.sizes))
-            place = self._moved(place, steps.groups[:taken], steps.sizes[:taken], steps.ends[:taken])
+            place = self._advanced(place, steps.groups[:taken], steps.sizes[:taken], steps.ends[:taken])
             count -= taken
         return place
 
     def find(self, place: Place, position: int) -> Place | None:
-        """Return the place at which so many samples are delivered, if a step from `place` on starts there."""
+        """Return the place at which `position` samples are delivered, or None if no step starts there."""
         delivered, count = place.position, 0
         for steps in self.walk(place):
             starts = delivered + steps.sizes.cumsum() - steps.sizes
@@ -209,25 +215,25 @@ class GroupedSteps:
     def walk(self, place: Place) -> Iterator[GlobalSteps]:
         """Yield the steps from a place to the end of its epoch, one or more at a time."""
         left, widths = self.undelivered(place), self._widths
-        nexts = np.array([position for _, position in self.queues(place)], np.int64)
-        start, size = int(nexts[left > 0].min(initial=self.order.length)), _FEWEST_POSITIONS
+        next_positions = np.array([position for _, position in self.queues(place)], np.int64)
+        start, size = int(next_positions[left > 0].min(initial=self.order.length)), _MIN_POSITIONS
         # The samples that wait for their step:
         positions, groups = np.zeros(0, np.int64), np.zeros(0, np.uint16)
         while left.any():
             if start >= self.order.length:
                 raise StateError("The state's groups do not fit this dataset. Load it as it was saved.")
             more = np.arange(start, min(start + size, self.order.length))
-            start, size = start + size, min(4 * size, _MOST_POSITIONS)
-            their_groups = self.groups.at(self.order, place.epoch, more)
-            fresh = more >= nexts[their_groups]
-            groups = np.concatenate([groups, their_groups[fresh]])
+            start, size = start + size, min(4 * size, _MAX_POSITIONS)
+            new_groups = self.groups.at(self.order, place.epoch, more)
+            undelivered = more >= next_positions[new_groups]
+            groups = np.concatenate([groups, new_groups[undelivered]])
             by_group = np.argsort(groups, kind="stable")
-            positions, groups = np.concatenate([positions, more[fresh]])[by_group], groups[by_group]
+            positions, groups = np.concatenate([positions, more[undelivered]])[by_group], groups[by_group]
             waiting = np.bincount(groups, minlength=len(left))
             firsts = waiting.cumsum() - waiting
             taken = np.where(waiting >= left, left, waiting - waiting % widths)
             if taken.any():
-                yield _cut(positions, firsts, taken, widths)
+                yield _cut_into_steps(positions, firsts, taken, widths)
             left = left - taken
             rest = ranges(firsts + taken, np.minimum(waiting - taken, left))
             positions, groups = positions[rest], groups[rest]
@@ -240,12 +246,13 @@ class GroupedSteps:
         else:
             sizes = -(-steps.sizes // self.cluster.world_size)
         firsts = steps.sizes.cumsum() - steps.sizes
+        # A seat is a place in a step, counted through the batches of all the ranks.
         seated = steps.positions
         if self.order.shuffle and len(node) < self.cluster.world_size:
             step = np.repeat(np.arange(len(sizes)), steps.sizes)
             by_bearing = np.argsort(step << 16 | self.order.bearings(epoch, seated), kind="stable")
-            own = (np.arange(len(step)) - firsts[step]) // sizes[step]  # the rank of each seat
-            on_node = np.flatnonzero((own >= node.start) & (own < node.stop))
+            seat_ranks = (np.arange(len(step)) - firsts[step]) // sizes[step]  # the rank of each seat
+            on_node = np.flatnonzero((seat_ranks >= node.start) & (seat_ranks < node.stop))
             by_bearing[on_node] = np.sort(by_bearing[on_node])
             seated = seated[by_bearing]
         seats, real = ranges(rank * sizes, sizes), steps.sizes.repeat(sizes)
@@ -262,15 +269,15 @@ class GroupedSteps:
         left: Ints = self.groups.totals(self.order, place.epoch) - counts
         return left - left % self._widths if self.remainder == "drop" else left
 
-    def _moved(self, place: Place, groups: Ints, sizes: Ints, ends: Ints) -> Place:
-        counts, nexts = np.array(self.queues(place), np.int64).T
+    def _advanced(self, place: Place, groups: Ints, sizes: Ints, ends: Ints) -> Place:
+        counts, next_positions = np.array(self.queues(place), np.int64).T
         np.add.at(counts, groups, sizes)
-        np.maximum.at(nexts, groups, ends)
-        queues = tuple(zip(counts.tolist(), nexts.tolist()))
+        np.maximum.at(next_positions, groups, ends)
+        queues = tuple(zip(counts.tolist(), next_positions.tolist()))
         return Place(place.epoch, place.position + int(sizes.sum()), queues)
 
 
-def _cut(positions: Ints, firsts: Ints, taken: Ints, widths: Ints) -> GlobalSteps:
+def _cut_into_steps(positions: Ints, firsts: Ints, taken: Ints, widths: Ints) -> GlobalSteps:
     """Return the steps of `taken` positions from `firsts` of each group, in the order of their last ones."""
     counts = -(-taken // widths)
     groups = np.repeat(np.arange(len(counts)), counts)

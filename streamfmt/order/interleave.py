@@ -69,7 +69,7 @@ class Interleaving:
 
 
 class _Phase:
-    """The tree for one set of weights. It starts by making up for what earlier phases left uneven."""
+    """The tree for one set of weights. It first makes up for any draws that earlier phases still owe."""
 
     def __init__(self, start: int, weights: Weights, previous: _Phase | None) -> None:
         self._start, self._weights = start, weights
@@ -81,7 +81,7 @@ class _Phase:
             each = Fraction(start - previous._start, previous._sums[-1])
             self._due = [due + each * weight for due, weight in zip(previous._due, previous._weights)]
         debts = (due - filled for due, filled in zip(self._due, self._filled.tolist()))
-        self._root = self._grow(0, len(weights), [Fraction(0), *itertools.accumulate(debts)])
+        self._root = self._build_tree(0, len(weights), [Fraction(0), *itertools.accumulate(debts)])
 
     def counts(self, slots: Ints) -> Ints:
         counts = np.repeat(self._filled[:, None], len(slots), axis=1)
@@ -110,7 +110,7 @@ class _Phase:
                 if len(taken):
                     pending.append((side, earlier[taken], rows[taken]))
 
-    def _grow(self, low: int, high: int, debts: list[Fraction]) -> _Fork | int:
+    def _build_tree(self, low: int, high: int, debts: list[Fraction]) -> _Fork | int:
         """Return the tree of sources `low` to `high`. `debts` are running sums, like `_sums`."""
         if high - low == 1:
             return low
@@ -119,12 +119,12 @@ class _Phase:
         light, heavy = sorted([(low, middle), (middle, high)], key=lambda side: sums[side[1]] - sums[side[0]])
         weight = sums[light[1]] - sums[light[0]]
         if not weight:
-            return self._grow(*heavy, debts)
+            return self._build_tree(*heavy, debts)
         share = Fraction(weight, sums[high] - sums[low])
         debt = debts[light[1]] - debts[light[0]] - share * (debts[high] - debts[low])
         return _Fork(
-            self._grow(*light, debts),
-            self._grow(*heavy, debts),
+            self._build_tree(*light, debts),
+            self._build_tree(*heavy, debts),
             share.numerator,
             share.denominator,
             math.floor(debt * share.denominator),
@@ -133,7 +133,10 @@ class _Phase:
 
 
 class _Fork(NamedTuple):
-    """Gives the light side `weight` of every `total` slots: one at random from each equal stretch."""
+    """A node of the tree, which gives its lighter side `weight` of every `total` slots.
+
+    It cuts the slots into equal stretches, and picks one at random from each.
+    """
 
     light: _Fork | int
     heavy: _Fork | int

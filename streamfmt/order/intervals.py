@@ -10,7 +10,7 @@ from streamfmt.order.permutation import Ints, ranges
 
 
 class Intervals(NamedTuple):
-    """The indices from each of `starts` up to its stop. `union` makes them rise and leave gaps."""
+    """The indices from each of `starts` up to its stop. Those from `union` are sorted and do not touch."""
 
     starts: Ints
     stops: Ints

@@ -107,11 +107,12 @@ class ShuffledPasses:
         whole, rest = divmod(layout.length, self.count)
         numbers = np.arange(self.count + 1)
         self._bounds = numbers * whole + numbers * rest // self.count
-        self._rounds = whole + (rest > 0)
+        self._rounds = whole + 1 if rest else whole
         self._long = np.diff(self._bounds) == self._rounds  # the lanes that take part in the last round
         blocks = int(np.count_nonzero(layout.sizes))
         self._fixed_line = blocks > FEW_BLOCKS_A_LANE * self.count
-        # Every block is open all the time anyway, and this plans nothing for each of the many short passes.
+        # A tiny source is shuffled as one block. All its blocks are open at once anyway, and that saves
+        # planning routes for each of its many short passes.
         self._as_one_block = blocks == 1 or (blocks <= self.count and layout.length <= _FEW_SAMPLES)
         self._recent: dict[int, Routes] = {}
 
@@ -218,11 +219,12 @@ class ShuffledPasses:
         return Line(self.layout.sizes, self._bounds, derive(self._key, "line"))
 
     def _routes(self, number: int) -> Routes:
+        """Return the routes of one pass. Those of its neighbours stay cached."""
         routes = self._recent.get(number)
         if routes is None:
             # Read-ahead crosses into the next pass while this one is still read. The table is replaced and
             # never changed, so that threads may share it.
-            kept = {other: held for other, held in self._recent.items() if abs(other - number) == 1}
+            kept = {other: cached for other, cached in self._recent.items() if abs(other - number) == 1}
             self._recent = kept
             if self._fixed_line:
                 line = self._line

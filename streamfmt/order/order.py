@@ -18,8 +18,8 @@ from streamfmt.order.weights import MAX_POSITION
 
 ORDER_VERSION = 1
 
-_FEWEST_LANES = 8
-# Blocks that count as several share this many lanes, unless `shuffle_blocks` is more.
+_MIN_LANES = 8
+# Sources whose open blocks each cost several lanes share this many, unless `shuffle_blocks` is more.
 _USUAL_LANES = 256
 
 Floats = NDArray[np.float64]
@@ -92,7 +92,11 @@ class Order:
         return passes.locate(draws, passes.lanes_of(draws))[0]
 
     def bearings(self, epoch: int, positions: Ints) -> NDArray[np.uint16]:
-        """Return a random point in each sample's lane, on an axis across which all sources spread theirs."""
+        """Return a random point within each sample's lane, on an axis over which every source spreads its
+        lanes.
+
+        Sorting a step by these points gives each node the samples of neighbouring lanes.
+        """
         key, points = derive("bearings", self._seed, epoch), np.empty(len(positions), np.uint16)
         for source, rows, draws in self._draws(epoch, positions):
             passes = self.passes[source]
@@ -110,13 +114,18 @@ class Order:
         until, again = np.empty_like(now), np.empty_like(now)
         for source, rows, draws in self._draws(epoch, wanted):
             ends, returns = self.passes[source].forecast(draws)
-            pace = self._pace(source, epoch, int(wanted[rows][0]))
-            until[rows], again[rows] = now[rows] + ends * pace, now[rows] + returns * pace
+            positions_per_draw = self._positions_per_draw(source, epoch, int(wanted[rows][0]))
+            until[rows], again[rows] = (
+                now[rows] + ends * positions_per_draw,
+                now[rows] + returns * positions_per_draw,
+            )
             if not self.shuffle:  # every epoch starts the source anew
                 restart = float((epoch + 1) * self.length)
                 first = (draws % self.layouts[source].length + returns) - self.layouts[source].length
                 until[rows] = np.minimum(until[rows], restart)
-                again[rows] = np.where(again[rows] < restart, again[rows], restart + first * pace)
+                again[rows] = np.where(
+                    again[rows] < restart, again[rows], restart + first * positions_per_draw
+                )
         return until, np.maximum(until, again)
 
     def describe_mismatch(
@@ -134,17 +143,18 @@ class Order:
         kinds = ("one dataset", "a mixture") if saved is None else ("a mixture", "one dataset")
         return "The state was saved from {}, but this loader reads {}.".format(*kinds)
 
-    def _pace(self, source: int, epoch: int, position: int) -> float:
-        """Return the positions that pass for each draw of a source that is being read."""
+    def _positions_per_draw(self, source: int, epoch: int, position: int) -> float:
+        """Return how many positions go by, on average, between two draws of a source that is being read."""
         if self.recipe is None:
             return 1.0
         return float(1 / self.timeline.shares(epoch, position)[source])
 
     def _draws(self, epoch: int, positions: Ints) -> Iterator[tuple[int, slice | Ints, Ints]]:
-        """Yield a source, rows and their draws at a time, in parts that suit the processor's cache."""
+        """Yield (source, rows, draws) for some positions, in parts that fit the processor's cache."""
         if not len(positions):
             return
-        if not 0 <= self.shuffle * epoch < MAX_POSITION // self.length:
+        shuffled_epoch = epoch if self.shuffle else 0  # without a shuffle, all epochs are the same
+        if not 0 <= shuffled_epoch < MAX_POSITION // self.length:
             raise OptionError(
                 f"Epoch {epoch} is not allowed. With {self.length} samples in an epoch, give one from 0 to "
                 f"{MAX_POSITION // self.length - 1}."
@@ -153,7 +163,7 @@ class Order:
         for start in range(0, len(positions), stride):
             part = slice(start, start + stride)
             if self.recipe is None:
-                yield 0, part, positions[part] + self.shuffle * epoch * self.length
+                yield 0, part, positions[part] + shuffled_epoch * self.length
                 continue
             for source, rows, draws in self.timeline.draws(epoch, positions[part]):
                 for first in range(0, len(rows), STRIDE):
@@ -168,14 +178,18 @@ def passes_of(layout: Layout, lanes: int, seed: int, number: int) -> ShuffledPas
 
 
 def _lanes(recipe: Recipe | None, most: int) -> list[int]:
+    """Return each source's number of lanes, out of about `most` in all."""
     return [most] if recipe is None else [_lanes_for(share, most) for share in recipe.largest_shares()]
 
 
 def _lanes_for(share: Fraction, most: int) -> int:
-    """Return the power of two nearest by ratio to a source's share of the lanes, so that sources line up."""
+    """Return the power of two that is nearest by ratio to a source's share of the lanes.
+
+    Powers of two make the lanes of different sources line up.
+    """
     if not share:
         return 0
-    lanes = _FEWEST_LANES
+    lanes = _MIN_LANES
     while 2 * lanes**2 < (share * most) ** 2:
         lanes *= 2
     return min(lanes, most)

@@ -71,22 +71,23 @@ def _words(numbers: ArrayLike) -> Words:
 
 
 def _pick(values: Words, where: slice | NDArray[Any]) -> Words:
+    """Return the entries at `where`, or the one value that serves every index."""
     return values if len(values) == 1 else values[where]
 
 
 def _permute(values: Words, sizes: Words, keys: Words) -> Words:
     tiny = sizes <= _TINY
     if tiny.all():
-        return _swap(values, sizes, keys)
+        return _fisher_yates(values, sizes, keys)
     if not tiny.any():
-        return _walk(values, sizes, keys)
+        return _cycle_walk(values, sizes, keys)
     result = np.empty_like(values)
     for where in (np.flatnonzero(tiny), np.flatnonzero(~tiny)):
         result[where] = _permute(values[where], sizes[where], _pick(keys, where))
     return result
 
 
-def _swap(values: Words, sizes: Words, keys: Words) -> Words:
+def _fisher_yates(values: Words, sizes: Words, keys: Words) -> Words:
     """Follow each value through a Fisher-Yates shuffle whose choices are the key's digits."""
     places, limits = values.astype(np.uint8), sizes.astype(np.uint8)
     for last in range(1, int(limits.max())):
@@ -99,8 +100,8 @@ def _swap(values: Words, sizes: Words, keys: Words) -> Words:
     return places.astype(np.uint64)
 
 
-def _walk(values: Words, sizes: Words, keys: Words) -> Words:
-    """Apply the network, and again to each value that it sends past the end."""
+def _cycle_walk(values: Words, sizes: Words, keys: Words) -> Words:
+    """Apply the Feistel network, and again to each value that it sends past the end."""
     values = _feistel(values, sizes, keys)
     outside = np.flatnonzero(values >= sizes)
     while len(outside):

@@ -60,7 +60,7 @@ class Recipe:
 
     @classmethod
     def described(cls, lengths: Sequence[int], saved: Mapping[str, Any], *, each_once: bool) -> Recipe:
-        """Return the recipe, for these lengths, that gave a `describe()`, which may hide `each_once`."""
+        """Return the recipe whose `describe()` gave `saved`. That does not record `each_once`."""
         weights = None if each_once or saved["tails"] else _as_given(saved["weights"], lengths)
         return cls(lengths, weights, saved["epoch_size"] or None, saved["run_length"])
 

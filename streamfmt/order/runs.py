@@ -1,4 +1,4 @@
-"""Lays an interleaving over the positions of each epoch, a run of positions to a slot."""
+"""Maps each epoch's positions to the slots of an interleaving, with `run_length` positions in a slot."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ class Runs:
         return counts
 
     def _surplus(self, epoch: int) -> Ints:
-        """Return each source's draws in earlier epochs, less what it would be if all runs were full."""
+        """Return each source's draws in earlier epochs, minus the draws that it would have had in full runs.
+
+        It is 0 or negative, since an epoch's last run may be short.
+        """
         known, last_runs = self._last_runs  # how many of the first `known` epochs each source ended
         if self._shortfall and known != epoch:
             last_runs = last_runs.copy()

@@ -15,9 +15,9 @@ from streamfmt.order.permutation import Ints
 #: A node that draws on fewer lanes than this shuffles weakly.
 FEWEST_LANES_A_NODE = 16
 
-# To deal a step to several nodes, each looks at all of it. This bounds the memory that takes.
+# Every node must look at the whole of a step to find its share. This bounds the memory for that.
 _POSITIONS_AT_A_TIME = 2**17
-# So many requests for single samples take longer than one for their whole block.
+# This many requests for single samples take longer than one request for their whole block.
 _MANY_READS = 64
 
 Remainder = Literal["drop", "short", "pad"]
@@ -63,9 +63,9 @@ class RankBatches:
     padding: Ints  # how many of its last rows are repeats
 
     def rows(self, rows: Ints | slice) -> RankBatches:
-        """Return some of the rows, beside the same entries for steps."""
+        """Return some of the rows. `sizes` and `padding`, which are by step, stay as they are."""
         by_row = (self.source, self.index, self.position, self.block)
-        source, index, position, block = (own[rows] for own in by_row)
+        source, index, position, block = (array[rows] for array in by_row)
         return RankBatches(source, index, position, block, self.home[rows], self.sizes, self.padding)
 
     def split(self, steps: int) -> tuple[RankBatches, RankBatches]:
@@ -100,7 +100,7 @@ class Steps:
     def count(self, start: int = 0) -> int:
         """Return the number of steps in a pass."""
         full, rest = divmod(max(self.order.length - start, 0), self._width)
-        return full + (rest > 0 and self.remainder != "drop")
+        return full + 1 if rest and self.remainder != "drop" else full
 
     def position(self, start: int, steps: int) -> int:
         """Return the position after some steps of a pass."""
@@ -157,7 +157,8 @@ class Steps:
             by_lane = np.argsort(bearings.reshape(steps, width), axis=1, kind="stable")
             # Back in the order of positions, any run of the node's samples is spread over all its lanes.
             offsets = np.sort(by_lane[:, node.start * size : node.stop * size], axis=1)
-            offsets = offsets[:, (rank - node.start) * size :][:, :size]
+            first = (rank - node.start) * size
+            offsets = offsets[:, first : first + size]
         return (begin + width * np.arange(steps)[:, None] + offsets).ravel()
 
     def at_home(self, found: Located) -> NDArray[np.bool_]:

@@ -24,8 +24,10 @@ class SourceProgress(NamedTuple):
     in_epoch: int = 0
 
     def left(self, length: int) -> int:
-        """Return what is left of its pass. A pass that ended in this epoch has no next one yet."""
-        return -self.draws % max(length, 1) or (0 if self.in_epoch else length)
+        """Return the draws left in its pass. If a pass ended in this epoch, the next has not begun."""
+        if remaining := -self.draws % max(length, 1):
+            return remaining
+        return 0 if self.in_epoch else length
 
 
 class Change(NamedTuple):
@@ -47,7 +49,11 @@ class Change(NamedTuple):
     def to(
         cls, recipe: Recipe, epoch: int, position: int, trained: int, sources: Sequence[SourceProgress]
     ) -> Change:
-        """Return the change to a recipe. Its position is the given one, unless that cannot end the epoch."""
+        """Return the change to a new recipe at a place.
+
+        The position is moved if need be, so that the rest of the epoch has room for exactly what is left of
+        it.
+        """
         if recipe.each_once:
             position = recipe.length - sum(map(SourceProgress.left, sources, recipe.lengths))
         return cls(epoch, min(position, recipe.length), trained, recipe.each_once, sources)
@@ -71,7 +77,7 @@ class Timeline:
     def __init__(self, recipe: Recipe, shuffle: bool, change: Change | None = None) -> None:
         self.recipe, self.change, self._shuffle = recipe, change, shuffle
         count = len(recipe.lengths)
-        self.numbers = list(range(count)) if change is None else [own.number for own in change.sources]
+        self.numbers = list(range(count)) if change is None else [source.number for source in change.sources]
         self._rest = self._later = _Stage(recipe, 0, 0, [0] * count)
         if change is None:
             return
@@ -81,7 +87,7 @@ class Timeline:
             rest = Recipe(left, run_length=recipe.run_length)
         else:
             rest = recipe.starting_at(change.trained if shuffle else change.position, size)
-        self._rest = _Stage(rest, change.epoch, change.position, [own.draws for own in change.sources])
+        self._rest = _Stage(rest, change.epoch, change.position, [source.draws for source in change.sources])
         if shuffle:
             later = recipe.starting_at(change.trained + size, recipe.length)
             self._later = _Stage(later, change.epoch + 1, 0, self.counts(change.epoch, recipe.length))
@@ -108,27 +114,27 @@ class Timeline:
             return
         todo = np.arange(len(positions))
         while len(todo):  # from the latest stage back
-            stage, own_epoch = self._stage(epoch, int(positions[todo].max()))
+            stage, stage_epoch = self._stage(epoch, int(positions[todo].max()))
             within = positions[todo] >= stage.position
-            own, todo = todo[within], todo[~within]
-            for source, rows, draws in stage.recipe.draws(own_epoch, positions[own] - stage.position):
-                yield Share(source, own[rows], draws + stage.draws[source])
+            in_stage, todo = todo[within], todo[~within]
+            for source, rows, draws in stage.recipe.draws(stage_epoch, positions[in_stage] - stage.position):
+                yield Share(source, in_stage[rows], draws + stage.draws[source])
 
     def counts(self, epoch: int, position: int) -> list[int]:
         """Return each source's draws before a position. Unshuffled, they start anew with each epoch."""
-        stage, own_epoch = self._stage(epoch, position)
-        counts = stage.recipe.counts(own_epoch * stage.recipe.length + position - stage.position)
+        stage, stage_epoch = self._stage(epoch, position)
+        counts = stage.recipe.counts(stage_epoch * stage.recipe.length + position - stage.position)
         return [before + count for before, count in zip(stage.draws, counts)]
 
     def shares(self, epoch: int, position: int) -> list[Fraction]:
         """Return the sources' shares at a position."""
-        stage, own_epoch = self._stage(epoch, position)
-        return stage.recipe.shares(own_epoch * stage.recipe.length + position - stage.position)
+        stage, stage_epoch = self._stage(epoch, position)
+        return stage.recipe.shares(stage_epoch * stage.recipe.length + position - stage.position)
 
     def standings(self, epoch: int, position: int) -> list[SourceProgress]:
         """Return how far each source has been read before a position."""
         if self.change and epoch == self.change.epoch:
-            earlier = [own.draws - own.in_epoch for own in self.change.sources]
+            earlier = [source.draws - source.in_epoch for source in self.change.sources]
         else:
             earlier = self.counts(epoch, 0)
         counts = zip(self.numbers, self.counts(epoch, position), earlier)
@@ -137,7 +143,11 @@ class Timeline:
     def _stage(self, epoch: int, position: int) -> tuple[_Stage, int]:
         """Return the stage of a place, and which of its own epochs that lies in."""
         self.check(epoch, position)
-        if self.change and self.change.earlier and (epoch, position) < self.change[:2]:
+        if (
+            self.change
+            and self.change.earlier
+            and (epoch, position) < (self.change.epoch, self.change.position)
+        ):
             return self.change.earlier._stage(epoch, position)
         stage = self._rest if self.change and epoch == self.change.epoch else self._later
         return stage, epoch - stage.epoch if self._shuffle else 0

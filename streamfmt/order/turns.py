@@ -12,7 +12,7 @@ def take_turns(keys: Words, lanes: int) -> NDArray[np.uint16]:
     """Return, for each round's key, all lanes in the order of their turns: shape (rounds, lanes).
 
     The order is bit reversal under a nested (Owen) scramble. Any run of turns is spread evenly over the
-    lanes, and no two lanes keep the same company from round to round.
+    lanes, and a lane has other neighbours in each round.
     """
     width = 1 << (lanes - 1).bit_length()
     words = subkeys(keys[:, None], np.arange(-(-width // 64))).astype("<u8", copy=False)
