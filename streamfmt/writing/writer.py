@@ -196,8 +196,8 @@ class Writer:
             self._warned = True
             images.warn_of_decoded_files()
 
-    def _refusal(self, error: UnsupportedValueError, ahead: int) -> UnsupportedValueError:
-        return UnsupportedValueError(f"Cannot write sample {self._samples + ahead}: {error}")
+    def _refusal(self, error: UnsupportedValueError, row_in_batch: int) -> UnsupportedValueError:
+        return UnsupportedValueError(f"Cannot write sample {self._samples + row_in_batch}: {error}")
 
     @contextmanager
     def _aborting(self) -> Iterator[None]:

@@ -25,38 +25,13 @@ from streamfmt.sources.reader import (
 from streamfmt.sources.survey import survey
 from streamfmt.sources.text import csv_types
 from streamfmt.sources.text.csv_cells import parser
-from streamfmt.sources.text.csv_layout import CsvLayout, find_csv_layout
+from streamfmt.sources.text.csv_layout import find_csv_layout
+from streamfmt.sources.text.csv_survey import UNDECODED_BYTE, CsvPiece, FileSurvey, checked_rows, survey_piece
 from streamfmt.sources.text.csv_types import CellCounts
 from streamfmt.sources.text.encodings import UNDECODABLE
 from streamfmt.sources.text.passages import LONE_CR, Passage, open_text
 
-_Piece = tuple[CsvLayout, Passage]
-
 _AMOUNT = re.compile(r"'-?(?:[$€£¥] ?-?[0-9][0-9.,]*|[0-9][0-9.,]* ?[$€£¥%])'")  # a cell as a note quotes it
-_UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-@dataclass
-class _FileSurvey:
-    """What the first pass found in a file, or in a piece of one."""
-
-    layout: CsvLayout
-    columns: list[CellCounts]
-    bare_newlines: bool = False
-    crlf_in_cells: bool = False
-    empty_rows: int = 0
-    lone_cr: bool = False  # outside quotes, among lines that end in LF
-    # The first and last line of the first row that a stray quote seems to have made of several.
-    joined_lines: tuple[int, int] | None = None
-
-    def extend(self, later: _FileSurvey) -> None:
-        for column, more in zip(self.columns, later.columns):
-            column.extend(more)
-        self.bare_newlines |= later.bare_newlines
-        self.crlf_in_cells |= later.crlf_in_cells
-        self.empty_rows += later.empty_rows
-        self.lone_cr |= later.lone_cr
-        self.joined_lines = self.joined_lines or later.joined_lines
 
 
 @dataclass
@@ -67,7 +42,7 @@ class _RowRules:
     columns: dict[str, tuple[int, str]] = field(default_factory=dict)  # position and decimal mark
 
 
-class CsvReader(Reader[_Piece]):
+class CsvReader(Reader[CsvPiece]):
     settings = (
         *("encoding", "delimiter", "quote", "escape", "keep_crlf"),
         *("decimal", "header_line", "names", "type", "null"),
@@ -75,7 +50,7 @@ class CsvReader(Reader[_Piece]):
 
     def __init__(self, sources: Sequence[SourceFile], context: Context) -> None:
         super().__init__(sources, context)
-        tables: dict[SourceFile, _FileSurvey] = {}
+        tables: dict[SourceFile, FileSurvey] = {}
         for file, table in survey(self, sources, self._survey_piece):
             if tables.setdefault(file, table) is not table:
                 tables[file].extend(table)
@@ -97,27 +72,27 @@ class CsvReader(Reader[_Piece]):
         self._rules = {file: self._choose_rules(file, table) for file, table in tables.items()}
         self._types = self._decide_types(tables)
 
-    def cut(self, file: SourceFile) -> Iterator[_Piece]:
+    def cut(self, file: SourceFile) -> Iterator[CsvPiece]:
         with open_text(file, self.context) as text:
             data, whole = text.head(PIECE_BYTES)
             head = data.decode(errors="surrogateescape")
             tabs = self.options.format == "tsv" or suffix(file.name) in (".tsv", ".tab")
             layout = find_csv_layout(head, whole, tabs, self.options)
-            if _UNDECODED.search("".join(layout.names)):
+            if UNDECODED_BYTE.search("".join(layout.names)):
                 raise InputError(f"in the header, {UNDECODABLE}")
             above = "".join(itertools.islice(io.StringIO(head, newline=""), layout.lines_above))
             text.skip(above.encode(errors="surrogateescape"))
             for passage in text.passages(layout.dialect.after_last_row):
                 yield layout, passage
 
-    def read(self, file: SourceFile, piece: _Piece) -> Records:
+    def read(self, file: SourceFile, piece: CsvPiece) -> Records:
         rules = self._rules[file]
         text = self._text(file, piece[1])
         columns = [
             (name, index, parser(self._types[name], mark, self.options.null))
             for name, (index, mark) in rules.columns.items()
         ]
-        for line, row in _rows(text.replace("\r\n", "\n") if rules.crlf_to_lf else text, piece):
+        for line, row in checked_rows(text.replace("\r\n", "\n") if rules.crlf_to_lf else text, piece):
             if isinstance(row, Bad):
                 yield line, row
             elif row:
@@ -133,27 +108,10 @@ class CsvReader(Reader[_Piece]):
     def _text(self, file: SourceFile, passage: Passage) -> str:
         return self.files.fetch(file, passage.content or b"").decode(errors="surrogateescape")
 
-    def _survey_piece(self, file: SourceFile, piece: _Piece) -> _FileSurvey:
-        layout, text = piece[0], self._text(file, piece[1])
-        has_cr = "\r" in text  # far quicker than a search for two characters
-        bare_newlines = text.count("\n") > text.count("\r\n") if has_cr else "\n" in text
-        table = _FileSurvey(layout, [CellCounts() for _ in layout.names], bare_newlines)
-        found = [(line, row) for line, row in _rows(text, piece) if not isinstance(row, Bad)]
-        rows = [(line, row) for line, row in found if row]
-        table.empty_rows = len(found) - len(rows)
-        lines = [line for line, _ in rows]
-        crs_in_cells = 0
-        for index, cells in zip(range(len(layout.names)), zip(*(row for _, row in rows))):
-            table.columns[index] = CellCounts.of(cells, lines, self.options.null)
-            joined = " ".join(cells)
-            table.crlf_in_cells |= has_cr and "\r\n" in joined
-            crs_in_cells += _lone_crs(joined)
-            if "\n" in joined:
-                table.joined_lines = table.joined_lines or _rows_joined_by_quote(rows, index, layout)
-        table.lone_cr = "\n" in text and _lone_crs(text) > crs_in_cells
-        return table
+    def _survey_piece(self, file: SourceFile, piece: CsvPiece) -> FileSurvey:
+        return survey_piece(self._text(file, piece[1]), piece, self.options.null)
 
-    def _choose_rules(self, file: SourceFile, table: _FileSurvey) -> _RowRules:
+    def _choose_rules(self, file: SourceFile, table: FileSurvey) -> _RowRules:
         # Where no line ends otherwise, whatever saved the file also rewrote the line breaks in its cells.
         rules = _RowRules(table.crlf_in_cells and not table.bare_newlines and not self.options.keep_crlf)
         for message in self._notes(table, rules):
@@ -169,7 +127,7 @@ class CsvReader(Reader[_Piece]):
                 rules.columns[name] = index, self._decimal_mark(file, table, name, index, file_marks)
         return rules
 
-    def _notes(self, table: _FileSurvey, rules: _RowRules) -> Iterator[str]:
+    def _notes(self, table: FileSurvey, rules: _RowRules) -> Iterator[str]:
         layout = table.layout
         if layout.title:
             yield (
@@ -198,7 +156,7 @@ class CsvReader(Reader[_Piece]):
             )
 
     def _decimal_mark(
-        self, file: SourceFile, table: _FileSurvey, name: str, index: int, file_marks: set[str]
+        self, file: SourceFile, table: FileSurvey, name: str, index: int, file_marks: set[str]
     ) -> str:
         given = self.options.type.get(name)
         if self.options.decimal or given not in (None, "int", "float", "decimal"):
@@ -219,7 +177,7 @@ class CsvReader(Reader[_Piece]):
             )
         return mark
 
-    def _decide_types(self, tables: dict[SourceFile, _FileSurvey]) -> dict[str, str]:
+    def _decide_types(self, tables: dict[SourceFile, FileSurvey]) -> dict[str, str]:
         cells: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         non_numbers: dict[str, str] = {}
         for file, rules in self._rules.items():
@@ -256,7 +214,7 @@ class CsvReader(Reader[_Piece]):
         )
 
 
-def _names(table: _FileSurvey) -> dict[str, int]:
+def _names(table: FileSurvey) -> dict[str, int]:
     """Return each column's position. One with no name and no value is left out, as a trailing delimiter."""
     names = {}
     for index, (name, column) in enumerate(zip(table.layout.names, table.columns)):
@@ -267,66 +225,3 @@ def _names(table: _FileSurvey) -> dict[str, int]:
         if name:
             names[name] = index
     return names
-
-
-def _rows(text: str, piece: _Piece) -> Iterator[tuple[int, list[str] | Bad]]:
-    """Yield each row with at least a cell for every column, or with none if all are empty."""
-    layout, passage = piece
-    width = len(layout.names)
-    named = max((index + 1 for index, name in enumerate(layout.names) if name), default=width)
-    damaged = not text.isascii() and _UNDECODED.search(text)
-    for first, last, row in layout.dialect.rows(text, passage.line):
-        if not isinstance(row, Bad):
-            if not (row and row[0].strip()) and not "".join(row).strip():
-                if len(row) > 1 or (width == 1 and any(row)):
-                    row = []
-                elif width > 1 or not row:
-                    continue
-            elif damaged and _UNDECODED.search("".join(row)):
-                row = Bad(UNDECODABLE)
-            elif len(row) < named or "".join(row[width:]).strip():
-                row = _wrong_width(named, row, layout.dialect.delimiter)
-            elif len(row) < width:
-                row += [""] * (width - len(row))
-        if last > first and isinstance(row, Bad):
-            row = Bad(f"{row.reason} The row runs to line {last}.")
-        yield first, row
-
-
-def _lone_crs(text: str) -> int:
-    return text.count("\r") - text.count("\r\n") - text.count("\r\r\n") if "\r" in text else 0
-
-
-def _rows_joined_by_quote(
-    rows: list[tuple[int, list[str]]], column: int, layout: CsvLayout
-) -> tuple[int, int] | None:
-    """Return the first and last line of the first row that a stray quote seems to have made of several."""
-    delimiter, width = layout.dialect.delimiter, len(layout.names)
-    if width == 1 and delimiter != "\t":
-        return None  # any line would look like a row
-    # Such a cell holds the rest of its row, any whole rows, and the start of one more.
-    text = rf"[^{re.escape(delimiter)}\n]*+"
-    rest, whole, start = (
-        rf"{text}(?:{re.escape(delimiter)}{text}){{{count}}}"
-        for count in (width - 1 - column, width - 1, column)
-    )
-    spans_rows = re.compile(rf"{rest}\n(?:{whole}\n)*+{start}").fullmatch
-    for line, row in rows:
-        if spans_rows(cell := row[column]):
-            lines = delimiter.join(row[:width]).split("\n")
-            if all(text_line.count(delimiter) == width - 1 for text_line in lines):
-                return line, line + cell.count("\n")
-    return None
-
-
-def _wrong_width(named: int, row: list[str], delimiter: str) -> Bad:
-    cells = f"{len(row)}: {delimiter.join(row)[:60]!r}"
-    if named == 1:
-        return Bad(
-            f"the header has one cell, and this row has {cells}. If the file is one column, give a "
-            "--delimiter that it lacks, such as '|'; if that is a title, give --header-line."
-        )
-    return Bad(
-        f"the header has {named} cells, and this row has {cells}. If the file was misread, "
-        f"give --delimiter (now {delimiter!r}), --quote or --header-line."
-    )
