@@ -50,7 +50,7 @@ class Cache:
     ) -> None:
         self.folder = _folder_in(cache_dir)
         #: Why a block could not be kept, once that has happened. It is only for a warning.
-        self.trouble: str | None = None
+        self.warning: str | None = None
         #: Whether the latest try to keep something met no error of the disk.
         self.is_writable = True
         self._limit = None if max_size is None else parse_size("max_cache_size", max_size, minimum=0)
@@ -207,7 +207,7 @@ class Cache:
 
     def _note_refusal(self, entry: Entry, why: str, optional: bool) -> None:
         if not optional:
-            self.trouble = (
+            self.warning = (
                 f"The cache in {self.folder}, limited to {format_size(self.limit)}, {why} a block of "
                 f"{format_size(entry.size)}."
             )
@@ -217,7 +217,7 @@ class Cache:
             raise error
         if not isinstance(error, FileNotFoundError):  # a folder that was deleted just now is made again
             self.is_writable = False
-            self.trouble = f"The cache in {self.folder} cannot be written: {error.strerror or error}."
+            self.warning = f"The cache in {self.folder} cannot be written: {error.strerror or error}."
 
 
 def _folder_in(cache_dir: str | os.PathLike[str] | None) -> str:

@@ -210,7 +210,7 @@ class Mixture:
 
     def troubles(self) -> dict[str, str]:
         """Return why a cache could not keep something, by its folder."""
-        return {cache.folder: cache.trouble for cache in self.caches if cache.trouble and cache.limit}
+        return {cache.folder: cache.warning for cache in self.caches if cache.warning and cache.limit}
 
     def _by_source(self, sources: Ints) -> list[tuple[int, Ints]]:
         """Return each source that has rows, with those rows."""

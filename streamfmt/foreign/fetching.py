@@ -235,7 +235,7 @@ class Fetcher:
         if not page.in_memory:
             page.resident = _resident.take(page, page.size, MEMORY_BYTES)
             return True
-        self._cache.trouble = self._cache.trouble or (
+        self._cache.warning = self._cache.warning or (
             f"The cache in {self._cache.folder}, limited to {format_size(self._cache.limit)}, has no room "
             f"for a decoded {self._shards.noun}."
         )

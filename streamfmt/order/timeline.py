@@ -131,7 +131,7 @@ class Timeline:
         stage, stage_epoch = self._stage(epoch, position)
         return stage.recipe.shares(stage_epoch * stage.recipe.length + position - stage.position)
 
-    def standings(self, epoch: int, position: int) -> list[SourceProgress]:
+    def progress(self, epoch: int, position: int) -> list[SourceProgress]:
         """Return how far each source has been read before a position."""
         if self.change and epoch == self.change.epoch:
             earlier = [source.draws - source.in_epoch for source in self.change.sources]

@@ -94,10 +94,10 @@ class StoredTable:
         table._project(Projection.of(self.contents, table.schema.keys))
         return table
 
-    def in_pages(self, page_bytes: int) -> StoredTable:
+    def in_bundles(self, bundle_bytes: int) -> StoredTable:
         """Return the same table, whose blocks are downloaded with their neighbours if they are tiny."""
         table = copy.copy(self)
-        table._downloader = self._downloader and BundleDownloader(self._downloader, page_bytes)
+        table._downloader = self._downloader and BundleDownloader(self._downloader, bundle_bytes)
         table._project(self._source.projection)
         return table
 

@@ -30,7 +30,7 @@ def test_an_entry_of_any_size_is_downloaded_once(cache, size):
     calls = []
     assert all(fetch(cache, entry(1, size), before_download=calls.append) for _ in range(2))
     assert calls == [entry(1, size)]
-    assert cache.trouble is None
+    assert cache.warning is None
 
 
 def test_a_cache_touches_no_disk_until_it_has_something_to_keep(tmp_path):
@@ -116,16 +116,16 @@ def test_a_tiny_limit_is_mostly_spent_on_entries(tmp_path, limit, fewest):
     cache = Cache(tmp_path, limit)
     assert all(fetch(cache, entry(n)) for n in range(200))
     assert len(kept(cache)) >= fewest
-    assert cache.trouble is None
+    assert cache.warning is None
 
 
 @pytest.mark.parametrize("limit", [0, 1, SIZE])
 def test_a_limit_below_one_entry_keeps_nothing(tmp_path, limit):
     cache = Cache(tmp_path, limit)
     assert not fetch(cache, entry(1), optional=True)
-    assert cache.trouble is None
+    assert cache.warning is None
     assert not fetch(cache, entry(1))
-    assert "has no room for a block of 9.8 KiB" in cache.trouble
+    assert "has no room for a block of 9.8 KiB" in cache.warning
     assert list(tmp_path.iterdir()) == []
 
 
@@ -141,7 +141,7 @@ def test_pinned_entries_stay_until_their_last_view_goes(tmp_path, use):
     views = [memoryview(pin)[5:] for n in range(40) if (pin := fetch(cache, entry(n), use))]
     assert kept(cache) == set(range(len(views)))
     assert not fetch(cache, entry(500), use)
-    assert "in use" in cache.trouble
+    assert "in use" in cache.warning
     del views[3]
     assert fetch(cache, entry(500), use)
     assert 3 not in kept(cache)
@@ -180,7 +180,7 @@ def test_another_users_folder_is_neither_read_nor_written(tmp_path, monkeypatch)
     os.mkdir(cache.folder)
     Path(cache.folder, entry(1).key).write_bytes(bytes(SIZE))
     assert not fetch(cache, entry(1))
-    assert "belongs to another user" in cache.trouble
+    assert "belongs to another user" in cache.warning
     assert os.listdir(cache.folder) == [entry(1).key]
     with pytest.raises(StorageError, match="cannot be cleared: it belongs to another user"):
         cache.clear()
@@ -210,7 +210,7 @@ def test_a_disk_that_fails_costs_only_the_caching(cache, monkeypatch, module, ca
     with monkeypatch.context() as patch:
         patch.setattr(module, call, fail)
         assert not any(fetch(cache, entry(n)) for n in range(30))
-    assert os.strerror(code) in cache.trouble
+    assert os.strerror(code) in cache.warning
     assert cache.info().files == 0
     assert psutil.Process().num_fds() <= descriptors
     assert fetch(cache, entry(1))
@@ -225,7 +225,7 @@ def test_a_failed_download_leaves_nothing(cache, error):
         cache.fetch(entry(1), download)
     assert kept(cache) == set()
     assert fetch(cache, entry(1))
-    assert cache.trouble is None
+    assert cache.warning is None
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data + b"x", lambda data: b""])
@@ -271,7 +271,7 @@ def test_the_cache_heals_and_counts_deleted_files_that_are_still_mapped(cache, h
         assert fetch(cache, entry(n))
         assert disk_used(cache.folder) + deleted_but_mapped(cache.folder) <= cache.limit
     assert pinned[0][:] == content(entry(0))
-    assert cache.trouble is None
+    assert cache.warning is None
     cache.clear()
     del pinned
     cache.clear()

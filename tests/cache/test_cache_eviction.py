@@ -108,7 +108,7 @@ def test_with_half_the_data_cached_a_later_epoch_downloads_at_most_70_percent(tm
     first = sum(now < blocks for now in downloads)
     assert blocks <= first <= 1.1 * blocks
     assert len(downloads) - first <= 0.7 * blocks
-    assert cache.trouble is None
+    assert cache.warning is None
 
 
 def test_the_work_of_an_eviction_does_not_grow_with_the_number_of_files(tmp_path, monkeypatch):

@@ -137,7 +137,7 @@ def test_a_process_stopped_with_the_folders_lock_is_waited_for_only_once(tmp_pat
         for timeout in (0.05, 10**6):
             monkeypatch.setattr(space_module, "LOCK_TIMEOUT", timeout)
             assert [bool(fetch(cache, entry(n))) for n in (1, 2)] == [True, False]
-    assert "stopped process" in cache.trouble
+    assert "stopped process" in cache.warning
     wait_until(lambda: fetch(cache, entry(2)))
 
 

@@ -120,7 +120,7 @@ class ZippedTable:
         self.lane_cost = first.lane_cost
         # The rows of a part of a dataset do not have their stored numbers here.
         self.noun = first.noun if self.fingerprint == first.fingerprint else "Zipped sample"
-        self._page_bytes = [0, *(_page_bytes(first) for _ in views[1:])]  # for each side
+        self._bundle_bytes = [0, *(_bundle_bytes(first) for _ in views[1:])]  # for each side
         self._choose(list(columns))
 
     @property
@@ -132,10 +132,10 @@ class ZippedTable:
         table._choose(known if columns is None else check_columns(columns, known, self.url))
         return table
 
-    def in_pages(self, page_bytes: int) -> ZippedTable:
-        """Return the same table, whose sides are as `StoredTable.in_pages` makes them."""
+    def in_bundles(self, bundle_bytes: int) -> ZippedTable:
+        """Return the same table, whose sides are as `StoredTable.in_bundles` makes them."""
         table = copy.copy(self)
-        table._page_bytes = [page_bytes] * len(self.sides)
+        table._bundle_bytes = [bundle_bytes] * len(self.sides)
         table._choose(self.schema.keys)
         return table
 
@@ -211,8 +211,8 @@ class ZippedTable:
         for number, side in enumerate(self.sides):
             if keys := {key: self._origins[key].key for key in columns if self._origins[key].side == number}:
                 table = side.view.table.with_columns(None if None in keys.values() else keys.values())
-                if self._page_bytes[number] and isinstance(table, StoredTable | ZippedTable):
-                    table = table.in_pages(self._page_bytes[number])
+                if self._bundle_bytes[number] and isinstance(table, StoredTable | ZippedTable):
+                    table = table.in_bundles(self._bundle_bytes[number])
                 self._reads.append(_Read(side, table, keys))
                 kinds.update({key: table.schema.columns.get(own) for key, own in keys.items()})
         self.schema = Schema("dict", {key: kinds[key] for key in columns})
@@ -223,11 +223,11 @@ class ZippedTable:
         self.gains_from_threads = any(read.table.gains_from_threads for read in self._reads)
 
 
-def _page_bytes(first: Table) -> int:
+def _bundle_bytes(first: Table) -> int:
     """Return how much may be downloaded for a tiny block, such as `compute` makes, beside one of `first`."""
     blocks = np.flatnonzero(first.block_rows)
     sizes = first.download_bytes(blocks[:: len(blocks) // 100 + 1]).whole
-    # A power of two, so that other views of the data find the same pages in the cache.
+    # A power of two, so that other views of the data find the same bundles in the cache.
     return 2 ** int(np.log2(max(sizes.mean() / 16, 1))) if len(blocks) else 0
 
 

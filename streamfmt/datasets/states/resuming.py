@@ -123,7 +123,7 @@ def _can_change(mixture: Mixture, saved: SavedState) -> bool:
         return recipe is not None
     if [view.fingerprint for view in mixture.views] != [source.fingerprint for source in saved.sources]:
         return False
-    standings = saved.timeline.standings(saved.epoch, saved.position)
+    standings = saved.timeline.progress(saved.epoch, saved.position)
     return (
         not names_moved(mixture, saved)
         and all(share or not standing.in_epoch for share, standing in zip(mixture.shares, standings))

@@ -108,7 +108,7 @@ class SavedState:
 
     def readings(self) -> list[SavedProgress]:
         """Return how far each source had been read when it was saved: the mixture's, then dropped ones."""
-        readings = list(map(SavedProgress, self.sources, self.timeline.standings(self.epoch, self.position)))
+        readings = list(map(SavedProgress, self.sources, self.timeline.progress(self.epoch, self.position)))
         for source, standing in self.change.dropped if self.change else ():
             if self.change and self.epoch > self.change.epoch:
                 standing = SourceProgress(standing.number, standing.draws if self.shuffling.shuffle else 0)
