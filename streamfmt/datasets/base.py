@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from streamfmt.datasets.mixture import Mixture, warn_of
+from streamfmt.datasets.mixture import Mixture, warn_of_cache_problems
 from streamfmt.datasets.pipeline.scanning import scan
 from streamfmt.errors import OptionError, OutOfRangeError
 from streamfmt.format import codecs
@@ -66,7 +66,7 @@ def fetch(mixture: Mixture, sources: Ints, indices: Ints) -> list[Any]:
     window = mixture.read(sources, indices, _draw_seeds(mixture, len(indices)))
     # Of the workers of torch's DataLoader only the first warns, so that the warning appears once.
     if not getattr(torch.utils.data.get_worker_info(), "id", 0):
-        warn_of(mixture.troubles())
+        warn_of_cache_problems(mixture.cache_problems())
     return list(map(window.sample, range(len(indices))))
 
 

@@ -208,7 +208,7 @@ class Mixture:
             total.update(table.counts())
         return total
 
-    def troubles(self) -> dict[str, str]:
+    def cache_problems(self) -> dict[str, str]:
         """Return why a cache could not keep something, by its folder."""
         return {cache.folder: cache.warning for cache in self.caches if cache.warning and cache.limit}
 
@@ -249,7 +249,7 @@ class FetchedMixture:
         return Window(self._mixture, self._sources[start:stop], self._indices[start:stop], parts)
 
 
-def warn_of(problems: Mapping[str, str]) -> None:
+def warn_of_cache_problems(problems: Mapping[str, str]) -> None:
     """Warn, once for each cache, that it cannot keep what is being read."""
     for folder in problems.keys() - _warned_folders:
         _warned_folders.add(folder)

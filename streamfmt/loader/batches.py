@@ -108,7 +108,7 @@ class BatchBuilder:
         if self._mixture.caches:
             before, now = self._last_counts, self._mixture.counts()
             message.counts.update({name: count - before[name] for name, count in now.items()})
-            message.cache_problems = self._mixture.troubles()
+            message.cache_problems = self._mixture.cache_problems()
             self._last_counts = now
         return message
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from streamfmt.datasets.mixture import warn_of
+from streamfmt.datasets.mixture import warn_of_cache_problems
 from streamfmt.datasets.pipeline.job import Span
 from streamfmt.datasets.pipeline.prefetch import NotReadyError
 from streamfmt.loader.batches import BatchBuilder
@@ -50,7 +50,7 @@ class Feed(ABC):
             message = self._receive(reader)
             ready.extend(message.batches)
             self._stats.count_message(message)
-            warn_of(message.cache_problems)
+            warn_of_cache_problems(message.cache_problems)
         self._delivered, self._returned_at = self._delivered + 1, time.perf_counter()
         return ready.popleft(), self._planner.deliver()
 

@@ -69,7 +69,9 @@ def _may_need_pixels(view: View) -> bool:
     if view.final_schema is None or view.schema.form != "dict":
         return bool(view.functions or view.getitem)
     kinds = [view.table.value_types(key) for key in Mixture([view]).mapped - view.decoding.keys()]
-    return any(kind.kind in ("image", "list", "tuple", "dict") for own in kinds for kind in own)
+    return any(
+        kind.kind in ("image", "list", "tuple", "dict") for column_kinds in kinds for kind in column_kinds
+    )
 
 
 def _plans(view: View) -> dict[str, Conversion]:
@@ -102,10 +104,10 @@ def _known_plan(view: View, key: Key) -> Conversion | None:
         stacked and stacked.is_numeric and stacked.tensor_dtype.startswith(("float16", "bfloat", "float8"))
     )
     if stacked and all(stacked.shape) and (narrow or holds_real_numbers(stacked)):
-        own = pa.float32() if narrow else pa.from_numpy_dtype(stacked.dtype)
+        arrow_type = pa.float32() if narrow else pa.from_numpy_dtype(stacked.dtype)
         for size in reversed(stacked.shape):
-            own = pa.list_(own, size)
-        return Conversion(own, lambda value: value.tolist() if hasattr(value, "tolist") else value)
+            arrow_type = pa.list_(arrow_type, size)
+        return Conversion(arrow_type, lambda value: value.tolist() if hasattr(value, "tolist") else value)
     kinds = set() if key in view.decoding else set(view.table.value_types(key)) - {MISSING, NONE}
     if len(kinds) != 1:
         return None

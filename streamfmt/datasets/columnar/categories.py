@@ -103,8 +103,8 @@ def _read_codes(view: View, key: Key, most: int) -> tuple[NDArray[Any], dict[Any
         else:
             if not set(map(type, read)) <= {str, int, type(None)}:  # which are their own groups
                 read = [_group_of(value, key) for value in read]
-            distinct = own = {value: code for code, value in enumerate(dict.fromkeys(read))}
-            codes = np.fromiter(map(own.__getitem__, read), np.int64, len(read))
+            distinct = code_of = {value: code for code, value in enumerate(dict.fromkeys(read))}
+            codes = np.fromiter(map(code_of.__getitem__, read), np.int64, len(read))
         renumbered = [numbers.setdefault(_group_of(value, key), len(numbers)) for value in distinct]
         if len(numbers) > most:
             raise _TooManyError

@@ -40,12 +40,12 @@ def one_column(view: View, key: Key) -> tuple[View, Key]:
         return replace(bare, table=table), key
     side, key = table.origin_of(key)
     if side.is_first and type(side.view.selection) is Selection:  # the two tables have the same rows
-        own = replace(bare, table=side.view.table)
+        origin_view = replace(bare, table=side.view.table)
     elif view.selection is table.selection:
-        own = side.view
+        origin_view = side.view
     else:
-        own = side.view.picked(table.layout.indices_at(view.selection.take(np.arange(len(view)))))
-    return one_column(replace(own, open_images=view.open_images), key)
+        origin_view = side.view.picked(table.layout.indices_at(view.selection.take(np.arange(len(view)))))
+    return one_column(replace(origin_view, open_images=view.open_images), key)
 
 
 def column(view: View, key: Key) -> NDArray[Any]:
@@ -146,12 +146,12 @@ def _numbers(table: Table, key: Key, blocks: Ints) -> ColumnPart:
         number_dtype(table, key),
         read_windows(view_of_blocks(table, blocks), key, table.schema.columns[key]),
     )
-    return ColumnPart(np.concatenate([np.asarray(own, dtype) for own in read]))
+    return ColumnPart(np.concatenate([np.asarray(values, dtype) for values in read]))
 
 
 def _lengths(table: Table, key: Key, blocks: Ints) -> ColumnPart:
     found = np.array(table.lengths(key, blocks))
     if len(unknown := np.flatnonzero(found < 0)):
         read = read_windows(view_of_blocks(table, blocks).picked(unknown), key, None)
-        found[unknown] = [length_of(value) for own in read for value in own]
+        found[unknown] = [length_of(value) for values in read for value in values]
     return ColumnPart(found)

@@ -78,14 +78,14 @@ def find_groups(
     if group_by is None:
         codes, labels = [np.broadcast_to(np.uint8(0), len(view)) for view in mixture.views], [""]
     elif by_source:
-        codes = [np.broadcast_to(np.uint16(own), len(view)) for own, view in enumerate(mixture.views)]
+        codes = [np.broadcast_to(np.uint16(source), len(view)) for source, view in enumerate(mixture.views)]
         labels = [repr(mixture.label(source)) for source in range(len(codes))]
     else:
         codes, labels = _by_value(mixture, group_by)
     batch_sizes = [batch_size] * len(labels)
     if max_batch_length is not None:
         codes, parents, longest = _by_length(mixture, length, codes, len(labels))
-        labels = [f"{labels[parent]} up to {own:g}".lstrip() for parent, own in zip(parents, longest)]
+        labels = [f"{labels[parent]} up to {limit:g}".lstrip() for parent, limit in zip(parents, longest)]
         batch_sizes = _within(max_batch_length, longest)
     keys = [key for key in (group_by, length) if key not in (None, mixture.source_key)]
     marks = [columns.order_marks(view, key) for view in mixture.views for key in keys]
@@ -101,11 +101,13 @@ def find_groups(
 def _by_value(mixture: Mixture, key: Key) -> tuple[list[Codes], list[str]]:
     """Return each source's codes into the distinct values of all the sources, and those values' labels."""
     found = [categories.groups(view, key, MOST_GROUPS) for view in mixture.views]
-    values = categories.in_order({value for own in found for value in own.values})
+    values = categories.in_order({value for part in found for value in part.values})
     _check_count(len(values), f"The sources have {len(values):,} distinct values of {key!r}")
     number = {value: code for code, value in enumerate(values)}
     dtype = np.min_scalar_type(len(values))
-    codes = [_recoded(own.codes, np.array([number[value] for value in own.values], dtype)) for own in found]
+    codes = [
+        _recoded(part.codes, np.array([number[value] for value in part.values], dtype)) for part in found
+    ]
     return codes, [f"{value!r:.40}" for value in values]
 
 
@@ -119,16 +121,18 @@ def _by_length(
         return parents[source][rows].astype(np.int64) * LENGTH_CLASSES + length_classes(lengths[source][rows])
 
     seen = np.zeros(0, np.int64)
-    for source, own in enumerate(lengths):
-        for rows in _parts(len(own)):
+    for source, source_lengths in enumerate(lengths):
+        for rows in _parts(len(source_lengths)):
             seen = np.union1d(seen, pairs(source, rows))
     _check_count(len(seen), f"The {count:,} groups have {len(seen):,} ranges of length between them")
-    codes: list[Codes] = [np.empty(len(own), np.min_scalar_type(len(seen))) for own in lengths]
+    codes: list[Codes] = [
+        np.empty(len(source_lengths), np.min_scalar_type(len(seen))) for source_lengths in lengths
+    ]
     longest = np.zeros(len(seen))
-    for source, own in enumerate(lengths):
-        for rows in _parts(len(own)):
+    for source, source_lengths in enumerate(lengths):
+        for rows in _parts(len(source_lengths)):
             codes[source][rows] = found = seen.searchsorted(pairs(source, rows))
-            np.maximum.at(longest, found, own[rows].astype(np.float64))
+            np.maximum.at(longest, found, source_lengths[rows].astype(np.float64))
     return codes, (seen // LENGTH_CLASSES).tolist(), longest.tolist()
 
 
@@ -140,7 +144,9 @@ def _lengths(view: View, key: Key) -> NDArray[Any]:
         return columns.lengths(view, key)
     lengths = columns.column(view, key)
     if lengths.dtype == object:
-        lengths = np.array([own if isinstance(own, numbers.Real) else np.nan for own in lengths], np.float64)
+        lengths = np.array(
+            [value if isinstance(value, numbers.Real) else np.nan for value in lengths], np.float64
+        )
     sound = (lengths >= 0) & (lengths < np.inf) if lengths.dtype.kind in "iuf" else np.zeros(len(view), bool)
     if not sound.all():
         raise ColumnError(
@@ -152,8 +158,10 @@ def _lengths(view: View, key: Key) -> NDArray[Any]:
 
 def _within(budget: float, longest: list[float]) -> list[int]:
     """Return the most rows of each length that the budget holds. Empty samples count as the shortest."""
-    shortest = min((own for own in longest if own), default=1)
-    return [min(max(1, Fraction(float(budget)) // Fraction(own or shortest)), 1 << 31) for own in longest]
+    shortest = min((length for length in longest if length), default=1)
+    return [
+        min(max(1, Fraction(float(budget)) // Fraction(length or shortest)), 1 << 31) for length in longest
+    ]
 
 
 def _recoded(codes: Codes, table: Codes) -> Codes:

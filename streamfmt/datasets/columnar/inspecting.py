@@ -37,17 +37,17 @@ class _NoIndices(OptionError, AttributeError):
 
 def sample_column(view: View, key: Key) -> NDArray[Any]:
     """Return a column as the samples have it, but for a `transform` of whole samples."""
-    own = _with_column(view, key)
-    if own.functions or own.decoding:
-        return columns.array_of(list(_values(own)))
+    column_view = _with_column(view, key)
+    if column_view.functions or column_view.decoding:
+        return columns.array_of(list(_values(column_view)))
     return columns.column(view, key)
 
 
 def sample_lengths(view: View, key: Key) -> Ints:
     """Return the lengths of a column's stored values, or after `map` of what it makes."""
-    own = _with_column(view, key)
-    if own.functions:
-        found = np.fromiter(map(columns.length_of, _values(own)), np.int64, len(own))
+    column_view = _with_column(view, key)
+    if column_view.functions:
+        found = np.fromiter(map(columns.length_of, _values(column_view)), np.int64, len(column_view))
         return columns.checked_lengths(view, key, found)
     return columns.lengths(view, key).astype(np.int64)
 

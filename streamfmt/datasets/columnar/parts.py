@@ -42,7 +42,7 @@ def parts(view: View, key: Key, read: Reader) -> Iterator[ColumnPart]:
     numbers = np.maximum(sizes, _BLOCK_ROWS).cumsum() // _PART_ROWS
     edges = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(sizes)]
     for first, stop in itertools.pairwise(edges):
-        blocks, needed = (first + np.flatnonzero(own[first:stop]) for own in (sizes, layout.sizes))
+        blocks, needed = (first + np.flatnonzero(counts[first:stop]) for counts in (sizes, layout.sizes))
         if not len(needed):
             continue
         content = find_made(table.derived_cache, _name(table, key, read, starts[blocks], sizes[blocks]))

@@ -144,20 +144,20 @@ class ZippedTable:
         return self.sides[self._origins[key].side], self._origins[key].key
 
     def column_id(self, key: Key) -> str:
-        side, own = self.origin_of(key)
-        return f"{side.view.table.column_id(own)} in {side.view.fingerprint} beside {self.fingerprint}"
+        side, side_key = self.origin_of(key)
+        return f"{side.view.table.column_id(side_key)} in {side.view.fingerprint} beside {self.fingerprint}"
 
     def value_types(self, key: Key) -> list[ValueType]:
-        side, own = self.origin_of(key)
-        return side.view.table.value_types(own)
+        side, side_key = self.origin_of(key)
+        return side.view.table.value_types(side_key)
 
     def lengths(self, key: Key, blocks: Ints) -> Ints:
-        side, own = self.origin_of(key)
+        side, side_key = self.origin_of(key)
         zipped_rows = ranges(self.layout.starts[blocks], self.layout.sizes[blocks].astype(np.int64))
         needed, homes = np.unique(side.blocks(zipped_rows), return_inverse=True)
         sizes = np.asarray(side.view.table.block_rows, np.int64)
         shifts = sizes.cumsum()[needed] - sizes[needed].cumsum()
-        lengths: Ints = side.view.table.lengths(own, needed)[side.rows(zipped_rows) - shifts[homes]]
+        lengths: Ints = side.view.table.lengths(side_key, needed)[side.rows(zipped_rows) - shifts[homes]]
         return lengths
 
     def row_bytes(self, blocks: Ints, *, copied: bool) -> Ints:
@@ -169,9 +169,11 @@ class ZippedTable:
     def download_bytes(self, blocks: Ints) -> DownloadBytes:
         total = np.zeros((len(DownloadBytes._fields), len(blocks)))
         for side, table, _ in self._remote or self._reads:
-            own = side.first_blocks[blocks]
-            share = 1 if side.is_first else self.block_rows[blocks] / np.maximum(table.block_rows[own], 1)
-            total += np.array(table.download_bytes(own)) * share
+            side_blocks = side.first_blocks[blocks]
+            share = (
+                1 if side.is_first else self.block_rows[blocks] / np.maximum(table.block_rows[side_blocks], 1)
+            )
+            total += np.array(table.download_bytes(side_blocks)) * share
         return DownloadBytes(*total)
 
     def fetch(self, rows: Ints, forecast: Forecast | None = None) -> Fetched:
@@ -182,8 +184,8 @@ class ZippedTable:
         return _FetchedSides(len(rows), self.schema.keys, [read.keys for read in self._reads], fetched)
 
     def open(self, row: int, key: Key) -> BinaryIO | None:
-        side, own = self.origin_of(key)
-        return side.view.table.open(int(side.rows(np.array([row]))[0]), own)
+        side, side_key = self.origin_of(key)
+        return side.view.table.open(int(side.rows(np.array([row]))[0]), side_key)
 
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
         for side, table, _ in self._remote:
@@ -192,11 +194,11 @@ class ZippedTable:
             ends = side.first_blocks[blocks], side.blocks(self.layout.starts[blocks + 1] - 1)
             low = np.minimum(*ends)
             counts = np.minimum(np.maximum(*ends) - low + 1, self.block_rows[blocks])
-            own = ranges(low, counts)
-            firsts = np.sort(np.unique(own, return_index=True)[1])
-            firsts = firsts[side.view.selection.layout.sizes[own[firsts]] > 0]
+            side_blocks = ranges(low, counts)
+            firsts = np.sort(np.unique(side_blocks, return_index=True)[1])
+            firsts = firsts[side.view.selection.layout.sizes[side_blocks[firsts]] > 0]
             times = replace(forecast, again=forecast.again.repeat(counts)[firsts])
-            table.preload(own[firsts], times, share * table.stored_bytes / max(self.stored_bytes, 1))
+            table.preload(side_blocks[firsts], times, share * table.stored_bytes / max(self.stored_bytes, 1))
 
     def counts(self) -> dict[str, float]:
         total: dict[str, float] = {}
@@ -214,7 +216,7 @@ class ZippedTable:
                 if self._bundle_bytes[number] and isinstance(table, StoredTable | ZippedTable):
                     table = table.in_bundles(self._bundle_bytes[number])
                 self._reads.append(_Read(side, table, keys))
-                kinds.update({key: table.schema.columns.get(own) for key, own in keys.items()})
+                kinds.update({key: table.schema.columns.get(side_key) for key, side_key in keys.items()})
         self.schema = Schema("dict", {key: kinds[key] for key in columns})
         self._remote = [read for read in self._reads if read.table.cache is not None]
         self.inner = [read.table for read in self._reads]
@@ -238,11 +240,11 @@ class _FetchedSides:
         self, count: int, columns: list[Key], keys: list[dict[Key, Key]], fetched: list[Fetched]
     ) -> None:
         self._columns, self._keys, self._fetched = columns, keys, fetched
-        self.sizes: Ints = sum((own.sizes for own in fetched), np.zeros(count, np.int64))
+        self.sizes: Ints = sum((part.sizes for part in fetched), np.zeros(count, np.int64))
 
     def gather(self, start: int, stop: int) -> dict[Key, Column]:
         columns = {}
         for keys, fetched in zip(self._keys, self._fetched):
             gathered = fetched.gather(start, stop)
-            columns.update({key: gathered[own] for key, own in keys.items()})
+            columns.update({key: gathered[side_key] for key, side_key in keys.items()})
         return {key: columns[key] for key in self._columns}

@@ -48,14 +48,16 @@ def zip_views(first: View, second: View) -> View:
     if by_index:
         return replace(zipped, getitem=_JoinedByIndex(table.layout, [Mixture([view]) for view in views]))
     decoders = {
-        own[key]: view.decoding[key] for view, own in zip(views, names) for key in view.decoding.keys() & own
+        new_names[key]: view.decoding[key]
+        for view, new_names in zip(views, names)
+        for key in view.decoding.keys() & new_names
     }
     zipped = replace(zipped, decoders=decoders, open_images=_opens_images(views, names))
     if whole_samples:
         joined = _Joined(
             [
-                _Side(view.schema.form, own, view.table.schema.keys, view.functions)
-                for view, own in zip(views, names)
+                _Side(view.schema.form, new_names, view.table.schema.keys, view.functions)
+                for view, new_names in zip(views, names)
             ]
         )
         return (
@@ -119,8 +121,8 @@ def _unused(name: str, taken: Mapping[Key, Origin]) -> str:
 def _opens_images(views: Sequence[View], names: Sequence[Names]) -> bool:
     choices = {
         view.open_images
-        for view, own in zip(views, names)
-        for key in own.keys() - view.decoding.keys()
+        for view, new_names in zip(views, names)
+        for key in new_names.keys() - view.decoding.keys()
         if any(kind.kind == "image" for kind in view.table.value_types(key))
     }
     if len(choices) > 1:
@@ -169,9 +171,9 @@ def _are_aligned(first: View, second: View) -> bool:
         indices = np.arange(start, min(start + _ROWS_AT_A_TIME, len(first)))
         theirs = list(_ancestors(second, indices))
         if not any(
-            name == other and np.array_equal(rows, own)
+            name == other and np.array_equal(rows, other_rows)
             for name, rows in _ancestors(first, indices)
-            for other, own in theirs
+            for other, other_rows in theirs
         ):
             return False
     return True
@@ -211,8 +213,12 @@ class _Side:
     functions: Sequence[Transform]
 
     def __call__(self, both: Mapping[Key, Any]) -> Any:
-        own = {key: both[self.names[key]] for key in self.keys if self.names[key] in both}
-        sample = own if self.form == "dict" else tuple(own.values()) if self.form == "tuple" else own[None]
+        fields = {key: both[self.names[key]] for key in self.keys if self.names[key] in both}
+        sample: Any = fields
+        if self.form == "tuple":
+            sample = tuple(fields.values())
+        elif self.form != "dict":
+            sample = fields[None]
         for function in self.functions:
             sample = function(sample)
         return sample

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamfmt.datasets.mixture import Mixture, Window, warn_of
+from streamfmt.datasets.mixture import Mixture, Window, warn_of_cache_problems
 from streamfmt.datasets.pipeline.prefetch import decode_seed
 from streamfmt.datasets.pipeline.scanning import scan_windows
 from streamfmt.datasets.view import View
@@ -128,7 +128,7 @@ class _RangeWriter:
         indices = np.arange(samples.start, samples.stop)
         seeds = [decode_seed(0) | index for index in range(*samples)] if self._mixture.decodes else []
         window = self._mixture.read(np.zeros_like(indices), indices, seeds)
-        warn_of(self._mixture.troubles())
+        warn_of_cache_problems(self._mixture.cache_problems())
         return window
 
     def _scanned(self, samples: SampleRange) -> Iterator[Window]:

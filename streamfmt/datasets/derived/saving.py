@@ -49,9 +49,9 @@ def _keeping_files(view: View) -> View:
     mapped, keys = Mixture([view]).mapped, view.schema.keys
     names = dict(zip(keys, range(len(keys)) if view.schema.form == "tuple" else keys))
     decoders = {
-        key: own
-        for key, own in view.decoding.items()
-        if names[key] in mapped or not isinstance(own, Seekable)
+        key: decoder
+        for key, decoder in view.decoding.items()
+        if names[key] in mapped or not isinstance(decoder, Seekable)
     }
     opening = ColumnMap(dict.fromkeys(mapped - {names[key] for key in decoders}, _opened))
     opening.checked = True

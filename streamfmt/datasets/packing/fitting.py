@@ -37,11 +37,11 @@ def group_starts(block_tokens: Sequence[int], seq_len: int) -> list[int]:
     """Return the first block of each group. Blocks at the end that make no group join the last one."""
     enough = GROUP_SEQUENCES * seq_len
     starts, tokens = [], enough
-    for block, own in enumerate(block_tokens):
-        if own and tokens >= enough:
+    for block, in_block in enumerate(block_tokens):
+        if in_block and tokens >= enough:
             starts.append(block)
             tokens = 0
-        tokens += own
+        tokens += in_block
     return starts if tokens >= enough or len(starts) == 1 else starts[:-1]
 
 

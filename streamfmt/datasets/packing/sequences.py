@@ -59,7 +59,7 @@ class FetchedSequences:
         self._real, self._lengths = real, lengths
         self._first_documents = np.concatenate([[0], counts.cumsum()])
         width = packing.seq_len * sum(dtype.itemsize for dtype in packing.dtypes.values())
-        self.sizes = np.maximum(sum(own.sizes for own in fetched), width)
+        self.sizes = np.maximum(sum(part.sizes for part in fetched), width)
 
     def gather(self, start: int, stop: int) -> dict[Key, Column]:
         packing, real = self._packing, self._real[start:stop]

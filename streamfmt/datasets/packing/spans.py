@@ -122,7 +122,9 @@ def span_readers(view: View, keys: Mapping[str, Key]) -> list[SpanReader]:
             partner.keys.update(new.keys)
         else:
             readers.append(new)
-    return [own._replace(table=with_documents(own.table, list(own.keys.values()))) for own in readers]
+    return [
+        reader._replace(table=with_documents(reader.table, list(reader.keys.values()))) for reader in readers
+    ]
 
 
 def with_documents(table: Table, keys: Sequence[Key]) -> Table:
@@ -156,7 +158,9 @@ def numbers_in(column: Column, row: int) -> NDArray[Any] | None:
         items = values.decode(kind, memoryview(column.data[row]), plain=True)
     except values.NotPlainError:
         return None
-    if not all(issubclass(own, int | float | np.bool_ | np.number) for own in set(map(type, items))):
+    if not all(
+        issubclass(item_type, int | float | np.bool_ | np.number) for item_type in set(map(type, items))
+    ):
         return None
     array = np.array(items, None if items else bool)
     return array if array.dtype.kind in "biuf" else None
@@ -168,7 +172,7 @@ def _go_together(first: SpanReader, second: SpanReader, blocks: Any) -> bool:
         return False
     if not (first.by_element and isinstance(first.table, StoredTable)):
         return True
-    counts = [first.table.contents.elements[next(iter(own.keys.values()))] for own in (first, second)]
+    counts = [first.table.contents.elements[next(iter(reader.keys.values()))] for reader in (first, second)]
     return np.array_equal(counts[0][blocks], counts[1][blocks])
 
 
@@ -197,8 +201,8 @@ def _check_parallel(documents: Mapping[str, list[Any]], rows: Ints, url: str) ->
     """Raise an error unless each of some stored rows has one length in all columns."""
     first, *others = documents
     for name in others:
-        for row, tokens, own in zip(rows.tolist(), documents[first], documents[name]):
-            if len(own) != len(tokens):
+        for row, tokens, other in zip(rows.tolist(), documents[first], documents[name]):
+            if len(other) != len(tokens):
                 raise ColumnError(
                     f"In sample {row} of {url}, {name!r} and {first!r} differ in length. Leave such "
                     "documents out with filter, or give pack a list of the other columns, such as "

@@ -101,11 +101,13 @@ class PackedTable:
     def download_bytes(self, blocks: Ints) -> DownloadBytes:
         table, (counts, stored) = self._table, self._stored_blocks(blocks)
         if isinstance(table, StoredTable):
-            own = table.download_bytes(stored, rows=False)
+            stored_sizes = table.download_bytes(stored, rows=False)
         else:
-            own = table.download_bytes(stored)
+            stored_sizes = table.download_bytes(stored)
         owners = np.arange(len(blocks)).repeat(counts)
-        return DownloadBytes(*(np.bincount(owners, sizes, len(blocks)).astype(float) for sizes in own))
+        return DownloadBytes(
+            *(np.bincount(owners, sizes, len(blocks)).astype(float) for sizes in stored_sizes)
+        )
 
     def fetch(self, rows: Ints, forecast: Forecast | None = None) -> Fetched:
         plan, selection = self._plan, self.documents.selection

@@ -88,12 +88,12 @@ def _dtypes(view: View, key: Key, *, lists: bool) -> list[Dtype]:
     dtypes = [_INT64 if kind.kind == "ints" else np.dtype(kind.dtype) for kind in kinds if is_packable(kind)]
     if not unfit and _hides_its_items(view.table, key):
         probed, saw_lists = _probed_values(view, key)
-        if all(own is not None for own in probed):
+        if all(array is not None for array in probed):
             if isinstance(view.table, StoredTable) and not np.any(view.table.contents.elements.get(key)):
                 dtypes = []  # an empty list is stored as one of ints
             if kinds and not saw_lists:
                 dtypes.append(np.dtype(np.float64))  # which holds whatever numbers its lists have
-            return dtypes + [own.dtype for own in probed if len(own)] or [_INT64]
+            return dtypes + [array.dtype for array in probed if len(array)] or [_INT64]
         unfit = [ValueType("list")]
     if unfit or not kinds:
         what = unfit[0].label if unfit else "only None"
@@ -116,12 +116,12 @@ def _is_meant_for_tokens(view: View, key: str, tokens: Key) -> bool:
     if table.value_types(key) and not (fit and all(fit)):
         return essential and any(fit)
     if isinstance(table, StoredTable) and has_only_runs(table, key):
-        shapes, elements = [table.root.columns[own].shape for own in (key, tokens)], table.contents.elements
+        shapes, elements = [table.root.columns[name].shape for name in (key, tokens)], table.contents.elements
         if shapes[0] in (None, shapes[1]) and np.array_equal(elements[key], elements[tokens]):
             return True
     if _hides_its_items(table, key):
         probed, _ = _probed_values(view, key)
-        if any(own is None for own in probed):
+        if any(array is None for array in probed):
             return False
         lengths = np.array(list(map(len, probed)))
     else:

@@ -60,7 +60,7 @@ def pack(
     stored = choose_columns(view, column, [SEGMENTS] if whole else [])
     tokens, *others = stored
     # One kind is enough: numpy.array([]), which an empty text gives, holds floats.
-    if dtype.kind != "f" and not any(own.kind in "iu" for own in stored[tokens].dtypes):
+    if dtype.kind != "f" and not any(stored_dtype.kind in "iu" for stored_dtype in stored[tokens].dtypes):
         raise ColumnError(
             f"The column {tokens!r} holds {stored[tokens].dtypes[0]}, not token ids. "
             'Name a column of integers first, or give dtype="float32".'
@@ -75,7 +75,7 @@ def pack(
         dtypes[SEGMENTS] = _counter_dtype(dtype, seq_len)
     elif not drop_last:
         dtypes[MASK] = dtypes[POSITIONS]
-    keys = {name: own.key for name, own in stored.items()}
+    keys = {name: stored_column.key for name, stored_column in stored.items()}
     rule = overflow if whole else None
     table = PackedTable(view, Packing(keys, dtypes, pad_values, seq_len, drop_last, rule, boundary_token))
     selection = Selection(Layout(table.block_rows))

@@ -19,7 +19,7 @@ from streamfmt.reading import Schema
 
 
 class Filled(NamedTuple):
-    """The sample that fills a row of a batch, and the row that it came from: that one, or a stand-in."""
+    """A sample of a batch, and the row that it came from, which is another if it replaces a skipped one."""
 
     sample: Any
     window: Window
@@ -66,18 +66,18 @@ class BatchColumns(NamedTuple):
     def of_samples(cls, rows: Window, schema: Schema, filled: Sequence[Filled]) -> BatchColumns:
         """Return one step in the same form, from samples that were made one at a time."""
         if schema.form == "mixed":
-            return cls("value", {None: [own.sample for own in filled]}, {}, [len(rows)])
+            return cls("value", {None: [entry.sample for entry in filled]}, {}, [len(rows)])
         columns: dict[Key, Any] = {}
         kinds: dict[Key, ValueType | None] = {}
         for name, key, kind in _named(schema):
-            columns[key] = [_value(own.sample, name) for own in filled]
+            columns[key] = [_value(entry.sample, name) for entry in filled]
             if name in rows.mixture.mapped:
                 columns[key] = _collated(filled, name, columns[key])
             elif kind and not any(_is_unlike(value, kind) for value in columns[key]):
                 columns[key], kinds[key] = rows.column(key, kind), kind
-                for row, own in enumerate(filled):
-                    if own.window is not rows:
-                        columns[key][row] = own.window.column(key, kind)[own.row]
+                for row, entry in enumerate(filled):
+                    if entry.window is not rows:
+                        columns[key][row] = entry.window.column(key, kind)[entry.row]
         return cls(schema.form, columns, _dtypes(kinds), [len(rows)])
 
     def batches(self) -> list[Any]:
@@ -99,7 +99,7 @@ class BatchColumns(NamedTuple):
 
 
 def _is_unlike(value: Any, kind: ValueType) -> bool:
-    """Tell whether an array is not as its column's others. Another format's index may not have shown that."""
+    """Tell whether an array lacks its column's shape or dtype, which another format's index may hide."""
     return type(value) is np.ndarray and (value.shape, value.dtype) != (kind.shape, kind.dtype)
 
 

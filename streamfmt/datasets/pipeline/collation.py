@@ -1,4 +1,4 @@
-"""Makes a batch of samples, with no surprises for lists."""
+"""Collates samples into a batch without transposing their lists, and finds the sample that does not fit."""
 
 from __future__ import annotations
 
@@ -63,11 +63,12 @@ def odd_one(samples: Sequence[Any], path: str = "") -> tuple[int, str] | None:
     usual = Counter(forms).most_common(1)[0][0]
     for place, form in enumerate(forms):
         if form != usual:
-            return place, f"{f'sample{path}' if path else 'it'} {form}, but a usual one in its batch {usual}"
+            subject = f"sample{path}" if path else "it"
+            return place, f"{subject} {form}, but a usual one in its batch {usual}"
     first = samples[0]
-    keys = (
-        first if isinstance(first, Mapping) else range(len(first)) if isinstance(first, list | tuple) else ()
-    )
+    if not isinstance(first, Mapping | list | tuple):
+        return None
+    keys = first if isinstance(first, Mapping) else range(len(first))
     found = (odd_one([sample[key] for sample in samples], f"{path}[{key!r}]") for key in keys)
     return next(filter(None, found), None)
 

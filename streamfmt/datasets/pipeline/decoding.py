@@ -133,7 +133,9 @@ class DecodedSamples(Samples):
         )
 
     def sizes(self) -> Any:
-        decoded = [[getattr(result, "nbytes", 0) for result in own.results] for own in self._decoded.values()]
+        decoded = [
+            [getattr(result, "nbytes", 0) for result in values.results] for values in self._decoded.values()
+        ]
         return super().sizes() + np.sum(decoded, axis=0, dtype=np.int64)
 
     def part(self, start: int, stop: int) -> DecodedSamples:

@@ -24,7 +24,7 @@ _MOST_QUEUES = 1 << 18
 class _Backlog(NamedTuple):
     """The steps that are dealt, but not yet in a span."""
 
-    dealt: RankBatches
+    batches: RankBatches
     # One entry a step, for all ranks together:
     groups: Ints
     sizes: Ints
@@ -59,35 +59,38 @@ class GroupedJob(Job):
             self._deal_more(epoch)
         stop = max(self._reached, int(self._backlog.ends[count - 1]))
         early = self._early_rows(place, stop, step_seconds) if self.outgrows_cache else None
-        backlog, (dealt, rest) = self._backlog, self._backlog.dealt.split(count)
-        groups, sizes, ends = (own[:count] for own in backlog[1:])
-        forecast = self._forecast_at(epoch, dealt, ends.repeat(dealt.sizes), self._first, stop, step_seconds)
+        backlog = self._backlog
+        batches, rest = backlog.batches.split(count)
+        groups, sizes, ends = (per_step[:count] for per_step in backlog[1:])
+        forecast = self._forecast_at(
+            epoch, batches, ends.repeat(batches.sizes), self._first, stop, step_seconds
+        )
         span = replace(
-            self._span(epoch, dealt, place.position + sizes.cumsum() - sizes, forecast, stop),
+            self._span(epoch, batches, place.position + sizes.cumsum() - sizes, forecast, stop),
             by_source=self._grouped.groups.are_sources,
             early=early,
         )
         if early is not None:
             span = replace(span, forecast=replace(forecast, roomy=False))
         places = self._grouped.places(place, groups, sizes, ends)
-        self._backlog = _Backlog(rest, *(own[count:] for own in backlog[1:]))
-        self._read, self._left = self._read[len(dealt.index) :], self._left - count
+        self._backlog = _Backlog(rest, *(per_step[count:] for per_step in backlog[1:]))
+        self._read, self._left = self._read[len(batches.index) :], self._left - count
         self._place, self._reached = places[-1], stop
         return span, places
 
     def _begin(self, place: Place) -> None:
         self._place, self._walk, self._left = place, self._grouped.walk(place), self._grouped.left(place)
         self._first = self._reached = max(position for _, position in self._grouped.queues(place))
-        self._backlog = self._dealt(place.epoch, next(self._walk))
-        self._read = np.zeros(len(self._backlog.dealt.index), bool)
+        self._backlog = self._deal(place.epoch, next(self._walk))
+        self._read = np.zeros(len(self._backlog.batches.index), bool)
 
-    def _dealt(self, epoch: int, steps: GlobalSteps) -> _Backlog:
+    def _deal(self, epoch: int, steps: GlobalSteps) -> _Backlog:
         return _Backlog(self._grouped.deal(epoch, steps), steps.groups, steps.sizes, steps.ends)
 
     def _deal_more(self, epoch: int) -> None:
-        old, new = self._backlog, self._dealt(epoch, next(self._walk))
-        self._backlog = _Backlog(old.dealt.join(new.dealt), *map(np.concatenate, zip(old[1:], new[1:])))
-        self._read = np.concatenate([self._read, np.zeros(len(new.dealt.index), bool)])
+        old, new = self._backlog, self._deal(epoch, next(self._walk))
+        self._backlog = _Backlog(old.batches.join(new.batches), *map(np.concatenate, zip(old[1:], new[1:])))
+        self._read = np.concatenate([self._read, np.zeros(len(new.batches.index), bool)])
 
     def _early_rows(self, place: Place, stop: int, step_seconds: float | None) -> EarlyRows:
         """Return the rows before the position `stop` that no span has read yet, of any step."""
@@ -98,28 +101,34 @@ class GroupedJob(Job):
             if not wanted.any():
                 break
             self._deal_more(epoch)
-        dealt = self._backlog.dealt
-        rows = np.flatnonzero((dealt.position < stop) & ~self._read)
-        rows = rows[np.argsort(dealt.position[rows], kind="stable")]
+        batches = self._backlog.batches
+        rows = np.flatnonzero((batches.position < stop) & ~self._read)
+        rows = rows[np.argsort(batches.position[rows], kind="stable")]
         self._read[rows] = True
-        own = dealt.rows(rows)
-        forecast = self._forecast_at(epoch, own, own.position, self._reached, stop, step_seconds)
-        steps = dealt.sizes.cumsum().searchsorted(rows, "right")
+        early = batches.rows(rows)
+        forecast = self._forecast_at(epoch, early, early.position, self._reached, stop, step_seconds)
+        steps = batches.sizes.cumsum().searchsorted(rows, "right")
         return EarlyRows(
-            steps, own.source, own.index, epoch * self.steps.order.length + own.position, forecast
+            steps, early.source, early.index, epoch * self.steps.order.length + early.position, forecast
         )
 
     def _forecast_at(
-        self, epoch: int, dealt: RankBatches, read_at: Ints, since: int, stop: int, step_seconds: float | None
+        self,
+        epoch: int,
+        batches: RankBatches,
+        read_at: Ints,
+        since: int,
+        stop: int,
+        step_seconds: float | None,
     ) -> Forecast:
         """Return the forecast of rows that are read when the order has reached the positions `read_at`.
 
         A block that the order left before the position `since` is not downloaded whole again for them.
         """
-        forecast = self._forecast(epoch, dealt, self._reached, stop, step_seconds)
+        forecast = self._forecast(epoch, batches, self._reached, stop, step_seconds)
         clock = epoch * self.steps.order.length
         whole = forecast.whole & (forecast.until > clock + since) if self.mixture.caches else forecast.whole
-        until = forecast.until + (read_at - dealt.position)
+        until = forecast.until + (read_at - batches.position)
         return replace(forecast, whole=whole, until=until, again=np.maximum(forecast.again, until))
 
 

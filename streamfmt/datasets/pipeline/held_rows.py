@@ -31,23 +31,23 @@ class HeldRows:
     def fetch(
         self, span: Span, early: EarlyRows, rows: slice, open_blocks: Sequence[OpenBlocks]
     ) -> tuple[FetchedMixture, float]:
-        """Read a span's early rows as far as some of its own, and return those, with the next row's time."""
+        """Return these rows of a span, and the next early row's time. Early rows are read as needed."""
         times, stop = span.times[rows], len(early.times)
         start = self._done if rows.start else 0
         if rows.stop < len(span.times):
             stop = max(start, int(early.times.searchsorted(times.max(), "right")))
         end = float(early.times[stop]) if stop < len(early.times) else early.forecast.end
         if stop > start:
-            own = early.part(slice(start, stop))
+            to_read = early.part(slice(start, stop))
             fetched = self._mixture.fetch(
-                own.sources, own.indices, replace(own.forecast, end=end), open_blocks
+                to_read.sources, to_read.indices, replace(to_read.forecast, end=end), open_blocks
             )
             for source, (places, part) in fetched.parts.items():
                 if part is not None:
-                    self._keep(source, own.times[places].tolist(), part.gather(0, len(places)))
+                    self._keep(source, to_read.times[places].tolist(), part.gather(0, len(places)))
         self._done, sources = stop, span.sources[rows]
         places_of = self._mixture.by_leader(sources)
-        parts = {source: (own, self._take(source, times[own].tolist())) for source, own in places_of}
+        parts = {source: (places, self._take(source, times[places].tolist())) for source, places in places_of}
         return FetchedMixture(self._mixture, sources, span.indices[rows], parts), end
 
     def _keep(self, source: int, times: list[int], columns: Mapping[Key, Column]) -> None:
@@ -88,5 +88,5 @@ def _column(values: Sequence[tuple[ValueType, bytes]]) -> Column:
     kinds, data = zip(*values)
     tags = {kind: tag for tag, kind in enumerate(dict.fromkeys(kinds))}
     lengths = np.fromiter(map(len, data), np.int64, len(data))
-    own = np.fromiter(map(tags.__getitem__, kinds), np.int64, len(kinds)) if len(tags) > 1 else None
-    return Column(data, lengths, list(tags), own)
+    row_tags = np.fromiter(map(tags.__getitem__, kinds), np.int64, len(kinds)) if len(tags) > 1 else None
+    return Column(data, lengths, list(tags), row_tags)

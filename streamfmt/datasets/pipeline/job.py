@@ -1,4 +1,4 @@
-"""A job: one rank's way through an order, cut into spans, with the forecast that each span's readers get."""
+"""Cuts one rank's share of an order into spans, and forecasts when each span's blocks are needed."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from streamfmt.reading import MANY_RANGES, MEMORY_BYTES, Forecast
 #: How many spans a reader is given ahead of time.
 SPANS_AHEAD = 3
 
-# Planning a span costs a fixed time, which many rows share. On several nodes it looks at every rank's.
+# Planning a span costs a fixed time, so a span should have many rows. On several nodes, planning looks at
+# the positions of all ranks, which the second limit bounds.
 _SPAN_ROWS = 1 << 16
 _SPAN_POSITIONS = 1 << 20
-# A span's rows of remote blocks stand for at most this many of their bytes, and this part of their cache.
+# A span covers at most this many bytes of remote blocks, and at least this many spans fit in the cache.
 _REMOTE_SPAN_BYTES = 256 << 20
 _SPANS_IN_A_CACHE = 16
 # Spans start at one step and grow by this factor, so that the first batches wait for little.
@@ -65,8 +66,9 @@ class EarlyRows(NamedTuple):
 
     def part(self, rows: Ints | slice) -> EarlyRows:
         """Return some of the rows."""
-        steps, sources, indices, times = (own[rows] for own in self[:4])
-        return EarlyRows(steps, sources, indices, times, self.forecast[rows])
+        return EarlyRows(
+            self.steps[rows], self.sources[rows], self.indices[rows], self.times[rows], self.forecast[rows]
+        )
 
 
 @dataclass(frozen=True)
@@ -124,13 +126,13 @@ class Job:
         self._node_readers = readers * len(cluster.node_ranks)
         # Without a shuffle, such a view may leave a block and come back to it at any time.
         self._scattered = np.array(
-            [not order.shuffle and own.arrangement is not None for own in order.layouts]
+            [not order.shuffle and layout.arrangement is not None for layout in order.layouts]
         )
         self._size = 1  # the steps in the next span, for each reader
         self._generation = 0.0  # the positions in which all open blocks are replaced
-        self._row_bytes = 0.0  # what a row stands for of remote blocks
+        self._row_bytes = 0.0  # the average bytes of remote blocks for each row
         # For each source: whether its blocks are worth downloading whole, and also before they are needed.
-        self._whole = np.array([not _is_glimpse(view) for view in mixture.views])
+        self._whole = np.array([not _is_part_of_one_block(view) for view in mixture.views])
         self._early = np.ones(len(mixture.views), bool)
         self._roomy = True
         #: Whether a block may be evicted before the epoch ends.
@@ -149,15 +151,15 @@ class Job:
         `step_seconds` is how long the trainer takes for a step, if that is known yet.
         """
         count = self._next_count(self.steps.count(start))
-        dealt, stop = self.steps.take(epoch, start, 0, count), self.steps.position(start, count)
-        forecast = self._forecast(epoch, dealt, start, stop, step_seconds)
-        return self._span(epoch, dealt, start + self._width * np.arange(count), forecast, stop)
+        batches, stop = self.steps.take(epoch, start, 0, count), self.steps.position(start, count)
+        forecast = self._forecast(epoch, batches, start, stop, step_seconds)
+        return self._span(epoch, batches, start + self._width * np.arange(count), forecast, stop)
 
     def next_steps(self, place: Place, step_seconds: float | None) -> tuple[Span, list[Place]]:
         """Return the span from a place on, and the place after each of its steps."""
         span = self.next_span(place.epoch, place.position, step_seconds)
-        afters = [*span.positions[1:].tolist(), self.steps.position(place.position, len(span.sizes))]
-        return span, list(map(Place, itertools.repeat(place.epoch), afters))
+        ends = [*span.positions[1:].tolist(), self.steps.position(place.position, len(span.sizes))]
+        return span, list(map(Place, itertools.repeat(place.epoch), ends))
 
     def restart(self) -> None:
         """Make the next span short again."""
@@ -170,23 +172,24 @@ class Job:
         return count
 
     def _forecast(
-        self, epoch: int, dealt: RankBatches, start: int, stop: int, step_seconds: float | None
+        self, epoch: int, batches: RankBatches, start: int, stop: int, step_seconds: float | None
     ) -> Forecast:
         """Return the forecast of rows that are read while the order moves from `start` to `stop`."""
         order = self.steps.order
         clock = epoch * order.length
         # A block that is in use is met again within a few rounds of all lanes. For local data that will do.
         rounds = 4 * self.readers * (sum(order.lanes) + self._width)
-        until = again = soon = (clock + dealt.position + rounds).astype(np.float64)
+        until = again = soon = (clock + batches.position + rounds).astype(np.float64)
         if self.mixture.caches:
-            scattered = self._scattered[dealt.source]
+            scattered = self._scattered[batches.source]
             until, again = (
-                np.where(scattered, soon + stop - start, own) for own in order.forecast(epoch, dealt.position)
+                np.where(scattered, soon + stop - start, forecast_times)
+                for forecast_times in order.forecast(epoch, batches.position)
             )
         # A forecast names a round of all lanes, and readers are some spans apart.
         lag = 2 * sum(order.lanes) + SPANS_AHEAD * self._longest * self.readers * self._width
         return Forecast(
-            dealt.home & self._whole[dealt.source],
+            batches.home & self._whole[batches.source],
             until,
             again,
             job=self._name,
@@ -197,20 +200,20 @@ class Job:
             roomy=self._roomy,
         )
 
-    def _span(self, epoch: int, dealt: RankBatches, positions: Ints, forecast: Forecast, stop: int) -> Span:
+    def _span(self, epoch: int, batches: RankBatches, positions: Ints, forecast: Forecast, stop: int) -> Span:
         runs = 1 if self.mixture.recipe is None else self.mixture.recipe.run_length
         return Span(
             epoch=epoch,
             rank=self.steps.cluster.rank,
             positions=positions,
-            sizes=dealt.sizes,
-            padding=dealt.padding,
-            sources=dealt.source,
-            indices=dealt.index,
-            blocks=dealt.block,
-            times=epoch * self.steps.order.length + dealt.position,
+            sizes=batches.sizes,
+            padding=batches.padding,
+            sources=batches.source,
+            indices=batches.index,
+            blocks=batches.block,
+            times=epoch * self.steps.order.length + batches.position,
             forecast=forecast,
-            upcoming=self._upcoming(epoch, dealt.position[forecast.whole], stop)
+            upcoming=self._upcoming(epoch, batches.position[forecast.whole], stop)
             if self.mixture.caches
             else [],
             by_source=runs > 1 and runs % self._width == 0,
@@ -225,31 +228,31 @@ class Job:
                 blocks = np.flatnonzero(view.selection.layout.sizes)
                 sample = blocks[:: len(blocks) // 1000 + 1]
                 total = float(view.table.download_bytes(sample).whole.mean()) * len(blocks)
-                own_lanes = min(len(blocks), math.ceil(lanes * len(cluster.node_ranks) / cluster.world_size))
-                own = _WorkingSet(total, total * own_lanes / len(blocks), share * total / len(view))
+                node_lanes = min(len(blocks), math.ceil(lanes * len(cluster.node_ranks) / cluster.world_size))
+                added = _WorkingSet(total, total * node_lanes / len(blocks), share * total / len(view))
                 working_sets[view.table.cache.folder] = _WorkingSet(
-                    *np.add(working_sets[view.table.cache.folder], own)
+                    *np.add(working_sets[view.table.cache.folder], added)
                 )
                 self._generation += len(view) * min(1, lanes / len(blocks))
-                self._row_bytes += own.per_row
+                self._row_bytes += added.per_row
         rows = _REMOTE_SPAN_BYTES / max(self._row_bytes, 1)
         for source, view in enumerate(self.mixture.views):
-            if (cache := view.table.cache) and (
-                working_set := working_sets[cache.folder]
-            ).total > cache.limit:
-                self.outgrows_cache = True
-                # A block that is evicted before the order comes back to it is not worth downloading whole.
-                self._whole[source] &= not (self._scattered[source] or _is_sparse(view))
-                self._early[source] = not self._scattered[source] and 2 * working_set.open < cache.limit
-                # If all blocks are open at once, and can stay so, none waits for another's room.
-                all_stay = working_set.total <= min(working_set.open, cache.limit + MEMORY_BYTES)
-                self._roomy &= bool(self._early[source] or (all_stay and not self._scattered[source]))
-                if (
-                    working_set.open <= cache.limit
-                ):  # else the cache is of little use, and long spans save more
-                    rows = min(
-                        rows, cache.limit / (_SPANS_IN_A_CACHE * self._node_readers * working_set.per_row)
-                    )
+            cache = view.table.cache
+            if not cache:
+                continue
+            working_set, scattered = working_sets[cache.folder], self._scattered[source]
+            if working_set.total <= cache.limit:
+                continue
+            self.outgrows_cache = True
+            # A block that is evicted before the order comes back to it is not worth downloading whole.
+            self._whole[source] &= not (scattered or _is_sparse(view))
+            self._early[source] = not scattered and 2 * working_set.open < cache.limit
+            # If all blocks are open at once, and can stay so, none waits for another's room.
+            all_stay = working_set.total <= min(working_set.open, cache.limit + MEMORY_BYTES)
+            self._roomy &= bool(self._early[source] or (all_stay and not scattered))
+            # If even the open blocks do not fit, the cache is of little use, and long spans save more.
+            if working_set.open <= cache.limit:
+                rows = min(rows, cache.limit / (_SPANS_IN_A_CACHE * self._node_readers * working_set.per_row))
         return rows
 
     def _demand(self, step_seconds: float | None) -> float:
@@ -257,7 +260,7 @@ class Job:
         step_bytes = self._row_bytes * self.steps.batch_size * len(self.steps.cluster.node_ranks)
         if step_seconds is not None:
             return step_bytes / step_seconds if step_bytes and step_seconds else math.inf
-        # Before the first step, take them to be slow, if a mistake would cost little.
+        # Before the first step, assume slow trainers, if being wrong would download little extra.
         stored = sum(table.stored_bytes for table in self.mixture.tables if table.cache)
         return 0 if step_bytes and 64 * step_bytes * self.readers < stored else math.inf
 
@@ -283,7 +286,7 @@ class Job:
         return upcoming
 
 
-def _is_glimpse(view: View) -> bool:
+def _is_part_of_one_block(view: View) -> bool:
     """Tell whether a view is a small part of one block, such as the first few samples."""
     sizes = view.selection.layout.sizes
     if np.count_nonzero(sizes) != 1:

@@ -40,9 +40,9 @@ _FETCHES_IN_THE_BUDGET = 4
 _WINDOW_BYTES, _THREADED_WINDOW_BYTES = 2 << 20, 8 << 20
 _FEW_ROWS, _WINDOW_ROWS = 256, 8192
 
-# Where a decoder's results vary in size, a row is taken to grow to this until a window has shown more.
+# If a decoder's results vary in size, a decoded row is assumed to be this large until some are measured.
 _FIRST_DECODED_BYTES = 4 << 20
-# What a value counts that is read as a file, so that a window opens only a few.
+# A value that is read as a file counts as this many bytes, so that a window opens only a few.
 _OPEN_FILE_BYTES = 1 << 20
 
 
@@ -51,10 +51,10 @@ class NotReadyError(Exception):
 
 
 class Prefetched(NamedTuple, Generic[T]):
-    """What was made of a window."""
+    """What `finish` returned for a window."""
 
     result: T
-    #: The time that gathering them took.
+    #: The time that gathering, decoding and finishing it took.
     seconds: float
 
 
@@ -99,7 +99,9 @@ class Prefetcher(Generic[T]):
         self._decoders, self._seed = DecodeThreads(decode_threads), decode_seed(seed)
         # For each source: the bytes of a row's decoded columns, where their shapes are fixed.
         self._fixed_bytes = np.array([_fixed_bytes(view) for view in mixture.views])
-        self._varies = any(own.shape is None for view in mixture.drawn for own in view.decoding.values())
+        self._varies = any(
+            decoder.shape is None for view in mixture.drawn for decoder in view.decoding.values()
+        )
         self._seen_bytes = _FIRST_DECODED_BYTES if self._varies else 0  # of a row of the latest windows
         self._waiting: deque[_Fetch] = deque()
         self._fetching: deque[_Fetch] = deque()
@@ -112,13 +114,13 @@ class Prefetcher(Generic[T]):
 
     def add(self, span: Span) -> None:
         """Queue a span."""
-        costs, most = self._costs(span)
+        costs, max_bytes = self._costs(span)
         ends = span.sizes.cumsum()
         if self._split_steps and self._mixture.decodes:
             ends = np.arange(1, len(costs) + 1)
         elif self._split_steps:
             ends = _split_large(costs, ends)
-        for start, stop, size in _cut(costs, ends, most):
+        for start, stop, size in _cut(costs, ends, max_bytes):
             edges = ends[ends.searchsorted(start, "right") : ends.searchsorted(stop, "right")] - start
             self._waiting.append(_Fetch(span, slice(start, stop), size, edges))
         if self._threads:
@@ -139,7 +141,7 @@ class Prefetcher(Generic[T]):
         return ready
 
     def close(self) -> None:
-        """Stop reading, and let go of every block."""
+        """Stop reading, and release every block."""
         self.cancelled.set()
         for queue in (self._waiting, self._fetching, self._gathering):
             queue.clear()
@@ -148,14 +150,14 @@ class Prefetcher(Generic[T]):
 
     def _costs(self, span: Span) -> tuple[Ints, int]:
         """Return the memory that each row takes when it is fetched, and the most that one fetch may take."""
-        forecast, most = span.forecast, BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
+        forecast, max_bytes = span.forecast, BUDGET_BYTES // _FETCHES_IN_THE_BUDGET
         if forecast.demand < BUDGET_BYTES:
             costs = self._mixture.row_bytes(span.sources, span.blocks, copied=True)
             # Large rows come by range if their blocks are late. A slow trainer should not wait for many.
             if costs.mean() > _WINDOW_BYTES / _FEW_ROWS:
-                return costs, int(np.clip(forecast.demand / 2, _WINDOW_BYTES, most))
+                return costs, int(np.clip(forecast.demand / 2, _WINDOW_BYTES, max_bytes))
         in_place = forecast.roomy and bool(forecast.whole.all())
-        return self._mixture.row_bytes(span.sources, span.blocks, copied=not in_place), most
+        return self._mixture.row_bytes(span.sources, span.blocks, copied=not in_place), max_bytes
 
     def _begin(self) -> None:
         """Begin the windows, and then the fetches, that the budget allows. The next one always begins."""
@@ -178,8 +180,9 @@ class Prefetcher(Generic[T]):
             self._held += fetch.size
 
     def _begin_window(self, fetch: _Fetch) -> bool:
+        """Begin a fetch's next window if the budget allows, and tell whether to try another."""
         future = fetch.future
-        # An error waits for its turn.
+        # A failed fetch raises only after the windows before it have been used.
         if future is None or not future.done() or (future.exception() and (self._gathering or self._taken)):
             return False
         fetched = future.result()
@@ -203,19 +206,19 @@ class Prefetcher(Generic[T]):
 
     def _windows(self, fetch: _Fetch, fetched: FetchedMixture) -> list[tuple[int, int, int]]:
         """Return the start, stop and bytes of each window of a fetch, and fit the budget to decoded steps."""
-        most = _THREADED_WINDOW_BYTES if self._threads > 1 else _WINDOW_BYTES
-        sizes = np.maximum(fetched.sizes, most // _WINDOW_ROWS)
+        max_bytes = _THREADED_WINDOW_BYTES if self._threads > 1 else _WINDOW_BYTES
+        sizes = np.maximum(fetched.sizes, max_bytes // _WINDOW_ROWS)
         if self._mixture.decodes:
             fixed = self._fixed_bytes[fetch.span.sources[fetch.rows]]
             sizes = np.maximum(sizes + fixed, self._seen_bytes)
             # Each decoding thread should have a row.
-            most = int(np.clip(self._decoders.count * sizes.mean(), most, BUDGET_BYTES // 4))
+            max_bytes = int(np.clip(self._decoders.count * sizes.mean(), max_bytes, BUDGET_BYTES // 4))
             # However large a batch is, the next is decoded while the trainer has it. Half is for the fetches.
             step = (fixed if self._split_steps else sizes).mean() * fetch.span.sizes.max()
             self._budget = max(BUDGET_BYTES, BUDGET_BYTES // 2 + int(2.5 * step))
         if self._split_steps:  # rows that compress well show their size only now
-            return _cut(sizes, _split_large(sizes, fetch.edges), most)
-        return _cut(sizes, fetch.edges, 0 if fetch.span.by_source else most)
+            return _cut(sizes, _split_large(sizes, fetch.edges), max_bytes)
+        return _cut(sizes, fetch.edges, 0 if fetch.span.by_source else max_bytes)
 
     def _submit(self, executor: Executor, task: Callable[[], R]) -> Future[R]:
         with retry.cancel_on(self.cancelled):
@@ -244,7 +247,9 @@ class Prefetcher(Generic[T]):
         began = time.perf_counter()
         window = fetched.gather(start, stop)
         if self._mixture.decodes:
-            window = window.decode([self._seed | own for own in span.times[rows].tolist()], self._decoders)
+            window = window.decode(
+                [self._seed | row_time for row_time in span.times[rows].tolist()], self._decoders
+            )
         if self._varies:
             self._seen_bytes = max(int(window.sizes().mean()), self._seen_bytes // 2)
         result = self._finish(span, rows, window)
@@ -270,7 +275,9 @@ def threads_for(mixture: Mixture, *, worker: bool = False) -> int:
 
 
 def _fixed_bytes(view: View) -> int:
-    shaped = [(own.shape, own.dtype) for own in view.decoding.values() if own.shape is not None]
+    shaped = [
+        (decoder.shape, decoder.dtype) for decoder in view.decoding.values() if decoder.shape is not None
+    ]
     files = 0 if view.prefetched is view.table else _OPEN_FILE_BYTES
     return files + sum(math.prod(shape) * dtype.itemsize for shape, dtype in shaped)
 
@@ -287,12 +294,12 @@ def _split_large(sizes: Ints, edges: Ints) -> Ints:
     return np.union1d(edges, np.flatnonzero(large.repeat(counts)) + 1) if large.any() else edges
 
 
-def _cut(sizes: Ints, edges: Ints, most: int) -> list[tuple[int, int, int]]:
-    """Cut rows at some of the `edges`, into runs of up to `most` bytes. Return each start, stop and size."""
+def _cut(sizes: Ints, edges: Ints, max_bytes: int) -> list[tuple[int, int, int]]:
+    """Cut rows at some of the `edges`, into runs of up to `max_bytes`. Return each start, stop and size."""
     totals = np.concatenate([[0], sizes.cumsum()[edges - 1]])
     cuts = [0]
     while cuts[-1] < len(edges):
-        cuts.append(max(cuts[-1] + 1, int(totals.searchsorted(totals[cuts[-1]] + most, "right")) - 1))
+        cuts.append(max(cuts[-1] + 1, int(totals.searchsorted(totals[cuts[-1]] + max_bytes, "right")) - 1))
     rows = np.concatenate([[0], edges])[cuts].tolist()
     return [(*run, size) for run, size in zip(itertools.pairwise(rows), np.diff(totals[cuts]).tolist())]
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from streamfmt.datasets.mixture import Mixture, warn_of
+from streamfmt.datasets.mixture import Mixture, warn_of_cache_problems
 from streamfmt.datasets.pipeline.job import SPANS_AHEAD, Job
 from streamfmt.datasets.pipeline.prefetch import Prefetcher, threads_for
 from streamfmt.datasets.pipeline.window import Window
@@ -31,7 +31,7 @@ def scan_windows(
     while done < len(mixture):
         with contextlib.closing(_windows(mixture, done, seed, batch_size)) as windows:
             for window in windows:
-                warn_of(mixture.troubles())
+                warn_of_cache_problems(mixture.cache_problems())
                 done += len(window)
                 yield window
                 del window
@@ -51,7 +51,10 @@ def _windows(mixture: Mixture, start: int, seed: int, batch_size: int) -> Genera
     ends: deque[int] = deque()  # of the spans that are not wholly delivered
     try:
         while process == os.getpid() and start < len(mixture):
-            while len(ends) < SPANS_AHEAD and (planned := ends[-1] if ends else start) < len(mixture):
+            while len(ends) < SPANS_AHEAD:
+                planned = ends[-1] if ends else start
+                if planned >= len(mixture):
+                    break
                 span = job.next_span(0, planned, step_seconds=0)
                 prefetcher.add(span)
                 ends.append(planned + int(span.sizes.sum()))

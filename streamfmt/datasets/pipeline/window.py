@@ -44,12 +44,14 @@ class Window:
         return len(self.indices)
 
     @cached_property
-    def _homes(self) -> list[tuple[int, int, int]]:
+    def _locations(self) -> list[tuple[int, int, int]]:
         """Each row's source, that source's leader, and its row among the leader's."""
-        own = np.empty(len(self), np.int64)
+        leader_rows = np.empty(len(self), np.int64)
         for rows, _ in self._parts.values():
-            own[rows] = np.arange(len(rows))
-        return list(zip(self.sources.tolist(), self.mixture.leaders[self.sources].tolist(), own.tolist()))
+            leader_rows[rows] = np.arange(len(rows))
+        return list(
+            zip(self.sources.tolist(), self.mixture.leaders[self.sources].tolist(), leader_rows.tolist())
+        )
 
     @property
     def complete(self) -> bool:
@@ -70,21 +72,19 @@ class Window:
             first, last = rows.searchsorted((start, stop)).tolist()
             if last > first:
                 parts[source] = (rows[first:last] - start, samples.part(first, last))
-        own = slice(start, stop)
-        return Window(self.mixture, self.sources[own], self.indices[own], parts, self.seeds[own])
+        chosen = slice(start, stop)
+        return Window(self.mixture, self.sources[chosen], self.indices[chosen], parts, self.seeds[chosen])
 
     def decode(self, seeds: Sequence[int], threads: DecodeThreads) -> Window:
         """Return these rows after their decoders, which draw on one seed for each row."""
         parts, tasks = dict(self._parts), []
         for source, (rows, samples) in self._parts.items():
             if (view := self.mixture.views[source]).decoding:
-                stored, own = (
-                    self.mixture.stored_rows(self.sources[rows], self.indices[rows]),
-                    [seeds[row] for row in rows.tolist()],
-                )
-                decoded, own_tasks = DecodedSamples.begin(view, samples.columns, stored, own)
+                stored = self.mixture.stored_rows(self.sources[rows], self.indices[rows])
+                row_seeds = [seeds[row] for row in rows.tolist()]
+                decoded, new_tasks = DecodedSamples.begin(view, samples.columns, stored, row_seeds)
                 parts[source] = (rows, decoded)
-                tasks += own_tasks
+                tasks += new_tasks
         threads.run(tasks)
         return Window(self.mixture, self.sources, self.indices, parts, seeds)
 
@@ -94,19 +94,19 @@ class Window:
 
     def decoded(self, row: int, *, plain: bool = False) -> Any:
         """Return one sample before its transforms. `plain` is as for `values.decode`."""
-        source, leader, own = self._homes[row]
+        source, leader, leader_row = self._locations[row]
         view, samples = self.mixture.views[source], self._parts[leader][1]
         try:
             if view.getitem is None:
-                return samples.sample(own, plain=plain)
+                return samples.sample(leader_row, plain=plain)
             index = int(view.selection.take(self.indices[row : row + 1])[0])
-            return call_with_row(view.getitem, view.table, index, samples, own)
+            return call_with_row(view.getitem, view.table, index, samples, leader_row)
         except Exception as error:
             raise blame(error, self.name_of(row)) from error
 
     def transform(self, row: int, sample: Any) -> Any:
         """Return what the transforms make of a row's decoded sample."""
-        mixture, source = self.mixture, self._homes[row][0]
+        mixture, source = self.mixture, self._locations[row][0]
         try:
             for function in mixture.views[source].functions:
                 sample = function(sample)
@@ -138,7 +138,7 @@ class Window:
                 joined[rows] = array
             return joined
         listed: list[Any] = [None] * len(self)
-        for row, value in itertools.chain.from_iterable(zip(rows.tolist(), own) for rows, own in parts):
+        for row, value in itertools.chain.from_iterable(zip(rows.tolist(), values) for rows, values in parts):
             listed[row] = value
         return listed
 

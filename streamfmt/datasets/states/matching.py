@@ -12,37 +12,37 @@ from streamfmt.errors import StateError
 NOT_STRICT = "load the state with strict=False"
 
 
-def match(mixture: Mixture, readings: Sequence[SavedProgress]) -> list[int | None]:
-    """Return which of the readings each source continues, or None for a new source.
+def match(mixture: Mixture, entries: Sequence[SavedProgress]) -> list[int | None]:
+    """Return the index of the entry that each source continues, or None for a new source.
 
     Names decide where both have one, and else fingerprints do, in order.
     """
-    by_name = {reading.source.name: at for at, reading in reversed(list(enumerate(readings)))}
+    by_name = {entry.source.name: entry_index for entry_index, entry in reversed(list(enumerate(entries)))}
     found: list[int | None] = [None] * len(mixture.views)
     if mixture.names:
         found = [by_name.get(name) for name in mixture.names]
     taken = set(found)
     free: dict[str, list[int]] = {}
-    for at, (source, _) in enumerate(readings):
-        if at not in taken and not (mixture.names and source.name is not None):
-            free.setdefault(source.fingerprint, []).append(at)
+    for entry_index, (source, _) in enumerate(entries):
+        if entry_index not in taken and not (mixture.names and source.name is not None):
+            free.setdefault(source.fingerprint, []).append(entry_index)
     for number, view in enumerate(mixture.views):
         if found[number] is None and free.get(view.fingerprint):
             found[number] = free[view.fingerprint].pop(0)
     return found
 
 
-def check_kept(mixture: Mixture, readings: Sequence[SavedProgress], found: Sequence[int | None]) -> None:
-    """Refuse a source that has a saved one's name and other samples, or its place and another seq_len."""
+def check_kept(mixture: Mixture, entries: Sequence[SavedProgress], found: Sequence[int | None]) -> None:
+    """Refuse a source that has a saved source's name but other samples, or its place but another seq_len."""
     taken = set(found)
-    for number, (view, at) in enumerate(zip(mixture.views, found)):
-        if at is not None and readings[at].source.fingerprint != view.fingerprint:
-            way = f"to read it from its start as a new source, give it a new name and {NOT_STRICT}"
-            raise other_samples(mixture, number, readings[at].source, otherwise=way)
-        if at is None and number < len(readings) and number not in taken:
-            source = readings[number].source
+    for number, (view, entry_index) in enumerate(zip(mixture.views, found)):
+        if entry_index is not None and entries[entry_index].source.fingerprint != view.fingerprint:
+            advice = f"to read it from its start as a new source, give it a new name and {NOT_STRICT}"
+            raise other_samples(mixture, number, entries[entry_index].source, otherwise=advice)
+        if entry_index is None and number < len(entries) and number not in taken:
+            source = entries[number].source
             named = mixture.names and source.name is not None
-            # Only for a packed view itself is the explanation sure.
+            # The seq_len explanation is certain only for a whole packed view, and not for a view of one.
             if (
                 not named
                 and view.fingerprint == view.table.fingerprint
@@ -57,13 +57,13 @@ def other_samples(mixture: Mixture, number: int, saved: SavedSource, *, otherwis
     table = view.table
     which = table.url if mixture.recipe is None else f"source {mixture.label(number)!r}, {table.url},"
     if saved.version != table.version:
-        way = f"If the dataset has been appended to or overwritten, open it with version={saved.version}"
+        advice = f"If the dataset has been appended to or overwritten, open it with version={saved.version}"
     else:
-        way = explain_seq_len(view, saved.fingerprint) or "Open the same dataset with the same views"
+        advice = explain_seq_len(view, saved.fingerprint) or "Open the same dataset with the same views"
     return StateError(
         f"The state was saved on the fingerprint {saved.fingerprint} ({saved.samples} samples, version "
         f"{saved.version}), but {which} has {view.fingerprint} ({len(view)} samples, version "
-        f"{table.version}). {way}, or {otherwise}."
+        f"{table.version}). {advice}, or {otherwise}."
     )
 
 
@@ -75,33 +75,33 @@ def names_moved(mixture: Mixture, saved: SavedState) -> bool:
 
 
 def summarise_match(
-    mixture: Mixture, readings: Sequence[SavedProgress], found: Sequence[int | None], present: int
+    mixture: Mixture, entries: Sequence[SavedProgress], found: Sequence[int | None], present: int
 ) -> str:
-    """Return which sources are kept, added and dropped. The first `present` readings were in the mixture."""
+    """Return which sources are kept, added and dropped. The first `present` entries were in the mixture."""
     groups: dict[str, list[str]] = {"Kept": [], "Added": [], "Dropped": []}
-    for number, at in enumerate(found):
+    for number, entry_index in enumerate(found):
         label = repr(mixture.label(number))
-        if at is not None and at >= present:
+        if entry_index is not None and entry_index >= present:
             label += " (back where it stood)"
-        groups["Added" if at is None or at >= present else "Kept"].append(label)
-    for at in sorted(set(range(present)) - set(found)):
-        name = readings[at].source.name
-        groups["Dropped"].append(f"the state's source {at}" if name is None else repr(name))
+        groups["Added" if entry_index is None or entry_index >= present else "Kept"].append(label)
+    for entry_index in sorted(set(range(present)) - set(found)):
+        name = entries[entry_index].source.name
+        groups["Dropped"].append(f"the state's source {entry_index}" if name is None else repr(name))
     return ". ".join(f"{kind}: {', '.join(labels) or 'none'}" for kind, labels in groups.items())
 
 
 def renamed_sources(
-    mixture: Mixture, readings: Sequence[SavedProgress], found: Sequence[int | None]
+    mixture: Mixture, entries: Sequence[SavedProgress], found: Sequence[int | None]
 ) -> Iterator[str]:
     """Yield a note for each new source that has the samples of a dropped one, and so repeats them."""
     taken = set(found)
     dropped = {
         source.fingerprint: source.name
-        for at, (source, standing) in enumerate(readings)
-        if at not in taken and standing.draws
+        for entry_index, (source, progress) in enumerate(entries)
+        if entry_index not in taken and progress.draws
     }
-    for number, (view, at) in enumerate(zip(mixture.views, found)):
-        if at is None and view.fingerprint in dropped:
+    for number, (view, entry_index) in enumerate(zip(mixture.views, found)):
+        if entry_index is None and view.fingerprint in dropped:
             yield (
                 f"The added source {mixture.label(number)!r} has the samples of "
                 f"{dropped[view.fingerprint]!r}, and reads them from the start. To go on where that one "

@@ -61,13 +61,13 @@ def check_groups(grouping: Grouping | None, saved: SavedState, order: Order) -> 
     """Refuse other groups than those of a state from inside a grouped epoch."""
     group_by, length, fingerprint = saved.grouping
     was = f"The state was saved inside an epoch with {describe_options(group_by, length)}"
-    way = "Groups can change between epochs: resume as before, and save a state at the epoch's end."
-    own = (None, None) if grouping is None else (grouping.group_by, grouping.length)
-    if grouping is None or own != (group_by, length):
-        raise StateError(f"{was}, but this loader has {describe_options(*own)}. {way}")
+    advice = "Groups can change between epochs: resume as before, and save a state at the epoch's end."
+    current = (None, None) if grouping is None else (grouping.group_by, grouping.length)
+    if grouping is None or current != (group_by, length):
+        raise StateError(f"{was}, but this loader has {describe_options(*current)}. {advice}")
     if grouping.fingerprint != fingerprint:
         raise StateError(
-            f"{was}, but here that is another stored column. Zip and rename the same data as then. {way}"
+            f"{was}, but here that is another stored column. Zip and rename the same data as then. {advice}"
         )
     counts = [count for count, _ in saved.queues]
     if len(counts) != len(grouping.labels) or (grouping.groups.totals(order, saved.epoch) < counts).any():
@@ -81,8 +81,8 @@ def _same_order(mixture: Mixture, saved: SavedState) -> Order:
     if mixture.recipe is None and order.lanes != saved.shuffling.order(mixture).lanes:
         raise malformed("lanes")
     if mismatch := order.describe_mismatch(saved.mixture, saved.epoch, saved.position, saved.trained):
-        way = f" To go on with this mixture as it is, {NOT_STRICT}."
-        raise StateError(mismatch + (way if _can_change(mixture, saved) else ""))
+        advice = f" To go on with this mixture as it is, {NOT_STRICT}."
+        raise StateError(mismatch + (advice if _can_change(mixture, saved) else ""))
     if saved.position > order.length:
         raise StateError(f"The state stands at sample {saved.position}, but an epoch has {order.length}.")
     return order
@@ -90,10 +90,8 @@ def _same_order(mixture: Mixture, saved: SavedState) -> Order:
 
 def _check_sources(mixture: Mixture, saved: SavedState) -> None:
     """Refuse other sources than the saved ones, or those in another order."""
-    before, now = (
-        [source.fingerprint for source in saved.sources],
-        [view.fingerprint for view in mixture.views],
-    )
+    before = [source.fingerprint for source in saved.sources]
+    now = [view.fingerprint for view in mixture.views]
     counts = f"The state was saved with {len(before)} sources, but this loader has {len(now)}."
     if mixture.recipe is None and saved.mixture is not None:
         raise StateError(
@@ -104,30 +102,33 @@ def _check_sources(mixture: Mixture, saved: SavedState) -> None:
         return
     if mixture.recipe is None:
         raise other_samples(mixture, 0, saved.sources[0], otherwise="start anew without the state")
-    readings = saved.readings()
-    found = match(mixture, readings)
-    check_kept(mixture, readings, found)
-    way = f"{NOT_STRICT}, which would give this. {summarise_match(mixture, readings, found, len(before))}"
+    entries = saved.progress()
+    found = match(mixture, entries)
+    check_kept(mixture, entries, found)
+    advice = f"{NOT_STRICT}, which would give this. {summarise_match(mixture, entries, found, len(before))}"
     if saved.queues:
-        way = f"wait, since the state was saved inside an epoch with groups. {_BETWEEN_EPOCHS}"
+        advice = f"wait, since the state was saved inside an epoch with groups. {_BETWEEN_EPOCHS}"
     if len(before) != len(now):
-        raise StateError(f"{counts} Give it the same sources, or {way}.")
+        raise StateError(f"{counts} Give it the same sources, or {advice}.")
     first = next(number for number, fingerprint in enumerate(now) if fingerprint != before[number])
-    raise other_samples(mixture, first, saved.sources[first], otherwise=way)
+    raise other_samples(mixture, first, saved.sources[first], otherwise=advice)
 
 
 def _can_change(mixture: Mixture, saved: SavedState) -> bool:
-    """Tell whether `mixture` can take over. In a grouped epoch, samples before the change still wait."""
+    """Tell whether `mixture` can continue from another mixture's state.
+
+    Inside a grouped epoch it needs the same sources, because earlier samples still wait for their steps.
+    """
     recipe = mixture.recipe
     if recipe is None or not saved.queues:
         return recipe is not None
     if [view.fingerprint for view in mixture.views] != [source.fingerprint for source in saved.sources]:
         return False
-    standings = saved.timeline.progress(saved.epoch, saved.position)
+    all_progress = saved.timeline.progress(saved.epoch, saved.position)
     return (
         not names_moved(mixture, saved)
-        and all(share or not standing.in_epoch for share, standing in zip(mixture.shares, standings))
-        and Change.to(recipe, saved.epoch, saved.position, saved.trained, standings).position
+        and all(share or not progress.in_epoch for share, progress in zip(mixture.shares, all_progress))
+        and Change.to(recipe, saved.epoch, saved.position, saved.trained, all_progress).position
         == saved.position
     )
 
@@ -138,25 +139,33 @@ def _changed(mixture: Mixture, recipe: Recipe, saved: SavedState) -> Resumed:
         raise StateError(
             f"The state was saved inside an epoch with groups, of another mixture. {_BETWEEN_EPOCHS}."
         )
-    readings = saved.readings()
-    found = list(range(len(mixture.views))) if saved.queues else match(mixture, readings)
-    check_kept(mixture, readings, found)
-    unused = max(reading.standing.number for reading in readings) + 1
-    standings, lanes = [], []
-    for at in found:
-        standings.append(SourceProgress(unused) if at is None else readings[at].standing)
-        lanes.append(0 if at is None else readings[at].source.lanes)
-        unused += at is None
+    entries = saved.progress()
+    found = list(range(len(mixture.views))) if saved.queues else match(mixture, entries)
+    check_kept(mixture, entries, found)
+    unused = max(entry.progress.number for entry in entries) + 1
+    all_progress, lanes = [], []
+    for entry_index in found:
+        if entry_index is None:
+            all_progress.append(SourceProgress(unused))
+            lanes.append(0)
+            unused += 1
+        else:
+            all_progress.append(entries[entry_index].progress)
+            lanes.append(entries[entry_index].source.lanes)
     taken = set(found)
-    change = Change.to(recipe, saved.epoch, saved.position, saved.trained, standings)._replace(
-        dropped=[own for at, own in enumerate(readings) if at not in taken and own.standing.draws]
+    change = Change.to(recipe, saved.epoch, saved.position, saved.trained, all_progress)._replace(
+        dropped=[
+            entry
+            for entry_index, entry in enumerate(entries)
+            if entry_index not in taken and entry.progress.draws
+        ]
     )
     if saved.queues:
         change = change._replace(earlier=_of_this_epoch(saved))
     notes = [
         f"The mixture changes at sample {saved.position:,} of epoch {saved.epoch}. "
-        f"{summarise_match(mixture, readings, found, len(saved.sources))}.",
-        *renamed_sources(mixture, readings, found),
+        f"{summarise_match(mixture, entries, found, len(saved.sources))}.",
+        *renamed_sources(mixture, entries, found),
     ]
     if saved.position > recipe.length == change.position:
         notes.append(
@@ -183,8 +192,8 @@ def narrow_sources(mixture: Mixture, order: Order, nodes: int) -> Iterator[str]:
     sources = zip(order.lanes, change.sources, mixture.shares)
     narrow = [
         f"{mixture.label(number)!r} has {lanes}"
-        for number, (lanes, standing, share) in enumerate(sources)
-        if share and standing.draws and lanes < nodes
+        for number, (lanes, progress, share) in enumerate(sources)
+        if share and progress.draws and lanes < nodes
     ]
     if narrow:
         yield (

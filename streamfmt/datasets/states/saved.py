@@ -1,7 +1,7 @@
 """Reads and writes what a loader's state says of its sources and their mixture.
 
 torch.distributed.checkpoint fails on a key that a checkpoint lacks, but stores a list of plain values whole.
-So the sources' names and the last change are no keys: they follow the phases in the mixture's "weights".
+So the sources' names and the last change get no keys. They follow the phases in the mixture's "weights".
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from streamfmt.order.recipe import Recipe
 from streamfmt.order.timeline import Change, SourceProgress, Timeline
 from streamfmt.order.weights import MAX_POSITION
 
-#: That of a state from inside a grouped epoch, so that no reader goes on from it without its groups.
+#: The order version of a state saved inside a grouped epoch. It keeps a loader without groups from resuming.
 GROUPED_ORDER_VERSION = 2
 
 _NAMES, _CHANGE = "names", "change"
-_MIXTURE = ("weights", "epoch_size", "run_length", "tails")
+_MIXTURE_KEYS = ("weights", "epoch_size", "run_length", "tails")
 
 
 class SavedSource(NamedTuple):
@@ -40,7 +40,7 @@ class SavedProgress(NamedTuple):
     """A source of a state, and how far it has been read."""
 
     source: SavedSource
-    standing: SourceProgress
+    progress: SourceProgress
 
 
 class SavedState:
@@ -56,7 +56,7 @@ class SavedState:
                 "Upgrade streamfmt."
             )
         self.shuffling = ShuffleOptions(
-            *(_field(state, name, type(usual)) for name, usual in ShuffleOptions()._asdict().items())
+            *(_field(state, name, type(default)) for name, default in ShuffleOptions()._asdict().items())
         )
         self.epoch, self.position = _count(state, "epoch"), _count(state, "position")
         #: Inside a grouped epoch: its `group_by`, `length` and fingerprint, and each group's delivered
@@ -79,7 +79,7 @@ class SavedState:
             self.mixture, added = _split_mixture(state["mixture"], len(sources))
         if not sources or (self.mixture is None and len(sources) > 1):
             raise malformed("mixture" if sources else "sources")
-        names = _rows(added.get(_NAMES, [None] * len(sources)), len(sources), "list of names")
+        names = _list(added.get(_NAMES, [None] * len(sources)), len(sources), "list of names")
         self.sources = [
             _source({**source, "name": name} if isinstance(source, Mapping) else None)
             for source, name in zip(sources, names)
@@ -94,7 +94,7 @@ class SavedState:
 
     @cached_property
     def recipe(self) -> Recipe:
-        """That of the mixture that saved the state. One dataset counts as a mixture of one."""
+        """The recipe of the mixture that saved the state. One dataset counts as a mixture of one."""
         if self.mixture is None:
             return Recipe([self.sources[0].samples])
         return self._recipe(self.mixture, self.change)
@@ -106,14 +106,14 @@ class SavedState:
             raise malformed("epoch or position")
         return self._timeline(self.recipe, self.change)
 
-    def readings(self) -> list[SavedProgress]:
-        """Return how far each source had been read when it was saved: the mixture's, then dropped ones."""
-        readings = list(map(SavedProgress, self.sources, self.timeline.progress(self.epoch, self.position)))
-        for source, standing in self.change.dropped if self.change else ():
+    def progress(self) -> list[SavedProgress]:
+        """Return how far each source had been read: first the mixture's sources, then any dropped ones."""
+        entries = list(map(SavedProgress, self.sources, self.timeline.progress(self.epoch, self.position)))
+        for source, so_far in self.change.dropped if self.change else ():
             if self.change and self.epoch > self.change.epoch:
-                standing = SourceProgress(standing.number, standing.draws if self.shuffling.shuffle else 0)
-            readings.append(SavedProgress(source, standing))
-        return readings
+                so_far = SourceProgress(so_far.number, so_far.draws if self.shuffling.shuffle else 0)
+            entries.append(SavedProgress(source, so_far))
+        return entries
 
     def _recipe(self, mixture: Mapping[str, Any], change: Change | None) -> Recipe:
         each_once = bool(change and change.by_passes) and len(mixture["weights"]) == 1
@@ -128,23 +128,24 @@ class SavedState:
         return Timeline(recipe, self.shuffling.shuffle, change)
 
     def _read_change(self, saved: Any) -> Change:
-        *counts, by_passes, standings, dropped, earlier = _rows(saved, len(Change._fields), _CHANGE)
+        *counts, by_passes, kept_progress, dropped, earlier = _list(saved, len(Change._fields), _CHANGE)
         if not all(map(_is_count, counts)) or not isinstance(by_passes, bool):
             raise malformed(_CHANGE)
         width, timeline = len(SavedSource._fields), None
-        readings = [
+        entries = [
             SavedProgress(
-                _source(dict(zip(SavedSource._fields, _rows(row, None, _CHANGE)))), _standing(row[width:])
+                _source(dict(zip(SavedSource._fields, _list(row, None, _CHANGE)))),
+                _source_progress(row[width:]),
             )
-            for row in _rows(dropped, None, _CHANGE)
+            for row in _list(dropped, None, _CHANGE)
         ]
         if earlier is not None:
-            *values, own = _rows(earlier, len(_MIXTURE) + 1, _CHANGE)
-            mixture, _ = _split_mixture(dict(zip(_MIXTURE, values)), len(self.sources))
-            change = None if own is None else self._read_change(own)
+            *values, earlier_change = _list(earlier, len(_MIXTURE_KEYS) + 1, _CHANGE)
+            mixture, _ = _split_mixture(dict(zip(_MIXTURE_KEYS, values)), len(self.sources))
+            change = None if earlier_change is None else self._read_change(earlier_change)
             timeline = self._timeline(self._recipe(mixture, change), change)
-        kept = list(map(_standing, _rows(standings, len(self.sources), _CHANGE)))
-        return Change(counts[0], counts[1], counts[2], by_passes, kept, readings, timeline)
+        kept = list(map(_source_progress, _list(kept_progress, len(self.sources), _CHANGE)))
+        return Change(counts[0], counts[1], counts[2], by_passes, kept, entries, timeline)
 
 
 def describe_mixture(mixture: Mixture, order: Order) -> dict[str, Any] | None:
@@ -160,10 +161,13 @@ def describe_mixture(mixture: Mixture, order: Order) -> dict[str, Any] | None:
 
 
 def _describe_change(change: Change) -> list[Any]:
-    dropped, earlier = [[*source, *standing] for source, standing in change.dropped], None
+    dropped, earlier = [[*source, *so_far] for source, so_far in change.dropped], None
     if timeline := change.earlier:
         mixture = timeline.recipe.describe()
-        earlier = [*(mixture[key] for key in _MIXTURE), timeline.change and _describe_change(timeline.change)]
+        earlier = [
+            *(mixture[key] for key in _MIXTURE_KEYS),
+            timeline.change and _describe_change(timeline.change),
+        ]
     return [*change[:4], list(map(list, change.sources)), dropped, earlier]
 
 
@@ -177,11 +181,11 @@ def malformed(name: str) -> StateError:
 
 def _split_mixture(mixture: Any, sources: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a saved mixture with only its phases in "weights", and the other entries by name."""
-    entries = [_rows(entry, 2, "mixture") for entry in _field(mixture, "weights", list)]
+    entries = [_list(entry, 2, "mixture") for entry in _field(mixture, "weights", list)]
     added = {key: value for key, value in entries if key in (_NAMES, _CHANGE)}
     phases = [entry for entry in entries if entry[0] not in (_NAMES, _CHANGE)]
     for start, weights in phases:
-        if not all(map(_is_count, [start, *_rows(weights, None, "mixture")])):
+        if not all(map(_is_count, [start, *_list(weights, None, "mixture")])):
             raise malformed("mixture")
         if len(weights) != sources:
             raise StateError(
@@ -209,19 +213,19 @@ def _groups(saved: Any) -> tuple[Sequence[Any], tuple[tuple[int, int], ...]]:
     """Return the three values that say what the groups are, and each group's two numbers."""
     if saved is None:
         return (), ()
-    numbers = _rows(saved, None, "groups")[3:]
+    numbers = _list(saved, None, "groups")[3:]
     if len(saved) < 3 or len(numbers) % 2 or not all(map(_is_count, numbers)):
         raise malformed("groups")
     return saved[:3], tuple(zip(numbers[::2], numbers[1::2]))
 
 
-def _standing(saved: Any) -> SourceProgress:
-    if not all(map(_is_count, _rows(saved, len(SourceProgress._fields), _CHANGE))):
+def _source_progress(saved: Any) -> SourceProgress:
+    if not all(map(_is_count, _list(saved, len(SourceProgress._fields), _CHANGE))):
         raise malformed(_CHANGE)
     return SourceProgress(*saved)
 
 
-def _rows(value: Any, length: int | None, name: str) -> Sequence[Any]:
+def _list(value: Any, length: int | None, name: str) -> Sequence[Any]:
     if not isinstance(value, list | tuple) or length not in (None, len(value)):
         raise malformed(name)
     return value

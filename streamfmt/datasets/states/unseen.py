@@ -37,67 +37,65 @@ _log = logging.getLogger("streamfmt")
 def unseen(mixture: Mixture, state: Any) -> list[View]:
     """Return the rest of each source's pass: its samples, or for a packed source its documents."""
     saved = SavedState(state)
-    readings = _readings(mixture, saved)
-    left = _left(readings, saved.recipe)
-    waiting = _waiting(mixture, saved, readings, left)
+    entries = _progress_of_sources(mixture, saved)
+    left = _left(entries, saved.recipe)
+    waiting = _waiting(mixture, saved, entries, left)
     views = []
-    for number, (view, reading) in enumerate(zip(mixture.views, readings)):
-        view = subset(view, Intervals.union(_rest(view, reading, left[number], saved), *waiting[number]))
+    for number, (view, entry) in enumerate(zip(mixture.views, entries)):
+        view = subset(view, Intervals.union(_rest(view, entry, left[number], saved), *waiting[number]))
         name = view.table.url if mixture.recipe is None else f"source {mixture.label(number)!r}"
         packed, _ = packed_rows(view, np.zeros(0, np.int64))
         views.append(view if packed is None else _whole_documents(view, packed, name))
     return views
 
 
-def _readings(mixture: Mixture, saved: SavedState) -> list[SavedProgress]:
+def _progress_of_sources(mixture: Mixture, saved: SavedState) -> list[SavedProgress]:
     """Return how far each source has been read. All must be in the state."""
-    readings, own = saved.readings(), []
+    entries, matched = saved.progress(), []
     way = "call unseen on what the loader read, and change the result afterwards"
-    for number, at in enumerate(match(mixture, readings)):
+    for number, entry_index in enumerate(match(mixture, entries)):
         fingerprint = mixture.views[number].fingerprint
-        alike = [place for place, (source, _) in enumerate(readings) if source.fingerprint == fingerprint]
-        if at is None and len(alike) == 1:  # an inner mixture knows its sources by shorter names
-            at = alike[0]
-        if at is None and len(readings) + len(mixture.views) > 2:
+        alike = [place for place, (source, _) in enumerate(entries) if source.fingerprint == fingerprint]
+        if entry_index is None and len(alike) == 1:  # an inner mixture knows its sources by shorter names
+            entry_index = alike[0]
+        if entry_index is None and len(entries) + len(mixture.views) > 2:
             name = "This dataset" if mixture.recipe is None else f"Source {mixture.label(number)!r}"
             raise StateError(
                 f"{name} ({mixture.views[number].table.url}, fingerprint {fingerprint}) is none of the "
                 f"state's sources. Give it the same name, version and views, or {way}."
             )
-        reading = readings[at or 0]
-        if reading.source.fingerprint != fingerprint:
-            raise other_samples(mixture, number, reading.source, otherwise=way)
+        entry = entries[entry_index or 0]
+        if entry.source.fingerprint != fingerprint:
+            raise other_samples(mixture, number, entry.source, otherwise=way)
         if mixture.recipe is None and len(alike) > 1:
             raise StateError("Several of the state's sources have these samples. Call unseen on the mixture.")
-        own.append(reading)
-    return own
+        matched.append(entry)
+    return matched
 
 
-def _left(readings: list[SavedProgress], recipe: Recipe) -> list[int]:
+def _left(entries: list[SavedProgress], recipe: Recipe) -> list[int]:
     """Return the draws that are left of each source's present pass."""
     # Where a pass is an epoch, the next one waits for the next epoch. Otherwise it follows at once.
     waits = recipe.counts(recipe.length) == recipe.lengths
-    return [
-        standing.left(source.samples) or (0 if waits else source.samples) for source, standing in readings
-    ]
+    return [so_far.left(source.samples) or (0 if waits else source.samples) for source, so_far in entries]
 
 
-def _rest(view: View, reading: SavedProgress, left: int, saved: SavedState) -> Intervals:
+def _rest(view: View, entry: SavedProgress, left: int, saved: SavedState) -> Intervals:
     """Return the indices of the last draws of a source's present pass."""
     if left in (0, len(view)):
         return Intervals(np.array([0]), np.array([left]))
-    lanes, standing = reading.source.lanes if saved.shuffling.shuffle else 0, reading.standing
-    return passes_of(view.selection.layout, lanes, saved.shuffling.seed, standing.number).rest(standing.draws)
+    lanes, so_far = entry.source.lanes if saved.shuffling.shuffle else 0, entry.progress
+    return passes_of(view.selection.layout, lanes, saved.shuffling.seed, so_far.number).rest(so_far.draws)
 
 
 def _waiting(
-    mixture: Mixture, saved: SavedState, readings: list[SavedProgress], left: list[int]
+    mixture: Mixture, saved: SavedState, entries: list[SavedProgress], left: list[int]
 ) -> list[list[Intervals]]:
     """Return, for each source, the indices that its present pass has drawn and their group not delivered."""
     waiting: list[list[Intervals]] = [[] for _ in mixture.views]
     if not saved.queues:
         return waiting
-    if [reading.source for reading in readings] != saved.sources:
+    if [entry.source for entry in entries] != saved.sources:
         raise StateError("The state was saved inside an epoch with groups. Call unseen on the saved mixture.")
     order, (group_by, length, _) = resume(mixture, saved).order, saved.grouping
     grouping = find_groups(mixture, group_by, length, 1, None if length is None else 1)
@@ -105,7 +103,7 @@ def _waiting(
     for positions in grouping.groups.waiting(order, Place(saved.epoch, saved.delivered, saved.queues)):
         for source, _, draws in order.timeline.draws(saved.epoch, positions):
             present = draws[
-                draws >= readings[source].standing.draws + left[source] - len(mixture.views[source])
+                draws >= entries[source].progress.draws + left[source] - len(mixture.views[source])
             ]
             if len(present):
                 waiting[source].append(Intervals.of(order.indices_of(source, present)))
@@ -189,5 +187,5 @@ def _in_parts(intervals: Intervals, size: int) -> Iterator[Ints]:
     before = np.concatenate([[0], np.cumsum(intervals.stops - intervals.starts)])
     for first in range(0, before[-1], size):
         places = np.arange(first, min(first + size, before[-1]))
-        own = before.searchsorted(places, "right") - 1
-        yield intervals.starts[own] + places - before[own]
+        interval = before.searchsorted(places, "right") - 1
+        yield intervals.starts[interval] + places - before[interval]
