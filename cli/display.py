@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-# Control codes other than a tab and a line's end, the codes that reverse text, and bytes that are no text.
-_CONTROL_CODES = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from streamfmt.control_codes import without_codes
 
 
 def count(number: int, noun: str) -> str:
@@ -27,11 +25,6 @@ def name_versions(versions: Sequence[int]) -> str:
 def printable(text: str) -> str:
     """Return `text` with each character that is not printable replaced by its escape sequence."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
-def without_codes(text: str) -> str:
-    """Return `text` with its control codes escaped. Unlike `printable`, it keeps tabs and line breaks."""
-    return _CONTROL_CODES.sub(lambda code: printable(code[0]), text)
 
 
 class SafeOutput:

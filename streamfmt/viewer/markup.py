@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import base64
 import html
-import re
 from typing import NamedTuple
 
-# Control codes other than a tab and a line's end, the codes that reverse text, and bytes that are no text.
-_CONTROL_CODES = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from streamfmt.control_codes import without_codes
 
 _VOID_TAGS = ("img", "meta")
 
@@ -57,4 +55,4 @@ def data_url(media_type: str, data: bytes) -> str:
 
 def _escaped(text: object) -> str:
     lines = str(text).replace("\r\n", "\n")
-    return html.escape(_CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], lines))
+    return html.escape(without_codes(lines))

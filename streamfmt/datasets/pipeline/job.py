@@ -227,7 +227,7 @@ class Job:
             if share and len(view) and view.table.cache:
                 blocks = np.flatnonzero(view.selection.layout.sizes)
                 sample = blocks[:: len(blocks) // 1000 + 1]
-                total = float(view.table.download_bytes(sample).whole.mean()) * len(blocks)
+                total = float(view.table.download_bytes(sample).kept.mean()) * len(blocks)
                 node_lanes = min(len(blocks), math.ceil(lanes * len(cluster.node_ranks) / cluster.world_size))
                 added = _WorkingSet(total, total * node_lanes / len(blocks), share * total / len(view))
                 working_sets[view.table.cache.folder] = _WorkingSet(
