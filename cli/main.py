@@ -14,10 +14,11 @@ from typing import Any, TextIO, cast
 import click
 
 from streamfmt import __version__
+from streamfmt.control_codes import without_codes
 from streamfmt.errors import StreamfmtError, options_named
 from streamfmt.options import suggest
 
-from .display import SafeOutput, without_codes
+from .display import SafeOutput
 
 # The summaries live here so that `streamfmt --help` imports no command.
 _COMMANDS = {
