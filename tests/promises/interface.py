@@ -10,10 +10,11 @@ import click
 
 import streamfmt as sf
 from streamfmt import errors
+from streamfmt.media.decoder import Decoder
 
 INTEGRATIONS = {
     "accelerate": ["prepare_loader"],
-    "transformers": ["StreamingTrainer", "StreamingTrainerMixin"],
+    "transformers": ["StreamingTrainer", "StreamingTrainerMixin", "causal_lm_collate"],
 }
 PROTOCOLS = {"__init__", "__len__", "__iter__", "__getitem__", "__getitems__", "__enter__", "__exit__"}
 REQUIRED = "required"
@@ -48,7 +49,10 @@ def describe_parameters(function):
 def _describe_class(cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("streamfmt")]
     members = {}
-    for name in sorted({name for base in own for name in vars(base)}):
+    # A decoder's methods are for the loader. Users only construct it.
+    for name in (
+        ["__init__"] if issubclass(cls, Decoder) else sorted({name for base in own for name in vars(base)})
+    ):
         if name in PROTOCOLS or not name.startswith("_"):
             member = getattr(cls, name)
             if inspect.isfunction(member):

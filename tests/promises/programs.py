@@ -10,6 +10,8 @@ import random
 
 import numpy as np
 import PIL.Image
+import pyarrow
+import pyarrow.parquet
 import torch
 
 import streamfmt as sf
@@ -65,6 +67,11 @@ def write_datasets(folder):
     write("assorted", map(_assorted, range(14)), block_bytes=1024)
     write("pairs", ((np.full((2, 2), n, np.uint8), n % 3) for n in range(40)), block_bytes=128)
     write("numbers", range(30), chunk_size=12)
+    notes = sf.StreamingDataset(folder / "notes")
+    notes.compute(lambda batch: {"kind": batch["id"] ** 2 % 5}, folder / "kinds", ["id"], progress=False)
+    (folder / "parquet").mkdir()
+    table = pyarrow.table({"id": range(90), "tokens": [[number] * (number % 7) for number in range(90)]})
+    pyarrow.parquet.write_table(table, folder / "parquet" / "train.parquet", row_group_size=10)
 
 
 def _noisy(sample):
@@ -111,6 +118,18 @@ DATASETS = {
     "schedule": lambda stored: sf.CombinedStreamingDataset(
         _sources(stored), {0: [1, 0, 1], 70: None, 170: [1, 3, 0]}, epoch_size=120
     ),
+    "filtered and packed": lambda stored: (
+        stored("documents").filter(lambda sample: len(sample["tokens"]) % 3, ["tokens"]).pack(16)
+    ),
+    "packed whole": lambda stored: stored("documents").pack(20, whole=True),
+    "zipped": lambda stored: stored("notes").zip(stored("kinds")).rename({"text": "note"}),
+    "balanced": lambda stored: stored("notes").zip(stored("kinds")).balance("kind"),
+    "mixture of mixtures": lambda stored: sf.CombinedStreamingDataset(
+        {"notes": sf.CombinedStreamingDataset(_sources(stored), [3, 2, 1]), "more": stored("notes")[100:160]},
+        [3, 1],
+        source_key="source",
+    ),
+    "parquet": lambda stored: stored("parquet"),
 }
 
 _SHUFFLED = {"shuffle": True, "seed": 5, "shuffle_blocks": 4}
@@ -122,6 +141,8 @@ LOADERS = {
     "unshuffled mixture": ("mixture", {}),
     "default shuffle, drop_last": ("plain", {"shuffle": True, "drop_last": True}),
     "pad_last": ("packed", {**_SHUFFLED, "pad_last": True}),
+    "by group": ("zipped", {**_SHUFFLED, "group_by": "kind"}),
+    "by length": ("parquet", {**_SHUFFLED, "length": "tokens", "max_batch_length": 12}),
 }
 
 
@@ -133,7 +154,7 @@ def make_loaders(folder, name, world_size, ranks_per_node):
     """Return one loader for each rank. An epoch has about five steps on one rank, and three on four."""
     dataset_name, options = LOADERS[name]
     dataset = open_dataset(folder, dataset_name)
-    batch_size = max(1, len(dataset) // (3 + 2 * world_size))
+    batch_size = None if "length" in options else max(1, len(dataset) // (3 + 2 * world_size))
     cluster = {"world_size": world_size, "ranks_per_node": ranks_per_node}
     return [
         sf.StreamingDataLoader(dataset, batch_size, rank=rank, **cluster, **options)
