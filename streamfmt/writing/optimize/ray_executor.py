@@ -22,6 +22,7 @@ from streamfmt.writing.optimize.jobs import JobContext
 # How often a job runs again after its worker or node is lost. An input that kills its worker ends the run.
 _RETRIES = 4
 _RECOUNT_SECONDS = 5
+_CANCEL_AFTER_SECONDS = 2
 
 
 class RayExecutor(JobExecutor):
@@ -65,7 +66,11 @@ class RayExecutor(JobExecutor):
         return future.result(), payload
 
     def close(self) -> None:
-        for result, _ in self._references.values():
+        # Ray can abort this process if a job ends just as it is cancelled. So short jobs get time to end.
+        running = [result for result, _ in self._references.values()]
+        if running:
+            _, running = self._ray.wait(running, num_returns=len(running), timeout=_CANCEL_AFTER_SECONDS)
+        for result in running:
             with contextlib.suppress(self._ray.exceptions.RayError):
                 self._ray.cancel(result, force=True)
         if self._connected:
