@@ -136,12 +136,13 @@ class Pool:
         # At exit this runs before multiprocessing sends its children SIGTERM and waits for them, for ever.
         self.close = multiprocessing.util.Finalize(self, _stop_workers, [self._handles], exitpriority=0)
         try:
-            for number in range(setup.workers):
-                with _interrupt_deferred():
-                    self._handles.append(_WorkerHandle(context, setup, number, prefetch))
-            # The threads start after all the workers, so that no worker is forked while they run.
-            for handle in self._handles:
-                handle.start(unpack)
+            with lifetime.starting_workers():
+                for number in range(setup.workers):
+                    with _interrupt_deferred():
+                        self._handles.append(_WorkerHandle(context, setup, number, prefetch))
+                # The threads start after all the workers, so that no worker is forked while they run.
+                for handle in self._handles:
+                    handle.start(unpack)
         except BaseException as error:
             self.close()
             # multiprocessing raises AssertionError when a daemon process tries to start children.

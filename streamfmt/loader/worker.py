@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import os
 import queue
 import signal
@@ -81,8 +80,7 @@ def serve(connection: socket.socket, lifeline: socket.socket, carrier: SetupCarr
     """
     _leave_signals_to_parent()
     lifetime.die_with_parent(lifeline)
-    # The garbage collector writes to the objects that it visits, which would copy the parent's memory pages.
-    gc.freeze()
+    lifetime.resume_collection()
     try:
         data = b"" if carrier.setup else messages.unpack(messages.receive(connection))
     except EOFError:

@@ -1,8 +1,10 @@
-"""How a worker process ends: never later than its parent, and for a reason that can be told."""
+"""How a worker process begins and ends: never later than its parent, and for a reason that can be told."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import gc
 import multiprocessing.connection
 import os
 import signal
@@ -10,9 +12,34 @@ import socket
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _PARENT_ENDS: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_starting = threading.RLock()
+
+
+@contextlib.contextmanager
+def starting_workers() -> Iterator[None]:
+    """Let one thread at a time start workers, with no garbage collection. Each calls `resume_collection`.
+
+    Some libraries' hooks around a fork fail if another fork is under way. And a forked child must not
+    collect its parent's garbage, whose finalizers may wait for threads that the child lacks.
+    """
+    with _starting:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+def resume_collection() -> None:
+    """Collect this worker's own garbage alone. That also keeps its parent's memory pages shared."""
+    gc.freeze()
+    gc.enable()
 
 
 def close_in_forks(*ends: socket.socket) -> None:
@@ -20,12 +47,14 @@ def close_in_forks(*ends: socket.socket) -> None:
     _PARENT_ENDS.update(ends)
 
 
-def _close_inherited() -> None:
+def _drop_inherited() -> None:
+    global _starting
+    _starting = threading.RLock()
     for end in list(_PARENT_ENDS):
         end.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(after_in_child=_drop_inherited)
 
 
 def die_with_parent(lifeline: socket.socket) -> None:

@@ -187,12 +187,17 @@ class MemoryBudget:
 
     def __init__(self) -> None:
         self._used = 0
-        self._lock = threading.RLock()  # the collector may give memory back on a thread that holds it
+        # Finalizers add to this and take no lock: they also run in a forked child, before it has a new one.
+        self._freed: list[int] = []
+        self._renew_lock()
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def has_room(self, size: int, limit: float) -> bool:
         """Tell whether `size` more bytes stay within `limit`."""
-        return self._used + size <= limit
+        with self._lock:
+            while self._freed:
+                self._used -= self._freed.pop()
+            return self._used + size <= limit
 
     def take(self, owner: object, size: int, limit: float) -> bool:
         """Count `size` more bytes until `owner` is collected, if there is room. Tell whether there was."""
@@ -200,12 +205,8 @@ class MemoryBudget:
             if not self.has_room(size, limit):
                 return False
             self._used += size
-        weakref.finalize(owner, self._release, size).atexit = False
+        weakref.finalize(owner, self._freed.append, size).atexit = False
         return True
-
-    def _release(self, size: int) -> None:
-        with self._lock:
-            self._used -= size
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()

@@ -2,11 +2,12 @@
 
 import gc
 import itertools
-import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -181,6 +182,51 @@ def test_a_pass_that_is_collected_late_on_another_thread_leaves_the_next_alone(t
         collector.start()
         assert flat(loader) == list(range(60))
         collector.join()
+
+
+def test_a_forked_worker_finalizes_none_of_its_parents_garbage(tmp_path):
+    class Cycle:
+        def __del__(self):  # one that waits for a thread of the parent would hang the worker
+            (tmp_path / f"finalized-{os.getpid()}").touch()
+
+    def drop_and_allocate(holder):
+        holder.cycle = None
+        holder.lists = [[] for _ in range(100_000)]
+
+    loader = telling(tmp_path, num_workers=2, multiprocessing_context="fork")
+    gc.collect()
+    holder = threading.Event()
+    holder.cycle = Cycle()
+    holder.cycle.itself = holder.cycle
+    multiprocessing.util.register_after_fork(holder, drop_and_allocate)
+    assert len(pids(loader, 2)) == 2
+    assert not list(tmp_path.glob("finalized-*"))
+    assert gc.isenabled()
+
+
+def test_a_worker_collects_its_own_garbage(tmp_path):
+    loader = sf.StreamingDataLoader(
+        numbers(tmp_path, 4), 2, num_workers=1, collate_fn=lambda _: gc.isenabled()
+    )
+    assert list(loader) == [True, True]
+
+
+def test_threads_take_turns_at_forking_workers(tmp_path, monkeypatch):
+    forking, fork, overlaps = [], os.fork, []
+
+    def slow_fork():
+        forking.append(None)
+        time.sleep(0.05)
+        overlaps.append(len(forking) > 1)
+        forking.pop()
+        return fork()
+
+    monkeypatch.setattr(os, "fork", slow_fork)
+    loader = telling(tmp_path, num_workers=2, multiprocessing_context="fork")
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(lambda _: len(list(loader)), range(3))) == [200] * 3
+    assert len(overlaps) >= 4
+    assert not any(overlaps)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
