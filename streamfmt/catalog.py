@@ -37,7 +37,7 @@ def damaged(store: Store, name: str, fault: object) -> CorruptDataError:
 
 def damaged_block(store: Store, contents: Contents, number: int, fault: object) -> CorruptDataError:
     """Return the error that names a damaged block and its file."""
-    chunk, _ = contents.place_of(number)
+    chunk = contents.chunk_of(number)
     name = chunk_path(contents.chunk_name(chunk))
     return damaged(store, name, f"block {number - contents.chunk_starts[chunk]}: {fault}")
 

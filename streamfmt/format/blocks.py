@@ -46,8 +46,9 @@ class Segment:
     def frames(self) -> NDArray[np.uint32]:
         """[frames, 4]: each frame's START, STORED, RAW and CHECKSUM."""
         table = np.empty((len(self.raw_sizes), 4), np.uint32)
-        table[:, START] = _starts(self.stored_sizes)[:-1] + self.start
         table[:, STORED], table[:, RAW] = self.stored_sizes, self.raw_sizes
+        table[:1, START], table[1:, START] = self.start, self.stored_sizes[:-1]
+        np.add.accumulate(table[:, START], out=table[:, START])
         table[:, CHECKSUM] = np.frombuffer(self.checksums, "<u4")
         return table
 
@@ -214,7 +215,7 @@ def _parse_numbers(stored: Any, count: int, fold: np.ufunc) -> tuple[Numbers, in
 
 def _starts(sizes: Numbers) -> NDArray[np.uint32]:
     starts = np.zeros(len(sizes) + 1, np.uint32)
-    np.cumsum(sizes, dtype=np.uint32, out=starts[1:])
+    np.add.accumulate(sizes, dtype=np.uint32, out=starts[1:])
     return starts
 
 

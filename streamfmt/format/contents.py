@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -76,13 +77,17 @@ class Contents:
         """Return the hash that names a chunk."""
         return str(self.chunks["name"][chunk].tobytes().hex())
 
+    def chunk_of(self, block: int) -> int:
+        """Return the number of a block's chunk."""
+        return bisect.bisect(self.chunk_starts.data, block) - 1
+
     def place_of(self, block: int) -> tuple[int, int]:
         """Return the number of a block's chunk, and the block's first byte in it."""
-        chunk = int(self.chunk_starts.searchsorted(block, "right")) - 1
-        first = int(self.chunk_starts[chunk])
+        chunk = self.chunk_of(block)
+        first = self.chunk_starts.item(chunk)
         if block - first > _STRIDE:  # a chunk of a computed column may have 100,000 tiny blocks
             return chunk, self._bytes_before(block) - self._bytes_before(first)
-        return chunk, int(self.blocks["size"][first:block].sum(dtype=np.int64))
+        return chunk, int(np.add.reduce(self.blocks["size"][first:block], dtype=np.int64))
 
     def _bytes_before(self, block: int) -> int:
         stride, rest = divmod(block, _STRIDE)

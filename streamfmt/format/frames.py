@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import operator
 import threading
@@ -68,13 +69,6 @@ def slices(buffers: Iterable[Any], starts: NDArray[Any], sizes: NDArray[Any]) ->
     return [data[a:b] for data, a, b in zip(buffers, starts.tolist(), (starts + sizes).tolist())]
 
 
-def checked(parts: Iterable[Any]) -> tuple[list[Data], NDArray[np.uint32]]:
-    """Return parts and their `checksums`. Each is hashed as soon as the iterable gives it."""
-    hashed, kept = itertools.tee(parts)
-    sums = np.fromiter(map(xxhash.xxh3_64_intdigest, hashed), np.uint64)
-    return list(kept), sums.astype(np.uint32)
-
-
 class Compressor:
     """Compresses frames at one level, with one dictionary or none. Any thread may use it."""
 
@@ -134,22 +128,23 @@ class Decompressor:
         except zstandard.ZstdError as error:
             raise CorruptDataError(f"a frame does not decompress ({error})") from error
 
-    def decompress_all(self, frames: Sequence[Data], sizes: NDArray[Any]) -> Sequence[Buffer]:
+    def decompress_all(self, frames: Sequence[Data], sizes: list[int]) -> Sequence[Buffer]:
         """Return the content of each frame of some segments, even of an empty one."""
-        if len(frames) > _FEW_FRAMES and sizes.all():
-            return self.decompress(frames, sizes)
-        return [self.stream([frame], size) for frame, size in zip(frames, sizes[:, None])]
+        if len(frames) > _FEW_FRAMES and all(sizes):
+            return self.decompress(frames, np.array(sizes))
+        return list(map(self.decompress_one, frames, sizes))
 
     def stream(self, frames: Sequence[Data], sizes: NDArray[Any]) -> bytes:
         """Return the content of all of a segment's frames, some of which may be empty."""
-        sized = list(zip(frames, sizes.tolist()))
-        if any(len(frame) and not size for frame, size in sized):
-            raise CorruptDataError("a frame's content is not as long as recorded")
         # One by one, since only that notices bytes after a frame's end.
-        return b"".join([self.decompress_one(frame, size) for frame, size in sized if size])
+        return b"".join(map(self.decompress_one, frames, sizes.tolist()))
 
     def decompress_one(self, frame: Data, size: int) -> bytes:
-        """Return a frame's content, which must have that size."""
+        """Return a frame's content, which must have that size. No content is stored as an empty frame."""
+        if not size:
+            if len(frame):
+                raise CorruptDataError("a frame's content is not as long as recorded")
+            return b""
         # A context that failed in mid-frame would spoil the next call, so it is kept only after a success.
         context, self._local.context = self._context(), None
         try:
@@ -178,7 +173,27 @@ def join(parts: Iterable[Buffer]) -> NDArray[np.uint8]:
     """Return the parts' bytes, writable. The rows of an array are not copied."""
     if isinstance(parts, np.ndarray):
         return parts.reshape(-1)
+    if isinstance(parts, zstandard.BufferWithSegmentsCollection):
+        return np.concatenate(_buffers_of(parts))  # a few large copies, which free the GIL
     return np.frombuffer(bytearray().join(parts), np.uint8)
+
+
+def _buffers_of(contents: Any) -> list[NDArray[np.uint8]]:
+    """Return the few buffers in which zstandard has laid the contents of many frames end to end."""
+
+    def buffer_address(number: int) -> int:
+        return int(np.frombuffer(contents[number], np.uint8).ctypes.data - contents[number].offset)
+
+    buffers, first = [], 0
+    while first < len(contents):
+        address = buffer_address(first)
+        stop = bisect.bisect(range(len(contents)), False, first, key=lambda n: buffer_address(n) != address)
+        size = contents[stop - 1].offset + len(contents[stop - 1]) - contents[first].offset
+        buffers.append(
+            np.lib.stride_tricks.as_strided(np.frombuffer(contents[first], np.uint8), (size,), (1,))
+        )
+        first = stop
+    return buffers
 
 
 def _check_declared(frames: Sequence[Data], sizes: list[int]) -> None:

@@ -120,8 +120,6 @@ class Block:
     def __init__(self, contents: Contents, number: int, header: Data, projection: Projection) -> None:
         """`header` has been checked against its checksum."""
         self.number = number
-        #: Its chunk, and its first byte there.
-        self.chunk, self.start = contents.place_of(number)
         self.rows, self.size, _, _, _ = contents.blocks.item(number)
         segments = parse_header(header, self.rows, self.size)
         for key, segment in segments.items():

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,18 +49,11 @@ class Buffers:
 
     def slices(self, numbers: Ints, starts: Ints, sizes: Ints) -> list[Data]:
         """Return each run as `bytes` of its own."""
-        return frames.slices(self._owners[numbers].tolist(), starts, sizes)
-
-    def hashed_slices(
-        self, numbers: Ints, starts: Ints, sizes: Ints
-    ) -> tuple[list[Data], NDArray[np.uint32]]:
-        """Return `slices` and their checksums. Each is hashed while it is still in the processor's cache."""
         owners = self._owners[numbers].tolist()
-        if self._sizes[numbers].any():
-            bounds = map(slice, starts.tolist(), (starts + sizes).tolist())
-            return frames.checked(map(operator.getitem, owners, bounds))
+        if not all(isinstance(owner, OpenFile) for owner in owners):
+            return frames.slices(owners, starts, sizes)
         # With no Python between the reads, threads seldom wait for each other's turn at the GIL.
-        return frames.checked(read_parts(owners, starts.tolist(), sizes.tolist()))
+        return cast(list[Data], read_parts(owners, starts.tolist(), sizes.tolist()))
 
     def rows(self, numbers: Ints, starts: Ints, width: int) -> Bytes:
         """Return [runs, width]: runs of one size."""

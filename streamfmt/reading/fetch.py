@@ -175,12 +175,12 @@ class _BlockFetch:
         """Return all that some frames hold. The block keeps it, if there is memory for that."""
         content = self._block.decoded.get(name)
         if content is None:
-            parts = self._data.checked_frames(run.table)
+            parts, sizes = self._data.checked_frames(run.table), run.table[:, RAW].tolist()
             for coding in set(run.codings):
                 if decoder := self._source.decoder(coding):
                     places = [place for place, used in enumerate(run.codings) if used == coding]
                     contents = decoder.decompress_all(
-                        [parts[place] for place in places], run.table[places, RAW]
+                        [parts[at] for at in places], [sizes[at] for at in places]
                     )
                     for place, part in zip(places, contents):
                         parts[place] = part

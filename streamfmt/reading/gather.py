@@ -189,11 +189,9 @@ class _ColumnFrames:
             if unchecked.any():
                 _check_checksums(frames.checksums(rows), table, unchecked)
             return rows
+        found = self._buffers.slices(pieces, starts, sizes)
         if unchecked.any():
-            found, checksums = self._buffers.hashed_slices(pieces, starts, sizes)
-            _check_checksums(checksums, table, unchecked)
-        else:
-            found = self._buffers.slices(pieces, starts, sizes)
+            _check_checksums(frames.checksums(found), table, unchecked)
         return decoder.decompress(found, table[:, RAW]) if decoder else found
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import mmap
 import os
-import sys
 import weakref
 from collections.abc import Generator
 from typing import cast
@@ -37,16 +37,18 @@ class LocalSource(BlockSource):
         self, requests: list[BlockRequest], forecast: Forecast | None
     ) -> Generator[OpenedBlock, None, None]:
         blocks = self._state(forecast).blocks
-        chunk = size = -1
-        for request in requests:
-            block = blocks.get(request.number) or self._load(request)
-            # Touching the map of a file that has since been cut short would kill the process.
-            if block.chunk != chunk:
-                chunk, size = block.chunk, self._size_of(block.chunk)
-            if size < block.start + block.size:
-                raise self.damaged(block.number, "the file is cut short")
-            self._keep(block, request, forecast, math.inf)
-            yield OpenedBlock(request, block, cast(BlockBytes, block.data))
+        for chunk, in_chunk in itertools.groupby(requests, lambda each: self.contents.chunk_of(each.number)):
+            wanted = list(in_chunk)
+            self._check_length(max(request.number for request in wanted))
+            file = None
+            for request in wanted:
+                if (block := blocks.get(request.number)) is None:
+                    if file is None:
+                        may_stay_open = chunk in self._files or OpenFile.may_open()
+                        file = self._files.get(chunk) or self._open_file(chunk)
+                    block = self._load(request, file, may_stay_open)
+                self._keep(block, request, forecast, math.inf)
+                yield OpenedBlock(request, block, cast(BlockBytes, block.data))
 
     def headers(self, numbers: list[int]) -> list[Block]:
         nothing = np.zeros(0, np.int64)
@@ -64,12 +66,10 @@ class LocalSource(BlockSource):
         super()._reset()
         self._files: weakref.WeakValueDictionary[int, OpenFile] = weakref.WeakValueDictionary()  # by chunk
 
-    def _load(self, request: BlockRequest) -> Block:
+    def _load(self, request: BlockRequest, file: OpenFile, may_stay_open: bool) -> Block:
         """Return a block with its bytes: copied if it is small, and else mapped or left in its open file."""
         chunk, start = self.contents.place_of(request.number)
         _, size, header_size, _, _ = self.contents.blocks.item(request.number)
-        may_stay_open = chunk in self._files or OpenFile.may_open()
-        file = self._files.get(chunk) or self._open_file(chunk)
         head = file[start : start + (size if size < _SMALLEST_MAP else header_size)]
         if file.size < start + size:
             raise self.damaged(request.number, "the file is cut short")
@@ -104,8 +104,12 @@ class LocalSource(BlockSource):
             failure = AccessError if isinstance(error, PermissionError) else StorageError
             raise failure(f"Could not read {self.store.show(name)}: {error.strerror}.") from error
 
-    def _size_of(self, chunk: int) -> int:
+    def _check_length(self, number: int) -> None:
+        """Refuse a block whose file ends too soon: touching its map would kill the process."""
+        chunk, start = self.contents.place_of(number)
         try:
-            return os.stat(self.store.path(chunk_path(self.contents.chunk_name(chunk)))).st_size
+            size = os.stat(self.store.path(chunk_path(self.contents.chunk_name(chunk)))).st_size
         except OSError:  # the map of a deleted file stays whole
-            return sys.maxsize
+            return
+        if size < start + self.contents.blocks["size"].item(number):
+            raise self.damaged(number, "the file is cut short")

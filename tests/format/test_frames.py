@@ -43,3 +43,15 @@ def test_only_an_empty_frame_has_no_content(stored):
 def test_bytes_after_a_frame_are_refused_in_a_segment(stored, tail):
     with pytest.raises(CorruptDataError):
         frames.Decompressor().stream([stored[0] + tail, *stored[1:]], np.array([100, 3, 200]))
+
+
+@pytest.mark.parametrize("count", [2, 50, 3000])
+def test_contents_join_in_order_however_far_they_expand(count):
+    random = np.random.default_rng(count)
+    contents = [bytes([n % 251]) * int(size) for n, size in enumerate(random.integers(1, 5000, count))]
+    found = frames.Decompressor().decompress(
+        frames.Compressor(2).compress(contents), np.array(list(map(len, contents)))
+    )
+    joined = frames.join(found)
+    assert joined.tobytes() == b"".join(contents)
+    assert joined.flags.writeable
