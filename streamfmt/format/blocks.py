@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,18 +118,21 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     _require(raw_size <= min(limits.MAX_HEADER_BYTES, len(header) * limits.MAX_EXPANSION), "is too large")
     body = frames.PLAIN.decompress_one(header[4:], raw_size) if raw_size else header[4:]
     try:
-        entries = messages.unpack(body)
+        entries = messages.unpack(body, lists=False)
     except (ValueError, TypeError) as error:
         raise CorruptDataError(f"the block's header is malformed ({messages.fault(error)})") from error
-    _require(type(entries) is list, "is no list")
+    _require(type(entries) is tuple, "is no list")
     _require(len(entries) <= min(limits.MAX_COLUMNS, limits.MAX_BLOCK_CELLS // rows), "has too many columns")
     segments: dict[Key, Segment] = {}
-    segment: Segment | None = None
-    start, described = len(header), None
+    described: dict[tuple[Any, ...], Segment] = {}  # those with one frame, by how they describe their values
+    start = len(header)
     for entry in entries:
-        _require(type(entry) is list and len(entry) >= 8, "has a malformed segment")
-        alike = _parse_like_previous(segment, entry, start) if segment and entry[1:6] == described else None
-        segment, described = alike or _parse_segment(entry, rows, start), entry[1:6]
+        _require(type(entry) is tuple and len(entry) >= 8, "has a malformed segment")
+        segment = _parse_like_earlier(described, entry, start)
+        if segment is None:
+            segment = _parse_segment(entry, rows, start)
+            if len(segment.raw_sizes) == 1:
+                described[entry[1:6]] = segment
         segments[segment.key] = segment
         start += segment.size
     _require(len(segments) == len(entries), "names a column twice")
@@ -137,39 +141,44 @@ def parse_header(header: Data, rows: int, block_size: int) -> dict[Key, Segment]
     return segments
 
 
-def _parse_like_previous(previous: Segment, entry: list[Any], start: int) -> Segment | None:
-    """Return the segment of an entry that describes its values just as the previous entry did.
+def _parse_like_earlier(described: Mapping[Any, Segment], entry: Any, start: int) -> Segment | None:
+    """Return the segment of an entry that describes its values just as an earlier entry did.
 
     Most entries do so in a table with many columns, and they need few checks. Return None, for the full
     parser, unless the entry is well formed and has one frame.
     """
     key, checksum = entry[0], entry[7]
-    size = previous.raw_size if previous.coding is None else entry[6]
-    well_formed = type(key) is str and type(size) is int and type(checksum) is bytes
-    if not (well_formed and len(checksum) == len(previous.checksums) == 4):
+    if not (type(key) is str and type(checksum) is bytes and len(checksum) == 4):
         return None
-    if not 0 < previous.raw_size <= size * limits.MAX_EXPANSION or size >= 1 << 32:
+    try:
+        earlier = described[entry[1:6]]
+    except (KeyError, TypeError):  # a malformed entry may hold a map, which has no hash
+        return None
+    size = earlier.raw_size if earlier.coding is None else entry[6]
+    if type(size) is not int:
+        return None
+    if not 0 < earlier.raw_size <= size * limits.MAX_EXPANSION or size >= 1 << 32:
         return None
     return Segment(
         key,
-        previous.types,
-        previous.tags,
-        previous.lengths,
-        previous.coding,
+        earlier.types,
+        earlier.tags,
+        earlier.lengths,
+        earlier.coding,
         repeated(size, 1, "<u4"),
-        previous.raw_sizes,
+        earlier.raw_sizes,
         checksum,
-        previous.frame_per_value,
+        earlier.frame_per_value,
         start,
         size,
-        previous.raw_size,
+        earlier.raw_size,
     )
 
 
 def _parse_segment(entry: Any, rows: int, start: int) -> Segment:
     key, types, tags, lengths, coding, raw_sizes, stored_sizes, checksums = entry[:8]
     _require(key is None or type(key) in (str, int), "has a malformed key")
-    _require(type(types) is list and type(checksums) is bytes and len(checksums) % 4 == 0, "is malformed")
+    _require(type(types) is tuple and type(checksums) is bytes and len(checksums) % 4 == 0, "is malformed")
     _require(coding is None or type(coding) is str, "has an unknown coding")
     count = len(checksums) // 4
     tags, top_tag = _parse_numbers(tags, rows, np.maximum)

@@ -11,8 +11,13 @@ import msgpack
 _LARGEST_UNCHECKED = 8192
 
 
-def unpack(data: memoryview | bytes, extension: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
-    """Return the one object that `data` holds. Malformed bytes raise a ValueError or a TypeError."""
+def unpack(
+    data: memoryview | bytes, extension: Callable[[int, bytes], Any] = msgpack.ExtType, *, lists: bool = True
+) -> Any:
+    """Return the one object that `data` holds. Malformed bytes raise a ValueError or a TypeError.
+
+    Without `lists`, its arrays are tuples.
+    """
     if len(data) > _LARGEST_UNCHECKED:
         walker = msgpack.Unpacker(max_buffer_size=len(data))
         walker.feed(data)
@@ -20,7 +25,9 @@ def unpack(data: memoryview | bytes, extension: Callable[[int, bytes], Any] = ms
             walker.skip()
         except msgpack.OutOfData:
             raise ValueError("a length is larger than what follows it") from None
-    return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=extension)
+    return msgpack.unpackb(
+        data, use_list=lists, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=extension
+    )
 
 
 def unpack_all(parts: Collection[Any], extension: Callable[[int, bytes], Any]) -> list[Any]:

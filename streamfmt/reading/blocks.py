@@ -139,8 +139,8 @@ class Block:
             self.narrow[group.width] = frames_of(checked)
         #: The bytes of all that is read of the block, if they are kept.
         self.data: BlockBytes | None = None
-        #: Narrow groups and segments that were decoded, and that there was memory to keep.
-        self.decoded: dict[int | Segment, bytes] = {}
+        #: Narrow groups and segments that were decoded, and that there was room to keep: bytes, or maps.
+        self.decoded: dict[int | Segment, Any] = {}
         #: The time, as in `Forecast`, at which its reader closes it.
         self.until = 0.0
 

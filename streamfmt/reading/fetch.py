@@ -15,12 +15,11 @@ from streamfmt.format.blocks import Segment
 from streamfmt.format.frames import RAW, START, STORED
 from streamfmt.format.types import MISSING
 from streamfmt.order.permutation import Ints
-from streamfmt.reading import plan
+from streamfmt.reading import narrow, plan
 from streamfmt.reading.blocks import (
     FixedColumns,
     FrameRun,
     FrameTable,
-    MemoryBudget,
     block_is_intact,
     frames_of,
 )
@@ -31,10 +30,6 @@ from streamfmt.reading.plan import BlockRequest, Values
 from streamfmt.reading.source import BlockSource, OpenedBlock
 from streamfmt.storage.executors import raise_if_cancelled
 
-#: One reader keeps this many bytes of narrow columns decoded, and several on a machine keep fewer between
-#: them. Past that, each fetch decodes them again.
-DECODED_BYTES = 384 << 20
-
 # The cache may have a damaged copy of a block, and another of a range in it.
 _TRIES = 3
 
@@ -42,8 +37,6 @@ _TRIES = 3
 _FRAME_COST_BYTES = 2048
 
 _NO_BYTES = Buffer.of(b"")
-
-_decoded = MemoryBudget()
 
 
 def fetch(
@@ -79,7 +72,7 @@ class _BlockFetch:
     """
 
     def __init__(self, source: BlockSource, opened: OpenedBlock, forecast: Forecast | None) -> None:
-        self._source, self._forecast = source, forecast
+        self._source, self._opened, self._forecast = source, opened, forecast
         self._request, self._block, self._data = opened
 
     def run(self) -> tuple[int, Values, list[Bytes], list[ColumnPiece]]:
@@ -171,24 +164,9 @@ class _BlockFetch:
         # A block that its reader has finished with is not kept open for the sake of a few rows.
         return forecast.roomy and (block.until > forecast.end or 8 * int(sizes.sum()) >= block.size)
 
-    def _decompressed(self, name: int | Segment, run: FrameRun) -> bytes:
-        """Return all that some frames hold. The block keeps it, if there is memory for that."""
-        content = self._block.decoded.get(name)
-        if content is None:
-            parts, sizes = self._data.checked_frames(run.table), run.table[:, RAW].tolist()
-            for coding in set(run.codings):
-                if decoder := self._source.decoder(coding):
-                    places = [place for place, used in enumerate(run.codings) if used == coding]
-                    contents = decoder.decompress_all(
-                        [parts[at] for at in places], [sizes[at] for at in places]
-                    )
-                    for place, part in zip(places, contents):
-                        parts[place] = part
-            content = b"".join(parts)
-            readers = 1 if self._forecast is None else self._forecast.readers
-            if _decoded.take(self._block, len(content), DECODED_BYTES / readers**2):
-                self._block.decoded[name] = content
-        return content
+    def _decompressed(self, name: int | Segment, run: FrameRun) -> Any:
+        kept = self._block.decoded.get(name)
+        return kept or narrow.decoded(self._source, self._opened, name, run, self._forecast)
 
 
 def _as_frames(starts: Ints, lengths: Ints) -> FrameTable:

@@ -39,10 +39,10 @@ class RemoteSource(BlockSource):
     """Gets each block through the cache, into memory if the cache has no room, or else by byte range."""
 
     def __init__(self, downloader: Downloader, projection: Projection) -> None:
-        super().__init__(downloader.store, downloader.contents, projection)
-        self._downloader, self._cache = downloader, downloader.cache
+        super().__init__(downloader.store, downloader.contents, downloader.cache, projection)
+        self._downloader = downloader
         self._selective = plan.is_selective(self.contents, projection.keys)
-        self._random_access = RandomAccess(self.contents, self._cache)
+        self._random_access = RandomAccess(self.contents, self.cache)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteSource, (self._downloader, self.projection)
@@ -55,7 +55,7 @@ class RemoteSource(BlockSource):
             fits = self._random_access.fits(MEMORY_BYTES)
             whole = self._random_access.is_scan(requests) or fits
             requests = [request._replace(whole=whole) for request in requests]
-            room = max(self._cache.limit * (1 if fits else _SPARE_CACHE_SHARE), 1)
+            room = max(self.cache.limit * (1 if fits else _SPARE_CACHE_SHARE), 1)
         for opened in self._open(requests, forecast):
             self._keep(opened.block, opened.request, forecast, room)
             yield opened
@@ -82,7 +82,7 @@ class RemoteSource(BlockSource):
     def preload(self, blocks: Ints, forecast: Forecast, share: float) -> None:
         if self._selective:
             return
-        state, room = self._state(forecast), self._cache.limit * _SPARE_CACHE_SHARE * share
+        state, room = self._state(forecast), self.cache.limit * _SPARE_CACHE_SHARE * share
         earlier, state.preloads = state.preloads, {}
         for number, next_use in zip(blocks.tolist(), forecast.again.tolist()):
             if number not in state.blocks and number not in state.downloads:
@@ -102,13 +102,13 @@ class RemoteSource(BlockSource):
 
     def read_dictionary(self, name: str) -> bytes:
         download = functools.partial(catalog.read_dictionary, self.store, name)
-        if content := self._cache.fetch(
+        if content := self.cache.fetch(
             Entry(name, self.contents.dictionaries[name]), download, optional=True
         ):
             try:
                 return catalog.check_dictionary(name, content[:])
             except CorruptDataError:
-                self._cache.discard(name)
+                self.cache.discard(name)
         return download()
 
     def _with_projection(self, projection: Projection) -> RemoteSource:

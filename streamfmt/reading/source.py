@@ -9,6 +9,7 @@ from collections.abc import Generator
 from typing import Any, NamedTuple
 
 from streamfmt import catalog
+from streamfmt.cache import Cache
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
 from streamfmt.format.blocks import Coding
@@ -39,15 +40,15 @@ class BlockSource(ABC):
 
     is_local = False
 
-    def __init__(self, store: Store, contents: Contents, projection: Projection) -> None:
-        self.store, self.contents, self.projection = store, contents, projection
+    def __init__(self, store: Store, contents: Contents, cache: Cache, projection: Projection) -> None:
+        self.store, self.contents, self.cache, self.projection = store, contents, cache, projection
         self._decoders: dict[Coding, frames.Decompressor | None] = {None: None, "": frames.PLAIN}
         self._columns: dict[Key, BlockSource] = {}
         self._reset()
         _SOURCES.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store, self.contents, self.projection)
+        return type(self), (self.store, self.contents, self.cache, self.projection)
 
     @abstractmethod
     def open(
@@ -92,7 +93,7 @@ class BlockSource(ABC):
         return catalog.damaged_block(self.store, self.contents, number, fault)
 
     def _with_projection(self, projection: Projection) -> BlockSource:
-        return type(self)(self.store, self.contents, projection)
+        return type(self)(self.store, self.contents, self.cache, projection)
 
     def _parse(self, number: int, header: Data) -> Block:
         try:

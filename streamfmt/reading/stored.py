@@ -193,7 +193,7 @@ class StoredTable:
         if self._downloader:
             self._source = RemoteSource(self._downloader, projection)
         else:
-            self._source = LocalSource(self.store, self.contents, projection)
+            self._source = LocalSource(self.store, self.contents, self.derived_cache, projection)
 
     def _fetch(self, blocks: Ints, wanted: Ints, forecast: Forecast | None) -> FetchedRows:
         requests, ended = plan.by_block(blocks, wanted, forecast), threading.Event()

@@ -97,7 +97,7 @@ def test_the_workers_of_a_node_hold_one_decoded_copy_of_a_table_between_them(tmp
     with sf.Writer(tmp_path) as writer:
         writer.write_batch({"row": rows})
     # The budgets are scaled down with the table, which has a tenth of the bytes that a shuffle keeps open.
-    monkeypatch.setattr("streamfmt.reading.fetch.DECODED_BYTES", 38 * MB)
+    monkeypatch.setattr("streamfmt.reading.narrow.DECODED_BYTES", 38 * MB)
     monkeypatch.setattr("streamfmt.datasets.pipeline.prefetch.BUDGET_BYTES", 6 * MB)
     monkeypatch.setattr("streamfmt.datasets.pipeline.job._SPAN_ROWS", 6500)
     options = {"num_workers": 4, "collate_fn": peak_so_far, "worker_init_fn": lambda _: tracemalloc.start()}
