@@ -25,7 +25,8 @@ def write(extract: Extract, file: IO[bytes], note: Callable[[str | None, str], o
         name: survey.plan(functools.partial(note, name)) for name, survey in _survey(extract, note).items()
     }
     schema = described_schema(plans, extract.table.metadata)
-    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+    # A page's size is checked only between write batches, so large values would otherwise share one page.
+    with pq.ParquetWriter(file, schema, compression="zstd", write_batch_size=1) as writer:
         for group in _row_groups(extract):
             columns = [_column(name, plan, group) for name, plan in plans.items()]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))

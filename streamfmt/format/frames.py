@@ -31,6 +31,9 @@ _FRAME_HEADER_BYTES = 14
 # More frames than this are decompressed in one call, which does not notice bytes after a frame's end.
 _FEW_FRAMES = 8
 
+# Below this, joining contents one by one costs less than finding the buffers that they lie in.
+_LARGE_JOIN_BYTES = 1 << 20
+
 #: The columns of a table of frames. START counts from the block's first byte.
 START, STORED, RAW, CHECKSUM = range(4)
 
@@ -173,7 +176,7 @@ def join(parts: Iterable[Buffer]) -> NDArray[np.uint8]:
     """Return the parts' bytes, writable. The rows of an array are not copied."""
     if isinstance(parts, np.ndarray):
         return parts.reshape(-1)
-    if isinstance(parts, zstandard.BufferWithSegmentsCollection):
+    if isinstance(parts, zstandard.BufferWithSegmentsCollection) and parts.size() >= _LARGE_JOIN_BYTES:
         return np.concatenate(_buffers_of(parts))  # a few large copies, which free the GIL
     return np.frombuffer(bytearray().join(parts), np.uint8)
 

@@ -35,6 +35,8 @@ _TIMEDELTA = struct.Struct("<iii")
 _NATIVE = frozenset({type(None), bool, int, float, str, bytes})
 _EXTENSION = 0
 
+_DECODING_ERRORS = (ValueError, TypeError, ArithmeticError, struct.error)
+
 # The caller's context could change the spelling, or turn malformed text into NaN.
 _DECIMALS = decimal.Context(capitals=1, traps=[decimal.InvalidOperation])
 
@@ -94,7 +96,7 @@ def decode(
         return _decode_nested(kind, data, open_images, plain, depth)
     try:
         return _DECODERS[kind.kind](kind, data)
-    except (ValueError, TypeError, ArithmeticError, struct.error) as error:
+    except _DECODING_ERRORS as error:
         raise _malformed(kind, error) from error
 
 
@@ -102,9 +104,18 @@ def decode_all(kind: ValueType, parts: Collection[Buffer], *, plain: bool = Fals
     """Return what `decode` makes of each part. The most common kinds take no Python call for each."""
     if kind.kind == "bytes":
         return list(map(bytes, parts))
-    with contextlib.suppress(ValueError, TypeError, NotPlainError):  # `decode` then handles it
+    with contextlib.suppress(*_DECODING_ERRORS, NotPlainError):  # `decode` then handles it
         if kind.kind == "str":
             return list(map(str, parts, itertools.repeat("utf-8")))
+        if (
+            kind.kind in ("bool", "int", "float", "scalar")
+            and kind.is_numeric
+            and isinstance(parts, np.ndarray)
+        ):
+            numbers = parts.view(np.dtype(kind.dtype)).reshape(len(parts))
+            return list(numbers) if kind.kind == "scalar" else numbers.tolist()
+        if kind.kind in _DECODERS and kind.kind != "tensor":
+            return list(map(_DECODERS[kind.kind], itertools.repeat(kind), parts))
         if kind.kind in ("list", "dict"):
             decoded = messages.unpack_all(parts, _refuse_extension)
             if set(map(type, decoded)) == {list if kind.kind == "list" else dict}:

@@ -163,10 +163,16 @@ class BatchBuilder:
                 self._take_window(message, timeout)
             count = min(size - len(samples), len(cast(Window, self._window)) - self._next_row)
             window, first = self._take_rows(count)
+            rows = slice(first, first + count)
+            origins += zip(window.sources[rows].tolist(), window.indices[rows].tolist())
             for row in range(first, first + count):
                 filled = self._fill_row(window, row, None, message)
+                if filled.window is not window:  # a replacement
+                    origins[len(samples)] = (
+                        filled.window.sources[filled.row],
+                        filled.window.indices[filled.row],
+                    )
                 samples.append(filled.sample)
-                origins.append((filled.window.sources[filled.row], filled.window.indices[filled.row]))
             del window, filled  # a large sample is freed before the next is read
         return self._collate(samples, origins, message)
 
@@ -179,7 +185,7 @@ class BatchBuilder:
             sample = rows.transform(row, sample)
             message.counts["decode_seconds"] += decoded - began
             message.counts["transform_seconds"] += time.perf_counter() - decoded
-            return Filled.of(rows, row, sample, schema)
+            return Filled.of(rows, row, sample, schema) if schema else Filled(sample, rows, row)
         except StreamfmtError as error:
             if not self._options.skip or isinstance(error, _NEVER_SKIPPED):
                 raise

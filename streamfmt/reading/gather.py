@@ -174,7 +174,7 @@ class _ColumnFrames:
         starts, sizes = table[:, START] - self._origins[pieces], table[:, STORED].astype(np.int64)
         unchecked = self._unchecked[pieces]
         # A few frames are not worth the arrays below, and a large one is best copied straight into its bytes.
-        in_bulk = len(sizes) >= 16 and sizes.sum() < LARGE_FRAME_BYTES * len(sizes)
+        in_bulk = len(sizes) >= 128 and sizes.sum() < LARGE_FRAME_BYTES * len(sizes)
         if in_bulk and decoder:
             copied, places = self._buffers.padded(pieces, starts, sizes, frames.MAGIC_BYTES)
             if unchecked.any():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,6 +21,9 @@ from streamfmt.format.rows import Key, form_of
 from streamfmt.format.types import MISSING, ValueType
 from streamfmt.options import suggest
 from streamfmt.reading.column import Column
+
+# Samples are built this many at a time, or fewer if their stored bytes would be more than this.
+_AHEAD_ROWS, _AHEAD_BYTES = 512, 512 << 10
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class Samples:
 
     def __init__(self, schema: Schema, columns: Mapping[Key, Column], *, open_images: bool = True) -> None:
         self._form, self.columns, self._open_images = schema.form, columns, open_images
+        self._ahead: dict[int, Any] = {}  # samples that are built and not yet asked for, by row
+        self._next_row = 1  # the first that is not built; a lone row is not worth building ahead
 
     @property
     def complete(self) -> bool:
@@ -84,6 +91,7 @@ class Samples:
     def part(self, start: int, stop: int) -> Self:
         """Return some of the rows."""
         part = copy.copy(self)
+        part._ahead, part._next_row = {}, 1
         part.columns = {key: column.part(start, stop) for key, column in self.columns.items()}
         return part
 
@@ -96,7 +104,11 @@ class Samples:
         }
 
     def sample(self, row: int, *, plain: bool = False) -> Any:
-        """Return one row as the sample that was written."""
+        """Return one row as the sample that was written. Rows are quickest to get in order."""
+        if row == self._next_row:
+            self._build_ahead()
+        if row in self._ahead:
+            return self._ahead.pop(row)
         sample = self.fields(row, plain=plain)
         form = form_of(list(sample)) if self._form == "mixed" else self._form
         if form == "dict":
@@ -124,3 +136,25 @@ class Samples:
             raise CorruptDataError(f"the column {key!r} is not what the index says")
         shape: Any = kind.shape
         return np.frombuffer(column.joined(), kind.dtype).reshape(len(column.lengths), *shape)
+
+    def _build_ahead(self) -> None:
+        """Build the next few samples column by column, if they are small and plain, and have every column.
+
+        Otherwise, or if a value fails, the remaining samples are built one at a time.
+        """
+        start, self._next_row = self._next_row, -1
+        columns = list(self.columns.values())
+        if self._form == "mixed" or not columns or any(MISSING in column.types for column in columns):
+            return
+        sizes = sum(column.lengths[start : start + _AHEAD_ROWS] for column in columns)
+        stop = start + int(np.searchsorted(np.cumsum(sizes), _AHEAD_BYTES))
+        if stop - start < 2:
+            return
+        with contextlib.suppress(Exception):
+            rows = zip(*[column.part(start, stop).objects(plain=True) for column in columns])
+            samples: Iterable[Any]
+            if self._form == "dict":
+                samples = map(dict, map(zip, itertools.repeat(list(self.columns)), rows))
+            else:
+                samples = rows if self._form == "tuple" else map(operator.itemgetter(0), rows)
+            self._ahead, self._next_row = dict(zip(range(start, stop), samples)), stop

@@ -143,6 +143,9 @@ class DecodedSamples(Samples):
         part._decoded = {key: decoded.part(start, stop) for key, decoded in self._decoded.items()}
         return part
 
+    def _build_ahead(self) -> None:
+        """Build none: decoding takes far longer than building a sample does."""
+
     def fields(self, row: int, *, plain: bool = False) -> dict[Key, Any]:
         fields = super().fields(row, plain=plain)
         for key, decoded in self._decoded.items():

@@ -37,8 +37,8 @@ BUDGET_BYTES = 64 << 20
 _FETCHES_IN_THE_BUDGET = 4
 
 # A window should stay in the processor's cache. But on threads, each hands the GIL over dozens of times.
-_WINDOW_BYTES, _THREADED_WINDOW_BYTES = 2 << 20, 8 << 20
-_FEW_ROWS, _WINDOW_ROWS = 256, 8192
+_WINDOW_BYTES, _THREADED_WINDOW_BYTES = 4 << 20, 8 << 20
+_FEW_ROWS, _WINDOW_ROWS = 512, 8192
 
 # If a decoder's results vary in size, a decoded row is assumed to be this large until some are measured.
 _FIRST_DECODED_BYTES = 4 << 20

@@ -43,7 +43,7 @@ def _windows(mixture: Mixture, start: int, seed: int, batch_size: int) -> Genera
     prefetcher = Prefetcher[Window](
         mixture,
         lambda span, rows, window: window,
-        min(1, threads_for(mixture)),
+        threads_for(mixture),
         split_steps=False,
         decode_threads=usable_cpus(),
         seed=seed,
