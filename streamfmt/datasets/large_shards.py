@@ -15,7 +15,7 @@ def large_shards(order: Order, nodes: int) -> str | None:
         return None
     blocks = [int(np.count_nonzero(layout.sizes)) for layout in order.layouts]
     open_blocks = -(-sum(map(min, order.lanes, blocks)) // nodes)
-    if open_blocks >= FEWEST_LANES_A_NODE:
+    if open_blocks >= min(FEWEST_LANES_A_NODE, sum(blocks)):  # with all of them open, it draws on every row
         return None
     more = FEWEST_LANES_A_NODE * nodes
     ways = 'Convert the data with "streamfmt convert --arrays", or write it with smaller row groups or shards'

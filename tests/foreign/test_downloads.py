@@ -146,9 +146,12 @@ def test_a_large_row_group_is_decoded_in_parts_and_opens_fewer_lanes(fresh_cache
     dataset = sf.StreamingDataset("a.parquet")
     assert dataset[0]["id"] == 0 and Cache().info().bytes < 24 << 20
     loader = sf.StreamingDataLoader(dataset, 16, shuffle=True)
-    with pytest.warns(sf.StreamfmtWarning, match="only 1 of them.*weak shuffle.*streamfmt convert"):
+    with warnings.catch_warnings(action="error", category=sf.StreamfmtWarning):
         pairs = [(n, blob[-1]) for batch in loader for n, blob in zip(batch["id"].tolist(), batch["blob"])]
     assert sorted(pairs) == [(n, n % 4) for n in range(480)]
     state = json.loads(json.dumps(loader.state_dict()))
     assert state["sources"][0]["lanes"] == 64
     sf.StreamingDataLoader(sf.StreamingDataset("a.parquet", ["id"]), 16, shuffle=True).load_state_dict(state)
+    twice = sf.StreamingDataset(["a.parquet", shutil.copy("a.parquet", "b.parquet")])
+    with pytest.warns(sf.StreamfmtWarning, match="only 1 of them.*weak shuffle.*streamfmt convert"):
+        next(iter(sf.StreamingDataLoader(twice, 16, shuffle=True, shuffle_blocks=1)))
