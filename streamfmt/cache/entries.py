@@ -26,6 +26,8 @@ _MAX_PINS = 30_000
 # A modification time, in nanoseconds, is 16 bits of job and 44 of position. That is a date before 2007, so
 # the time of an ordinary write names no job.
 _JOBS, _POSITIONS = 1 << 16, 1 << 44
+#: The modification time of a cheap entry.
+CHEAP_STAMP = 0
 
 
 class Entry(NamedTuple):
@@ -44,6 +46,8 @@ class Use(NamedTuple):
     now: float
     #: The time of the entry's next use.
     at: float
+    #: Whether the entry can be made again without a download. Such entries are evicted first.
+    cheap: bool = False
 
 
 class Pin(NamedTuple):
@@ -66,6 +70,8 @@ def pin(file: Handle, folder: str, size: int, use: Use | None) -> Content | None
         return None
     if use is None:  # a read outside any order keeps the next use that a job has recorded
         stamp = status.st_mtime_ns
+    elif use.cheap:
+        stamp = CHEAP_STAMP
     else:
         stamp = use.job % _JOBS * _POSITIONS + int(min(use.at, _POSITIONS - 1))
     with contextlib.suppress(OSError):

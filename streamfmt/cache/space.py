@@ -190,10 +190,12 @@ def _read_count(lock: Handle) -> int | None:
 def _eviction_order(files: Files, use: Use | None, early: bool) -> tuple[list[str], list[str]]:
     """Return two lists of files: those to evict, best first, and recent ones to evict only if need be.
 
-    First come the files of other jobs and those whose next use has passed, least recently used first. Then
-    come this job's files, beginning with the one that it needs last.
+    First come cheap files, and then those of other jobs and those whose next use has passed, least recently
+    used first. Then come this job's files, beginning with the one that it needs last.
     """
-    names = sorted(files, key=lambda name: files[name].st_ctime_ns)
+    by_age = sorted(files, key=lambda name: files[name].st_ctime_ns)
+    cheap = [name for name in by_age if files[name].st_mtime_ns == entries.CHEAP_STAMP]
+    names = [name for name in by_age if files[name].st_mtime_ns != entries.CHEAP_STAMP]
     recent = len(names) - int(len(names) * _RECENT_SHARE)
     others, next_uses = [], {}
     for name in names[:recent]:
@@ -202,9 +204,8 @@ def _eviction_order(files: Files, use: Use | None, early: bool) -> tuple[list[st
             others.append(name)
         elif not early or at > use.at:
             next_uses[name] = at
-    return [*others, *sorted(next_uses, key=next_uses.__getitem__, reverse=True)], [] if early else names[
-        recent:
-    ]
+    own = sorted(next_uses, key=next_uses.__getitem__, reverse=True)
+    return [*cheap, *others, *own], [] if early else names[recent:]
 
 
 def _create(folder: Handle, entry: Entry) -> Handle:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 _PARENT_ENDS: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _starting = threading.RLock()
+_pausing_thread: int | None = None  # the one that has turned garbage collection off
 
 
 @contextlib.contextmanager
@@ -26,20 +27,28 @@ def starting_workers() -> Iterator[None]:
     Some libraries' hooks around a fork fail if another fork is under way. And a forked child must not
     collect its parent's garbage, whose finalizers may wait for threads that the child lacks.
     """
+    global _pausing_thread
     with _starting:
-        was_enabled = gc.isenabled()
-        gc.disable()
+        if gc.isenabled():
+            _pausing_thread = threading.get_ident()
+            gc.disable()
         try:
             yield
         finally:
-            if was_enabled:
-                gc.enable()
+            _end_pause()
 
 
 def resume_collection() -> None:
     """Collect this worker's own garbage alone. That also keeps its parent's memory pages shared."""
     gc.freeze()
-    gc.enable()
+    _end_pause()
+
+
+def _end_pause() -> None:
+    global _pausing_thread
+    if _pausing_thread is not None:
+        gc.enable()
+        _pausing_thread = None
 
 
 def close_in_forks(*ends: socket.socket) -> None:
@@ -50,6 +59,8 @@ def close_in_forks(*ends: socket.socket) -> None:
 def _drop_inherited() -> None:
     global _starting
     _starting = threading.RLock()
+    if _pausing_thread != threading.get_ident():  # this is another thread's fork, and no worker
+        _end_pause()
     for end in list(_PARENT_ENDS):
         end.close()
 

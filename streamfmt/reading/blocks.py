@@ -67,6 +67,14 @@ class FrameRun(NamedTuple):
     codings: list[Coding]  # [frames]
 
 
+class NarrowContent(NamedTuple):
+    """A block's narrow columns, decompressed and joined."""
+
+    data: Any  # bytes, or a map
+    #: Where each group of fixed columns starts, by its width, and each of the other narrow segments.
+    starts: dict[Any, int]
+
+
 class BlockBytes:
     """Bytes of a block, in one or more buffers whose slices are `bytes`: maps, files or downloads."""
 
@@ -139,8 +147,8 @@ class Block:
             self.narrow[group.width] = frames_of(checked)
         #: The bytes of all that is read of the block, if they are kept.
         self.data: BlockBytes | None = None
-        #: Narrow groups and segments that were decoded, and that there was room to keep: bytes, or maps.
-        self.decoded: dict[int | Segment, Any] = {}
+        #: Its narrow columns, if they have been decoded and there was room to keep them.
+        self.decoded: NarrowContent | None = None
         #: The time, as in `Forecast`, at which its reader closes it.
         self.until = 0.0
 
@@ -173,6 +181,14 @@ def frames_of(segments: Sequence[Segment]) -> FrameRun:
         return FrameRun(np.array(rows, np.uint32), [segment.coding for segment in segments])
     codings = [coding for segment in segments for coding in [segment.coding] * len(segment.frames)]
     return FrameRun(np.concatenate([segment.frames for segment in segments]), codings)
+
+
+def join_runs(runs: Sequence[FrameRun]) -> FrameRun:
+    """Return the frames of one or more runs, one after another."""
+    if len(runs) == 1:
+        return runs[0]
+    codings = [coding for run in runs for coding in run.codings]
+    return FrameRun(np.concatenate([run.table for run in runs]), codings)
 
 
 def index_mismatch(key: Key) -> CorruptDataError:

@@ -16,13 +16,7 @@ from streamfmt.format.frames import RAW, START, STORED
 from streamfmt.format.types import MISSING
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import narrow, plan
-from streamfmt.reading.blocks import (
-    FixedColumns,
-    FrameRun,
-    FrameTable,
-    block_is_intact,
-    frames_of,
-)
+from streamfmt.reading.blocks import FixedColumns, FrameTable, block_is_intact
 from streamfmt.reading.buffers import Buffer, Bytes
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.gather import ColumnPiece, FetchedRows
@@ -72,13 +66,14 @@ class _BlockFetch:
     """
 
     def __init__(self, source: BlockSource, opened: OpenedBlock, forecast: Forecast | None) -> None:
-        self._source, self._opened, self._forecast = source, opened, forecast
-        self._request, self._block, self._data = opened
+        self._source, self._forecast = source, forecast
+        request, self._block, self._data = opened
+        self._values = plan.values_of(source.contents, self._block, request, source.projection.keys)
+        self._narrow = self._block.decoded or narrow.decode(source, opened, self._values, forecast)
 
     def run(self) -> tuple[int, Values, list[Bytes], list[ColumnPiece]]:
         """Return the block's number, the wanted values, the fixed columns' arrays, and the other columns."""
-        projection, block = self._source.projection, self._block
-        values = plan.values_of(self._source.contents, block, self._request, projection.keys)
+        projection, block, values = self._source.projection, self._block, self._values
         fixed = [self._fixed(group, values.rows) for group in projection.fixed]
         return (
             block.number,
@@ -89,8 +84,8 @@ class _BlockFetch:
 
     def _fixed(self, group: FixedColumns, rows: Ints) -> Bytes:
         """Return the bytes of a group's values in some rows, as an array of [columns, rows, width]."""
-        content = self._decompressed(group.width, self._block.narrow[group.width])
-        return np.ndarray((len(group.types), self._block.rows, group.width), np.uint8, content).take(rows, 1)
+        shape, start = (len(group.types), self._block.rows, group.width), self._narrow.starts[group.width]
+        return np.ndarray(shape, np.uint8, self._narrow.data, start).take(rows, 1)
 
     def _piece(self, segment: Segment | None, values: Values) -> ColumnPiece:
         """Return where the wanted values of one column lie, and how they are to be decompressed."""
@@ -105,8 +100,8 @@ class _BlockFetch:
             return ColumnPiece(types, tags, *self._checked(table), decoder)
         starts, lengths = plan.value_bytes(segment, values)
         if plan.is_narrow(segment, values):
-            content = self._block.decoded.get(segment) or self._decompressed(segment, frames_of([segment]))
-            if segment not in self._block.decoded:
+            content, starts = self._narrow.data, starts + self._narrow.starts[segment]
+            if self._narrow is not self._block.decoded:
                 content = b"".join(frames.slices(itertools.repeat(content), starts, lengths))
                 starts = lengths.cumsum() - lengths
             return ColumnPiece(types, tags, Buffer.of(content), 0, _as_frames(starts, lengths))
@@ -163,10 +158,6 @@ class _BlockFetch:
             return True
         # A block that its reader has finished with is not kept open for the sake of a few rows.
         return forecast.roomy and (block.until > forecast.end or 8 * int(sizes.sum()) >= block.size)
-
-    def _decompressed(self, name: int | Segment, run: FrameRun) -> Any:
-        kept = self._block.decoded.get(name)
-        return kept or narrow.decoded(self._source, self._opened, name, run, self._forecast)
 
 
 def _as_frames(starts: Ints, lengths: Ints) -> FrameTable:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
-from typing import Any
+import itertools
 
 from streamfmt.cache import Use, make_once
 from streamfmt.format import frames
-from streamfmt.format.blocks import Segment
 from streamfmt.format.frames import RAW
-from streamfmt.reading.blocks import FrameRun, MemoryBudget
+from streamfmt.reading import plan
+from streamfmt.reading.blocks import FrameRun, MemoryBudget, NarrowContent, frames_of, join_runs
 from streamfmt.reading.forecast import Forecast
 from streamfmt.reading.source import BlockSource, OpenedBlock
 
@@ -24,36 +23,43 @@ _SMALLEST_SHARED = 128 << 10
 _private, _shared = MemoryBudget(), MemoryBudget()
 
 
-def decoded(
-    source: BlockSource, opened: OpenedBlock, name: int | Segment, run: FrameRun, forecast: Forecast | None
-) -> Any:
-    """Return all that some frames hold. The block keeps it under `name`, if there is room."""
-    block, size = opened.block, sum(run.table[:, RAW].tolist())
-    decode = functools.partial(_decode, source, opened, run)
+def decode(
+    source: BlockSource, opened: OpenedBlock, values: plan.Values, forecast: Forecast | None
+) -> NarrowContent:
+    """Return all the narrow columns that are read of a block. The block keeps them, if there is room."""
+    block = opened.block
+    segments = [segment for segment in block.segments.values() if plan.is_narrow(segment, values)]
+    if not segments and not block.narrow:
+        return NarrowContent(b"", {})
+    run = join_runs([*block.narrow.values(), *([frames_of(segments)] if segments else [])])
+    sizes = [group.width * len(group.types) * block.rows for group in source.projection.fixed]
+    *starts, size = itertools.accumulate([*sizes, *(segment.raw_size for segment in segments)], initial=0)
+    places = dict(zip([*block.narrow, *segments], starts))
+    decompress = functools.partial(_decompress, source, opened, run)
     readers = 1 if forecast is None else forecast.readers
     if _private.take(block, size, DECODED_BYTES if readers == 1 else DECODED_BYTES / 8 / readers):
-        block.decoded[name] = decode()
-        return block.decoded[name]
+        block.decoded = NarrowContent(decompress(), places)
+        return block.decoded
     if forecast is None or size < _SMALLEST_SHARED or not _shared.has_room(size, _room(source, forecast)):
-        return decode()
+        return NarrowContent(decompress(), places)
     chunk, start = source.contents.place_of(block.number)
-    label = f"narrow {source.contents.chunk_name(chunk)} {start} {frames.content_name(run.table.tobytes())}"
-    # With no next use, it is evicted before any download that has one.
-    content = make_once(source.cache, label, decode, Use(forecast.job, forecast.now, math.inf))
-    if not isinstance(content, bytes) and _shared.take(block, size, _room(source, forecast)):
-        block.decoded[name] = content
+    name = f"narrow {source.contents.chunk_name(chunk)} {start} {frames.content_name(run.table.tobytes())}"
+    use = Use(forecast.job, forecast.now, opened.request.again, cheap=True)
+    content = NarrowContent(make_once(source.cache, name, decompress, use), places)
+    if not isinstance(content.data, bytes) and _shared.take(block, size, _room(source, forecast)):
+        block.decoded = content
     return content
 
 
 def _room(source: BlockSource, forecast: Forecast) -> float:
-    """Return how much of the cache decoded columns may pin, without crowding out the blocks themselves."""
-    limit, stored = source.cache.limit, 0 if source.is_local else source.contents.stored_bytes
+    """Return how much of the cache decoded columns may pin: a quarter of what the blocks can do without."""
     if not forecast.roomy:
         return 0
-    return limit / 4 if stored > limit else min(limit / 2, limit - stored)
+    limit, stored = source.cache.limit, 0 if source.is_local else source.contents.stored_bytes
+    return (limit if stored > limit else limit - stored) / 4
 
 
-def _decode(source: BlockSource, opened: OpenedBlock, run: FrameRun) -> bytes:
+def _decompress(source: BlockSource, opened: OpenedBlock, run: FrameRun) -> bytes:
     parts, sizes = opened.data.checked_frames(run.table), run.table[:, RAW].tolist()
     for coding in set(run.codings):
         if decoder := source.decoder(coding):

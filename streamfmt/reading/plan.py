@@ -172,11 +172,11 @@ def covering_frames(segment: Segment, starts: Ints, lengths: Ints) -> tuple[Ints
 
 def wanted_frames(block: Block, values: Values) -> FrameTable:
     """Return the frames that must be at hand to copy these values out of a block."""
-    tables = [run.table for width, run in block.narrow.items() if width not in block.decoded]
+    tables = [] if block.decoded else [run.table for run in block.narrow.values()]
     for segment in block.segments.values():
         if not is_narrow(segment, values):
             tables.append(segment.frames[covering_frames(segment, *value_bytes(segment, values))[0]])
-        elif segment not in block.decoded:
+        elif not block.decoded:
             tables.append(segment.frames)
     return np.concatenate([np.zeros((0, 4), np.uint32), *tables])
 

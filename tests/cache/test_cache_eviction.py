@@ -42,6 +42,14 @@ def test_the_entry_needed_last_goes(cache):
     assert kept(cache) == {1, 3, 4}
 
 
+def test_a_cheap_entry_goes_before_any_download(cache):
+    use(cache, 1, Use(2, 0, 50))
+    use(cache, 2)
+    use(cache, 3, Use(1, 0, 20, cheap=True))
+    use(cache, 4, Use(1, 10, 30))
+    assert kept(cache) == {1, 2, 4}
+
+
 def test_what_others_left_goes_first_and_oldest_first(cache):
     use(cache, 1, Use(1, 0, math.inf))
     use(cache, 2, Use(2**63 - 1, 0, 50))

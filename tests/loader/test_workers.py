@@ -15,6 +15,7 @@ import torch
 
 import streamfmt as sf
 from streamfmt.errors import StallError, WorkerError
+from streamfmt.processes import lifetime
 from tests.support.loading import flat, lists, numbers, running, store, wait_until
 
 set_by_init = {}
@@ -204,11 +205,25 @@ def test_a_forked_worker_finalizes_none_of_its_parents_garbage(tmp_path):
     assert gc.isenabled()
 
 
-def test_a_worker_collects_its_own_garbage(tmp_path):
-    loader = sf.StreamingDataLoader(
-        numbers(tmp_path, 4), 2, num_workers=1, collate_fn=lambda _: gc.isenabled()
-    )
-    assert list(loader) == [True, True]
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_forked_worker_collects_garbage_if_its_parent_does(tmp_path, enabled):
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": lambda _: gc.isenabled()}
+    if not enabled:
+        gc.disable()
+    try:
+        assert [*sf.StreamingDataLoader(numbers(tmp_path, 4), 2, **options), gc.isenabled()] == [enabled] * 3
+    finally:
+        gc.enable()
+
+
+def test_so_does_a_fork_that_another_thread_makes_while_workers_start():
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not gc.isenabled()))
+    with lifetime.starting_workers():
+        thread = threading.Thread(target=child.start)
+        thread.start()
+        thread.join()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_threads_take_turns_at_forking_workers(tmp_path, monkeypatch):

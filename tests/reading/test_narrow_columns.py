@@ -15,21 +15,21 @@ ROWS, BLOCKS = 80_000, 8
 def table(place):
     with sf.Writer(place.url, storage_options=place.options, block_bytes=ROWS // BLOCKS * 32) as writer:
         ids = np.arange(ROWS)
-        writer.write_batch({"id": ids, "a": ids % 7, "b": ids % 11, "c": ids % 13})
+        writer.write_batch({"id": ids, "a": ids % 7, "b": ids % 11, "c": [f"{n:08}" for n in ids % 13]})
     return place
 
 
 @pytest.fixture
 def decodings(monkeypatch):
     """Leaves readers no memory for decoded columns, and counts the decodings of all processes."""
-    count, decode = multiprocessing.Value("i", 0), narrow._decode
+    count, decode = multiprocessing.Value("i", 0), narrow._decompress
 
     def counted(*arguments):
         with count.get_lock():
             count.value += 1
         return decode(*arguments)
 
-    monkeypatch.setattr(narrow, "_decode", counted)
+    monkeypatch.setattr(narrow, "_decompress", counted)
     monkeypatch.setattr(narrow, "DECODED_BYTES", 0)
     return count
 
@@ -40,7 +40,8 @@ def check_epoch(table, workers=3, **options):
     batches = list(loader)
     ids, a, b, c = (np.concatenate([batch[key] for batch in batches]) for key in ("id", "a", "b", "c"))
     assert np.array_equal(np.sort(ids), np.arange(ROWS))
-    assert np.array_equal([a, b, c], [ids % 7, ids % 11, ids % 13])
+    assert np.array_equal([a, b, c.astype(int)], [ids % 7, ids % 11, ids % 13])
+    return loader.stats()["bytes_downloaded"]
 
 
 def decoded_files(cache):
@@ -69,6 +70,13 @@ def test_a_cache_with_no_spare_room_keeps_only_the_blocks(table, decodings, fres
     check_epoch(table, max_cache_size=600_000)
     assert decodings.value > BLOCKS
     assert not decoded_files(fresh_cache)
+
+
+@pytest.mark.filterwarnings("error::streamfmt.errors.StreamfmtWarning")
+@pytest.mark.parametrize("limit", ["1MB", "2MB", "3MB"])
+def test_decoded_columns_do_not_crowd_out_blocks_that_fit(table, decodings, limit):
+    check_epoch(table, max_cache_size=limit)
+    assert check_epoch(table, max_cache_size=limit) == 0
 
 
 @pytest.mark.filterwarnings("ignore::streamfmt.errors.StreamfmtWarning")
