@@ -94,8 +94,9 @@ def _image(file: BinaryIO, size: int) -> Preview:
 
 def _video(file: BinaryIO, size: int) -> Preview:
     with open_track(file, "video") as track:
-        upright = turned(track.first.to_ndarray(format="rgb24"), frame_orientation(track.first))
-        image = _pillow().fromarray(upright)
+        # PyAV keeps this thread's scaler. If that had threads, a forked worker would hang as it freed it.
+        pixels = track.first.to_ndarray(format="rgb24", threads=1)
+        image = _pillow().fromarray(turned(pixels, frame_orientation(track.first)))
         seconds = float(track.declared_seconds)
         facts = f"{track.codec} · {seconds:.1f} s · {float(track.rate):.4g} fps · {format_size(size)}"
     shown = _picture(image, "video", facts)

@@ -5,6 +5,7 @@ import html.parser
 import io
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import numpy as np
@@ -113,6 +114,14 @@ def test_a_large_video_is_not_downloaded_for_its_first_frame(s3, proxy):
     write(s3, [{"video": enlarged(video_file(3))}] * 2, compression=None)
     s3.options = proxy.options
     assert len(show(s3).images()) == 2 and proxy.bytes_served < 1_200_000
+
+
+def test_a_thread_that_has_shown_a_video_does_not_hang_forked_workers(tmp_path):
+    dataset = sf.StreamingDataset(write(tmp_path, [{"video": video_file(3)}] * 2))
+    loader = sf.StreamingDataLoader(dataset, 1, num_workers=1, multiprocessing_context="fork", timeout=30)
+    with ThreadPoolExecutor(1) as thread:  # a fork frees what the threads that it lacks had kept
+        assert Page(thread.submit(dataset._repr_html_).result()).images()
+        assert len(list(loader)) == 2
 
 
 def test_stored_text_stays_text(tmp_path):
