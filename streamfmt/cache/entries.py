@@ -46,7 +46,8 @@ class Use(NamedTuple):
     now: float
     #: The time of the entry's next use.
     at: float
-    #: Whether the entry can be made again without a download. Such entries are evicted first.
+    #: Whether the entry can be made again without a download. Such entries are evicted first, and displace no
+    #: block that their job needs.
     cheap: bool = False
 
 

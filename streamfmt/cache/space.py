@@ -191,7 +191,8 @@ def _eviction_order(files: Files, use: Use | None, early: bool) -> tuple[list[st
     """Return two lists of files: those to evict, best first, and recent ones to evict only if need be.
 
     First come cheap files, and then those of other jobs and those whose next use has passed, least recently
-    used first. Then come this job's files, beginning with the one that it needs last.
+    used first. Then come this job's files, beginning with the one that it needs last, unless the room is for
+    a cheap file.
     """
     by_age = sorted(files, key=lambda name: files[name].st_ctime_ns)
     cheap = [name for name in by_age if files[name].st_mtime_ns == entries.CHEAP_STAMP]
@@ -204,6 +205,8 @@ def _eviction_order(files: Files, use: Use | None, early: bool) -> tuple[list[st
             others.append(name)
         elif not early or at > use.at:
             next_uses[name] = at
+    if use is not None and use.cheap:
+        return [*cheap, *others], []
     own = sorted(next_uses, key=next_uses.__getitem__, reverse=True)
     return [*cheap, *others, *own], [] if early else names[recent:]
 

@@ -50,6 +50,17 @@ def test_a_cheap_entry_goes_before_any_download(cache):
     assert kept(cache) == {1, 2, 4}
 
 
+def test_a_cheap_entry_displaces_what_others_left_but_no_block_of_its_job(cache):
+    use(cache, 1, Use(1, 0, 50))
+    use(cache, 2)
+    use(cache, 3, Use(1, 0, 60))
+    assert use(cache, 4, Use(1, 0, 20, cheap=True))
+    assert kept(cache) == {1, 3, 4}
+    use(cache, 5, Use(1, 0, 70))
+    assert not use(cache, 6, Use(1, 0, 20, cheap=True))
+    assert kept(cache) == {1, 3, 5}
+
+
 def test_what_others_left_goes_first_and_oldest_first(cache):
     use(cache, 1, Use(1, 0, math.inf))
     use(cache, 2, Use(2**63 - 1, 0, 50))
