@@ -71,8 +71,12 @@ class NarrowContent(NamedTuple):
     """A block's narrow columns, decompressed and joined."""
 
     data: Any  # bytes, or a map
-    #: Where each group of fixed columns starts, by its width, and each of the other narrow segments.
-    starts: dict[Any, int]
+    #: Where each group of fixed columns starts, by its width.
+    starts: dict[int, int]
+    #: The narrow columns whose values vary in width.
+    segments: Sequence[Segment] = ()
+    #: [segments, rows + 1]: where each of their values starts.
+    edges: NDArray[np.uint32] = np.zeros((0, 1), np.uint32)
 
 
 class BlockBytes:

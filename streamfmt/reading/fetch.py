@@ -13,6 +13,7 @@ from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
 from streamfmt.format.blocks import Segment
 from streamfmt.format.frames import RAW, START, STORED
+from streamfmt.format.rows import Key
 from streamfmt.format.types import MISSING
 from streamfmt.order.permutation import Ints
 from streamfmt.reading import narrow, plan
@@ -75,36 +76,46 @@ class _BlockFetch:
         """Return the block's number, the wanted values, the fixed columns' arrays, and the other columns."""
         projection, block, values = self._source.projection, self._block, self._values
         fixed = [self._fixed(group, values.rows) for group in projection.fixed]
-        return (
-            block.number,
-            values,
-            fixed,
-            [self._piece(block.segments.get(key), values) for key in projection.variable],
-        )
+        small = self._narrow_pieces(values.rows) if self._narrow.segments and values.first is None else {}
+        pieces = [
+            small.get(key) or self._piece(block.segments.get(key), values) for key in projection.variable
+        ]
+        return block.number, values, fixed, pieces
 
     def _fixed(self, group: FixedColumns, rows: Ints) -> Bytes:
         """Return the bytes of a group's values in some rows, as an array of [columns, rows, width]."""
         shape, start = (len(group.types), self._block.rows, group.width), self._narrow.starts[group.width]
         return np.ndarray(shape, np.uint8, self._narrow.data, start).take(rows, 1)
 
+    def _narrow_pieces(self, rows: Ints) -> dict[Key, ColumnPiece]:
+        """Return where some rows lie in each narrow column of varying width. One table serves them all."""
+        content, _, segments, edges = self._narrow
+        starts = edges.take(rows, 1)
+        lengths = edges.take(rows + 1, 1) - starts
+        if self._narrow is not self._block.decoded:
+            content = b"".join(frames.slices(itertools.repeat(content), starts.ravel(), lengths.ravel()))
+            starts = lengths.cumsum().reshape(lengths.shape) - lengths
+        buffer = Buffer.of(content)
+        return {
+            segment.key: ColumnPiece(segment.types, _tags(segment, rows), buffer, 0, table)
+            for segment, table in zip(segments, _as_frames(starts, lengths))
+        }
+
     def _piece(self, segment: Segment | None, values: Values) -> ColumnPiece:
         """Return where the wanted values of one column lie, and how they are to be decompressed."""
         if segment is None:
             return ColumnPiece([MISSING], None, _NO_BYTES, 0, np.zeros((len(values.rows), 4), np.uint32))
-        types, decoder = segment.types, self._source.decoder(segment.coding)
-        tags = segment.tags[values.rows] if len(types) > 1 else None
+        types, tags, decoder = (
+            segment.types,
+            _tags(segment, values.rows),
+            self._source.decoder(segment.coding),
+        )
         if segment.frame_per_value and values.first is None:
             table = segment.frames.take(values.rows, 0)
             if self._is_checked_later(segment, table):
                 return ColumnPiece(types, tags, *self._data.first, table, decoder, unchecked=True)
             return ColumnPiece(types, tags, *self._checked(table), decoder)
         starts, lengths = plan.value_bytes(segment, values)
-        if plan.is_narrow(segment, values):
-            content, starts = self._narrow.data, starts + self._narrow.starts[segment]
-            if self._narrow is not self._block.decoded:
-                content = b"".join(frames.slices(itertools.repeat(content), starts, lengths))
-                starts = lengths.cumsum() - lengths
-            return ColumnPiece(types, tags, Buffer.of(content), 0, _as_frames(starts, lengths))
         if decoder is None and self._data.verified and self._may_stay_in_block(lengths):
             return ColumnPiece(types, tags, *self._data.first, _as_frames(starts + segment.start, lengths))
         numbers, within = plan.covering_frames(segment, starts, lengths)
@@ -160,8 +171,12 @@ class _BlockFetch:
         return forecast.roomy and (block.until > forecast.end or 8 * int(sizes.sum()) >= block.size)
 
 
-def _as_frames(starts: Ints, lengths: Ints) -> FrameTable:
-    """Return runs of bytes as a table of frames that are not compressed."""
-    table = np.zeros((len(starts), 4), np.uint32)
-    table[:, START], table[:, STORED], table[:, RAW] = starts, lengths, lengths
+def _tags(segment: Segment, rows: Ints) -> NDArray[Any] | None:
+    return segment.tags[rows] if len(segment.types) > 1 else None
+
+
+def _as_frames(starts: NDArray[Any], lengths: NDArray[Any]) -> FrameTable:
+    """Return runs of bytes as a table of frames that are not compressed, or rows of runs as such tables."""
+    table = np.zeros((*starts.shape, 4), np.uint32)
+    table[..., START], table[..., STORED], table[..., RAW] = starts, lengths, lengths
     return table

@@ -5,8 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 
+import numpy as np
+from numpy.typing import NDArray
+
 from streamfmt.cache import Use, make_once
 from streamfmt.format import frames
+from streamfmt.format.blocks import Segment
 from streamfmt.format.frames import RAW
 from streamfmt.reading import plan
 from streamfmt.reading.blocks import FrameRun, MemoryBudget, NarrowContent, frames_of, join_runs
@@ -34,21 +38,29 @@ def decode(
     run = join_runs([*block.narrow.values(), *([frames_of(segments)] if segments else [])])
     sizes = [group.width * len(group.types) * block.rows for group in source.projection.fixed]
     *starts, size = itertools.accumulate([*sizes, *(segment.raw_size for segment in segments)], initial=0)
-    places = dict(zip([*block.narrow, *segments], starts))
+    layout = (dict(zip(block.narrow, starts)), segments, _edges(segments, starts[len(sizes) :], block.rows))
     decompress = functools.partial(_decompress, source, opened, run)
     readers = 1 if forecast is None else forecast.readers
     if _private.take(block, size, DECODED_BYTES if readers == 1 else DECODED_BYTES / 8 / readers):
-        block.decoded = NarrowContent(decompress(), places)
+        block.decoded = NarrowContent(decompress(), *layout)
         return block.decoded
     if forecast is None or size < _SMALLEST_SHARED or not _shared.has_room(size, _room(source, forecast)):
-        return NarrowContent(decompress(), places)
+        return NarrowContent(decompress(), *layout)
     chunk, start = source.contents.place_of(block.number)
     name = f"narrow {source.contents.chunk_name(chunk)} {start} {frames.content_name(run.table.tobytes())}"
     use = Use(forecast.job, forecast.now, opened.request.again, cheap=True)
-    content = NarrowContent(make_once(source.cache, name, decompress, use), places)
+    content = NarrowContent(make_once(source.cache, name, decompress, use), *layout)
     if not isinstance(content.data, bytes) and _shared.take(block, size, _room(source, forecast)):
         block.decoded = content
     return content
+
+
+def _edges(segments: list[Segment], starts: list[int], rows: int) -> NDArray[np.uint32]:
+    """Return `NarrowContent.edges` for segments with these starts."""
+    edges = np.empty((len(segments), rows + 1), np.uint32)
+    for row, segment, start in zip(edges, segments, starts):
+        row[0], row[1:] = start, segment.lengths
+    return np.add.accumulate(edges, axis=1, out=edges) if segments else edges
 
 
 def _room(source: BlockSource, forecast: Forecast) -> float:
