@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
+from streamfmt.format.compress import NARROW_BYTES
 from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Decompressor
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
@@ -189,7 +190,12 @@ class _ColumnFrames:
             if unchecked.any():
                 _check_checksums(frames.checksums(rows), table, unchecked)
             return rows
-        found = self._buffers.slices(pieces, starts, sizes)
+        if in_bulk and sizes.sum() < NARROW_BYTES * len(sizes):
+            # Each of many tiny slices would miss the processor's cache. NumPy's misses overlap.
+            copied, places = self._buffers.padded(pieces, starts, sizes, 0)
+            found = frames.slices(itertools.repeat(copied.tobytes()), places, sizes)
+        else:
+            found = self._buffers.slices(pieces, starts, sizes)
         if unchecked.any():
             _check_checksums(frames.checksums(found), table, unchecked)
         return decoder.decompress(found, table[:, RAW]) if decoder else found
