@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from streamfmt.datasets.pipeline.batch import BatchColumns
 from streamfmt.processes import messages
 
 
@@ -22,11 +23,22 @@ class _BatchPickler(pickle.Pickler):
             return _rebuild_tensor, (raw, str(value.dtype).removeprefix("torch."), tuple(value.shape))
         if type(value) is np.ndarray and not value.flags.writeable:
             return value.copy().__reduce_ex__(5)
+        if type(value) is BatchColumns:
+            columns = {key: _bytes_as_buffers(column) for key, column in value.columns.items()}
+            return BatchColumns, tuple(value._replace(columns=columns))
         is_main_class = isinstance(value, type) and value.__module__ == "__main__"
         if is_main_class and getattr(sys.modules["__main__"], value.__name__, None) is not value:
             # A notebook's class cannot be imported by name, so it goes back by value, as it came.
             return pickle.loads, (cloudpickle.dumps(value),)
         return NotImplemented
+
+
+def _bytes_as_buffers(column: Any) -> Any:
+    """Return a column of large files as buffers, which travel beside the pickle and arrive as bytes."""
+    first = column[0] if type(column) is list and column else None
+    if type(first) is not bytes or len(first) < messages.SMALL_BYTES:
+        return column
+    return [pickle.PickleBuffer(value) if type(value) is bytes else value for value in column]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Messages between a process and its worker, over a socket. No shared memory is used.
 
-A message is its number of buffers, their sizes, and the buffers: a pickle, and then its large arrays.
+A message is its number of buffers, the size of each and whether it is read-only, and the buffers: a pickle,
+and then its large arrays and bytes.
 """
 
 from __future__ import annotations
@@ -16,8 +17,11 @@ import numpy as np
 Message = list[Any]  # buffers, ready to send
 
 _COUNT = struct.Struct("<Q")
-_SMALL_BYTES = 16 << 10
+_BUFFER = struct.Struct("<Q?")
 _SOCKET_BYTES = 4 << 20
+
+#: A smaller buffer travels inside the pickle.
+SMALL_BYTES = 16 << 10
 
 
 class _Pieces(list[Any]):
@@ -31,13 +35,17 @@ def pack(value: Any, pickler: type[pickle.Pickler] = pickle.Pickler) -> Message:
     parts, arrays = _Pieces(), []
 
     def keep(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes >= _SMALL_BYTES:
+        if buffer.raw().nbytes >= SMALL_BYTES:
             arrays.append(buffer.raw())
-        return buffer.raw().nbytes < _SMALL_BYTES
+        return buffer.raw().nbytes < SMALL_BYTES
 
     pickler(parts, 5, buffer_callback=keep).dump(value)
-    sizes = [sum(memoryview(part).nbytes for part in parts), *(array.nbytes for array in arrays)]
-    return [struct.pack(f"<{len(sizes) + 1}Q", len(sizes), *sizes), *parts, *arrays]
+    header = [
+        _COUNT.pack(1 + len(arrays)),
+        _BUFFER.pack(sum(memoryview(part).nbytes for part in parts), False),
+    ]
+    header += [_BUFFER.pack(array.nbytes, array.readonly) for array in arrays]
+    return [b"".join(header), *parts, *arrays]
 
 
 def send(connection: socket.socket, message: Message) -> None:
@@ -49,7 +57,10 @@ def send(connection: socket.socket, message: Message) -> None:
 def receive(connection: socket.socket) -> list[Any]:
     """Return the next message's buffers, for `unpack`. It raises EOFError once the other side has gone."""
     (count,) = _COUNT.unpack(_read(connection, _COUNT.size))
-    return [_read(connection, size) for (size,) in _COUNT.iter_unpack(_read(connection, count * _COUNT.size))]
+    return [
+        _read_bytes(connection, size) if read_only else _read(connection, size)
+        for size, read_only in _BUFFER.iter_unpack(_read(connection, count * _BUFFER.size))
+    ]
 
 
 def unpack(buffers: list[Any]) -> Any:
@@ -65,6 +76,14 @@ def connect() -> tuple[socket.socket, socket.socket]:
         with contextlib.suppress(OSError):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
     return ends
+
+
+def _read_bytes(connection: socket.socket, size: int) -> bytes:
+    """Receive straight into a bytes object, which then needs no copy."""
+    data = b""
+    with contextlib.suppress(OSError):
+        data = connection.recv(size, socket.MSG_WAITALL)
+    return data if len(data) == size else data + _read(connection, size - len(data))
 
 
 def _read(connection: socket.socket, size: int) -> memoryview:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import multiprocessing.util
 import os
+import pickle
 import signal
 import threading
 import time
@@ -15,7 +16,7 @@ import torch
 
 import streamfmt as sf
 from streamfmt.errors import StallError, WorkerError
-from streamfmt.processes import lifetime
+from streamfmt.processes import lifetime, messages
 from tests.support.loading import flat, lists, numbers, running, store, wait_until
 
 set_by_init = {}
@@ -155,6 +156,37 @@ def test_workers_share_no_memory_with_the_training_process(tmp_path):
     )
     assert list(loader) == [False, False]
     assert not any(batch.is_shared() for batch in sf.StreamingDataLoader(dataset, 4, num_workers=1))
+
+
+def test_large_files_leave_a_worker_as_the_bytes_that_they_were(tmp_path):
+    files = [os.urandom(size) for size in (20_000, 0, 5, 9_000_000, 16_384)] + [
+        None,
+        "text",
+        bytearray(30_000),
+    ]
+    dataset = store(tmp_path, [{"file": file} for file in files])
+    [batch] = sf.StreamingDataLoader(dataset, len(files), num_workers=1)
+    assert batch["file"] == files and list(map(type, batch["file"])) == list(map(type, files))
+
+
+def test_bytes_whose_reading_is_cut_short_arrive_whole_unless_the_sender_has_gone():
+    data = os.urandom(1 << 20)
+    message = b"".join(messages.pack(pickle.PickleBuffer(data)))
+    sender, receiver = messages.connect()
+    receiver.settimeout(60)  # a read then returns what has arrived so far, as it does after a signal
+
+    def send():
+        with sender:
+            for start in range(0, len(message), 1000):
+                sender.sendall(message[start : start + 1000])
+            sender.sendall(message[:-1])
+
+    with receiver, ThreadPoolExecutor(1) as thread:
+        thread.submit(send)
+        received = messages.unpack(messages.receive(receiver))
+        assert type(received) is bytes and received == data
+        with pytest.raises(EOFError):
+            messages.receive(receiver)
 
 
 def test_workers_read_only_so_far_ahead(tmp_path):
