@@ -6,7 +6,7 @@ import bisect
 import itertools
 import operator
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -51,9 +51,9 @@ def checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
-def checksums(frames: Collection[Buffer]) -> NDArray[np.uint32]:
+def checksums(frames: Iterable[Buffer]) -> NDArray[np.uint32]:
     """Return the low 32 bits of each frame's checksum."""
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, frames), np.uint64, len(frames)).astype(np.uint32)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, frames), np.uint64).astype(np.uint32)
 
 
 def checksum_parts(parts: Iterable[Data]) -> int:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,13 +47,13 @@ class Buffers:
         self._owners = np.fromiter(owners, object, len(owners))
         self._addresses, self._sizes = np.array(addresses, np.int64), np.array(sizes, np.int64)
 
-    def slices(self, numbers: Ints, starts: Ints, sizes: Ints) -> list[Data]:
-        """Return each run as `bytes` of its own."""
+    def slices(self, numbers: Ints, starts: Ints, sizes: Ints) -> Iterable[Data]:
+        """Return each run as `bytes` of its own. Those in files are read as they are asked for."""
         owners = self._owners[numbers].tolist()
         if not all(isinstance(owner, OpenFile) for owner in owners):
             return frames.slices(owners, starts, sizes)
         # With no Python between the reads, threads seldom wait for each other's turn at the GIL.
-        return cast(list[Data], read_parts(owners, starts.tolist(), sizes.tolist()))
+        return read_parts(owners, starts.tolist(), sizes.tolist())
 
     def rows(self, numbers: Ints, starts: Ints, width: int) -> Bytes:
         """Return [runs, width]: runs of one size."""

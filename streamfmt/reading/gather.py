@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from streamfmt.errors import CorruptDataError
 from streamfmt.format import frames
 from streamfmt.format.compress import NARROW_BYTES
-from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Decompressor
+from streamfmt.format.frames import CHECKSUM, RAW, START, STORED, Data, Decompressor
 from streamfmt.format.rows import Key
 from streamfmt.format.types import ValueType
 from streamfmt.order.permutation import Ints, ranges
@@ -193,11 +193,13 @@ class _ColumnFrames:
         if in_bulk and sizes.sum() < NARROW_BYTES * len(sizes):
             # Each of many tiny slices would miss the processor's cache. NumPy's misses overlap.
             copied, places = self._buffers.padded(pieces, starts, sizes, 0)
-            found = frames.slices(itertools.repeat(copied.tobytes()), places, sizes)
+            runs: Iterable[Data] = frames.slices(itertools.repeat(copied.tobytes()), places, sizes)
         else:
-            found = self._buffers.slices(pieces, starts, sizes)
+            runs = self._buffers.slices(pieces, starts, sizes)
         if unchecked.any():
-            _check_checksums(frames.checksums(found), table, unchecked)
+            runs, hashed = itertools.tee(runs)  # each is hashed as it is read, from the processor's cache
+            _check_checksums(frames.checksums(hashed), table, unchecked)
+        found = list(runs)
         return decoder.decompress(found, table[:, RAW]) if decoder else found
 
 

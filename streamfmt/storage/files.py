@@ -7,7 +7,7 @@ import errno
 import os
 import resource
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from streamfmt.errors import StorageError
 
@@ -37,7 +37,8 @@ class OpenFile:
 
     def __getitem__(self, part: slice) -> bytes:
         """Return those bytes, or as many of them as the file has."""
-        return read_parts([self], [part.start], [part.stop - part.start])[0]
+        [data] = read_parts([self], [part.start], [part.stop - part.start])
+        return data
 
     def will_need(self, start: int, size: int) -> None:
         """Ask the kernel to read these bytes ahead. That is slow, so it is skipped if they seem cached."""
@@ -48,10 +49,10 @@ class OpenFile:
             os.posix_fadvise(self.descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
 
-def read_parts(files: Sequence[OpenFile], starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-    """Return one part of each file, all of which lie in one folder."""
+def read_parts(files: Sequence[OpenFile], starts: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes]:
+    """Yield one part of each file, all of which lie in one folder."""
     try:
-        return list(map(os.pread, [file.descriptor for file in files], sizes, starts))
+        yield from map(os.pread, [file.descriptor for file in files], sizes, starts)
     except OSError as error:
         where = files[0]._path if len(set(files)) == 1 else f"a file in {os.path.dirname(files[0]._path)}"
         raise StorageError(f"Could not read {where}: {error.strerror}.") from error
