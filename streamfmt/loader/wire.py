@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+from collections import Counter
 from typing import Any
 
 import cloudpickle
@@ -38,7 +39,12 @@ def _bytes_as_buffers(column: Any) -> Any:
     first = column[0] if type(column) is list and column else None
     if type(first) is not bytes or len(first) < messages.SMALL_BYTES:
         return column
-    return [pickle.PickleBuffer(value) if type(value) is bytes else value for value in column]
+    # A file that rows share stays in the pickle, which holds it once. A buffer would be sent for each row.
+    uses = Counter(map(id, column))
+    return [
+        pickle.PickleBuffer(value) if type(value) is bytes and uses[id(value)] == 1 else value
+        for value in column
+    ]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -169,6 +169,14 @@ def test_large_files_leave_a_worker_as_the_bytes_that_they_were(tmp_path):
     assert batch["file"] == files and list(map(type, batch["file"])) == list(map(type, files))
 
 
+def test_a_large_file_that_many_rows_share_leaves_a_worker_once(tmp_path):
+    files = [os.urandom(20_000), os.urandom(20_000)]
+    store(tmp_path, [{"file": row % 2} for row in range(8)])
+    dataset = sf.StreamingDataset(tmp_path, transform={"file": files.__getitem__})
+    [batch] = sf.StreamingDataLoader(dataset, 8, num_workers=1)
+    assert batch["file"] == files * 4 and len(set(map(id, batch["file"]))) == 2
+
+
 def test_bytes_whose_reading_is_cut_short_arrive_whole_unless_the_sender_has_gone():
     data = os.urandom(1 << 20)
     message = b"".join(messages.pack(pickle.PickleBuffer(data)))
