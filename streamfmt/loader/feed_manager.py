@@ -144,7 +144,9 @@ class FeedManager:
         if not workers.count:
             if old is not None:
                 old.close()
-            builder = BatchBuilder(self._mixture, self._batch_options, threads_for(self._mixture), threads)
+            # A read on the caller's own thread could not be timed out.
+            gatherers = max(threads_for(self._mixture), 1 if workers.timeout else 0)
+            builder = BatchBuilder(self._mixture, self._batch_options, gatherers, threads)
             return LocalFeed(planner, builder, unpack, self._stats, workers.timeout)
         if isinstance(old, WorkerFeed):
             old.cancel()

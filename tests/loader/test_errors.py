@@ -11,6 +11,7 @@ import pytest
 
 import streamfmt as sf
 from streamfmt.errors import CorruptDataError, SampleError, StallError, StorageError, WorkerError
+from streamfmt.storage.files import OpenFile
 from tests.support.loading import flat, lists, numbers, ranks, store
 
 
@@ -215,3 +216,18 @@ def test_a_stalled_store_times_out_without_workers(s3, proxy):
     proxy.fault = lambda request: "stall"
     with pytest.raises(StallError, match=r"the store within timeout=0\.2 s"):
         list(sf.StreamingDataLoader(dataset, timeout=0.2))
+
+
+def test_a_stalled_disk_times_out_without_workers(tmp_path, monkeypatch):
+    store(tmp_path, range(40))
+    batches = iter(sf.StreamingDataLoader(sf.StreamingDataset(tmp_path), 4, timeout=0.2))
+    answers, read = threading.Event(), OpenFile.__getitem__
+
+    def stalled_read(file, part):
+        assert answers.wait(20)
+        return read(file, part)
+
+    monkeypatch.setattr(OpenFile, "__getitem__", stalled_read)
+    with pytest.raises(StallError, match=r"the store within timeout=0\.2 s"):
+        next(batches)
+    answers.set()
