@@ -141,14 +141,14 @@ class Block:
                     raise index_mismatch(key)
         #: The frames of each group of fixed columns, by its width. A `Segment` for each column would cost too
         #: much in a table with many columns.
-        self.narrow: dict[int, FrameRun] = {}
+        self.fixed_frames: dict[int, FrameRun] = {}
         self.segments = {key: segments[key] for key in projection.variable if key in segments}
         for group in projection.fixed:
             checked = [
                 self._check_fixed(segments.get(key), key, kind, group.width)
                 for key, kind in group.types.items()
             ]
-            self.narrow[group.width] = frames_of(checked)
+            self.fixed_frames[group.width] = frames_of(checked)
         #: The bytes of all that is read of the block, if they are kept.
         self.data: BlockBytes | None = None
         #: Its narrow columns, if they have been decoded and there was room to keep them.
@@ -158,7 +158,8 @@ class Block:
 
     def all_frames(self) -> FrameTable:
         """Return the frames of all the columns that are read."""
-        tables = [run.table for run in self.narrow.values()] + [s.frames for s in self.segments.values()]
+        tables = [run.table for run in self.fixed_frames.values()]
+        tables += [segment.frames for segment in self.segments.values()]
         return np.concatenate([np.zeros((0, 4), np.uint32), *tables])
 
     def _check_fixed(self, segment: Segment | None, key: Key, kind: ValueType, width: int) -> Segment:

@@ -32,13 +32,16 @@ def decode(
 ) -> NarrowContent:
     """Return all the narrow columns that are read of a block. The block keeps them, if there is room."""
     block = opened.block
-    segments = [segment for segment in block.segments.values() if plan.is_narrow(segment, values)]
-    if not segments and not block.narrow:
+    varying = [segment for segment in block.segments.values() if plan.is_narrow(segment, values)]
+    if not varying and not block.fixed_frames:
         return NarrowContent(b"", {})
-    run = join_runs([*block.narrow.values(), *([frames_of(segments)] if segments else [])])
+    # The columns of fixed width come first, and then those whose width varies.
+    run = join_runs([*block.fixed_frames.values(), *([frames_of(varying)] if varying else [])])
     sizes = [group.width * len(group.types) * block.rows for group in source.projection.fixed]
-    *starts, size = itertools.accumulate([*sizes, *(segment.raw_size for segment in segments)], initial=0)
-    layout = (dict(zip(block.narrow, starts)), segments, _edges(segments, starts[len(sizes) :], block.rows))
+    sizes += [segment.raw_size for segment in varying]
+    *starts, size = itertools.accumulate(sizes, initial=0)
+    edges = _edges(varying, starts[len(block.fixed_frames) :], block.rows)
+    layout = (dict(zip(block.fixed_frames, starts)), varying, edges)
     decompress = functools.partial(_decompress, source, opened, run)
     readers = 1 if forecast is None else forecast.readers
     if _private.take(block, size, DECODED_BYTES if readers == 1 else DECODED_BYTES / 8 / readers):
@@ -64,11 +67,15 @@ def _edges(segments: list[Segment], starts: list[int], rows: int) -> NDArray[np.
 
 
 def _room(source: BlockSource, forecast: Forecast) -> float:
-    """Return how much of the cache decoded columns may pin: a quarter of what the blocks can do without."""
+    """Return how much of the cache decoded columns may pin: a quarter of its spare room.
+
+    A remote dataset that fits in the cache keeps its own room. One that does not fit is evicted anyway.
+    """
     if not forecast.roomy:
         return 0
-    limit, stored = source.cache.limit, 0 if source.is_local else source.contents.stored_bytes
-    return (limit if stored > limit else limit - stored) / 4
+    limit = source.cache.limit
+    stored = 0 if source.is_local else source.contents.stored_bytes
+    return (limit - stored if stored <= limit else limit) / 4
 
 
 def _decompress(source: BlockSource, opened: OpenedBlock, run: FrameRun) -> bytes:

@@ -172,7 +172,7 @@ def covering_frames(segment: Segment, starts: Ints, lengths: Ints) -> tuple[Ints
 
 def wanted_frames(block: Block, values: Values) -> FrameTable:
     """Return the frames that must be at hand to copy these values out of a block."""
-    tables = [] if block.decoded else [run.table for run in block.narrow.values()]
+    tables = [] if block.decoded else [run.table for run in block.fixed_frames.values()]
     for segment in block.segments.values():
         if not is_narrow(segment, values):
             tables.append(segment.frames[covering_frames(segment, *value_bytes(segment, values))[0]])

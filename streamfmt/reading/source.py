@@ -101,7 +101,7 @@ class BlockSource(ABC):
         except CorruptDataError as error:
             raise self.damaged(number, error) from error
         codings = {segment.coding for segment in block.segments.values()}
-        for coding in codings.union(*(run.codings for run in block.narrow.values())):
+        for coding in codings.union(*(run.codings for run in block.fixed_frames.values())):
             if coding and coding not in self.contents.dictionaries:
                 raise self.damaged(number, "it names a dictionary that the index does not")
             self.decoder(coding)

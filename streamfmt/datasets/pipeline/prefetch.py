@@ -30,7 +30,8 @@ from streamfmt.storage.executors import Executor
 T = TypeVar("T")
 R = TypeVar("R")
 
-#: The most bytes of rows that a reader holds ahead of time, fetched, gathered or decoded.
+#: The bytes of rows that a reader holds ahead of time, fetched, gathered or decoded. Large decoded steps
+#: raise it.
 BUDGET_BYTES = 64 << 20
 
 # A fetch costs a fixed time for each open block, which many rows should share.
