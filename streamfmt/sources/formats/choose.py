@@ -86,7 +86,7 @@ def _reader_class(kind: str, options: ReadOptions) -> type[Reader[Any]]:
         )
     if options.split == "file" and kind in _WHOLE_FILE_READERS:
         return _WHOLE_FILE_READERS[kind]
-    if kind in _READERS:
+    if kind not in ("parquet", "arrow"):  # whose readers need pyarrow, and so are imported only now
         return _READERS[kind]
     import_extra("pyarrow.parquet", "arrow", f"Reading {kind.title()}")
     from streamfmt.sources.formats import arrow

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import ClassVar
 
 from streamfmt.sources.files import SourceFile
 from streamfmt.sources.reader import Bad, Reader, Records
@@ -15,8 +16,8 @@ _THROUGH_LAST_BLANK_LINE = re.compile(rb"(?s:.*)(?:\n|\r(?!\n))[ \t\f\v]*(?:\r?\
 
 
 class TextReader(Reader[Passage]):
-    settings = ("encoding", "split")
-    columns = ("text",)
+    settings: ClassVar[tuple[str, ...]] = ("encoding", "split")
+    columns: Collection[str] | None = ("text",)
 
     def cut(self, file: SourceFile) -> Iterator[Passage]:
         paragraphs = self.options.split == "paragraph"
